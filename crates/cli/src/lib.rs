@@ -1,0 +1,1 @@
+//! The portfire command.

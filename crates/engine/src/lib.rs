@@ -1,0 +1,1 @@
+//! Device choice, the memory plan and the run loop.

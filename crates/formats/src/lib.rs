@@ -1,0 +1,1 @@
+//! GGUF, safetensors, model settings and the Hugging Face hub.

@@ -1,0 +1,1 @@
+//! CubeCL kernels and their launches.

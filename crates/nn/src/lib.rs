@@ -1,0 +1,1 @@
+//! Operations, layers and the Model trait.

@@ -1,0 +1,1 @@
+//! Sequences, batches and the pages of the KV cache.

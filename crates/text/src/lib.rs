@@ -1,0 +1,1 @@
+//! Tokenizers, chat templates, stop strings and sampling settings.
