@@ -1,0 +1,60 @@
+//! Stored weights to f32.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::{Group, unpack};
+use crate::DType;
+
+/// Weights expanded at a time: a whole number of blocks of every type, small enough for the stack.
+const CHUNK: usize = 256;
+
+/// Expands `bytes`, which need no alignment, into `out`.
+pub fn dequantize(dtype: DType, bytes: &[u8], out: &mut [f32]) {
+    assert!(out.len().is_multiple_of(dtype.block_len()), "the output ends inside a block");
+    assert_eq!(bytes.len(), dtype.row_bytes(out.len()), "the bytes and the output differ in length");
+    let mut halves = [f16::ZERO; CHUNK];
+    let mut groups = [Group::default(); CHUNK / Group::LEN];
+    for (bytes, out) in bytes.chunks(dtype.row_bytes(CHUNK)).zip(out.chunks_mut(CHUNK)) {
+        match dtype {
+            DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
+            DType::F16 => {
+                let halves = &mut halves[..out.len()];
+                bytemuck::cast_slice_mut(halves).copy_from_slice(bytes);
+                halves.convert_to_f32_slice(out);
+            }
+            DType::BF16 => {
+                for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
+                    *out = bf16::from_le_bytes(bytes).to_f32();
+                }
+            }
+            _ => {
+                let groups = &mut groups[..out.len() / Group::LEN];
+                unpack(dtype, bytes, groups);
+                for (group, out) in groups.iter().zip(out.as_chunks_mut().0) {
+                    *out = weights(dtype, group);
+                }
+            }
+        }
+    }
+}
+
+fn weights(dtype: DType, group: &Group) -> [f32; Group::LEN] {
+    let (scale, min) = (group.scale.to_f32(), group.min.to_f32());
+    let codes = group.codes.map(f32::from);
+    match dtype {
+        DType::Q4_0 => codes.map(|code| scale * (code - 8.0)),
+        DType::Q5_0 => codes.map(|code| scale * (code - 16.0)),
+        DType::Q8_0 => codes.map(|code| scale * (code - 128.0)),
+        DType::Q4_1 | DType::Q5_1 => codes.map(|code| scale * code + min),
+        DType::Q4K | DType::Q5K => {
+            let [sub_scale, sub_min] = group.sub.map(f32::from);
+            codes.map(|code| scale * sub_scale * code - min * sub_min)
+        }
+        DType::Q6K => {
+            let scales = group.sub.map(|sub| scale * f32::from(sub as i8));
+            std::array::from_fn(|i| scales[i / 16] * (codes[i] - 32.0))
+        }
+        DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no groups"),
+    }
+}

@@ -1,0 +1,143 @@
+//! Where each block type keeps its bits.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::Group;
+use crate::DType;
+
+/// Spreads the blocks of a quantised `row` over `groups`, one for every 32 weights.
+pub fn unpack(dtype: DType, row: &[u8], groups: &mut [Group]) {
+    match dtype {
+        DType::Q4_0 => each_block(row, groups, q4_0),
+        DType::Q4_1 => each_block(row, groups, q4_1),
+        DType::Q5_0 => each_block(row, groups, q5_0),
+        DType::Q5_1 => each_block(row, groups, q5_1),
+        DType::Q8_0 => each_block(row, groups, q8_0),
+        DType::Q4K => each_block(row, groups, q4_k),
+        DType::Q5K => each_block(row, groups, q5_k),
+        DType::Q6K => each_block(row, groups, q6_k),
+        DType::F32 | DType::F16 | DType::BF16 => panic!("{dtype} has no blocks to unpack"),
+    }
+}
+
+fn each_block<const BYTES: usize, const GROUPS: usize>(
+    row: &[u8],
+    groups: &mut [Group],
+    unpack_block: impl Fn(&[u8; BYTES], &mut [Group; GROUPS]),
+) {
+    assert_eq!(row.len() * GROUPS, groups.len() * BYTES, "the row and the groups differ in length");
+    let (blocks, rest) = row.as_chunks();
+    assert!(rest.is_empty(), "the row ends inside a block");
+    for (block, groups) in blocks.iter().zip(groups.as_chunks_mut().0) {
+        unpack_block(block, groups);
+    }
+}
+
+fn q4_0(block: &[u8; 18], [group]: &mut [Group; 1]) {
+    *group = Group { scale: half(block, 0), codes: nibbles(&block[2..]), ..Group::default() };
+}
+
+fn q4_1(block: &[u8; 20], [group]: &mut [Group; 1]) {
+    *group = Group { scale: half(block, 0), min: half(block, 2), codes: nibbles(&block[4..]), sub: [0; 2] };
+}
+
+fn q5_0(block: &[u8; 22], [group]: &mut [Group; 1]) {
+    *group = Group { scale: half(block, 0), codes: five_bits(&block[2..]), ..Group::default() };
+}
+
+fn q5_1(block: &[u8; 24], [group]: &mut [Group; 1]) {
+    *group = Group { scale: half(block, 0), min: half(block, 2), codes: five_bits(&block[4..]), sub: [0; 2] };
+}
+
+fn q8_0(block: &[u8; 34], [group]: &mut [Group; 1]) {
+    *group = Group { scale: half(block, 0), codes: from_fn(|i| block[2 + i] ^ 0x80), ..Group::default() };
+}
+
+/// Scale, minimum, 12 bytes of sub-scales, 128 of nibbles.
+fn q4_k(block: &[u8; 144], groups: &mut [Group; 8]) {
+    k_nibbles(&block[..16], &block[16..], groups);
+}
+
+/// As Q4_K, with 32 bytes before the nibbles whose bit `g` is the fifth bit of group `g`.
+fn q5_k(block: &[u8; 176], groups: &mut [Group; 8]) {
+    k_nibbles(&block[..16], &block[48..], groups);
+    for (g, group) in groups.iter_mut().enumerate() {
+        for (code, high) in group.codes.iter_mut().zip(&block[16..48]) {
+            *code |= ((high >> g) & 1) << 4;
+        }
+    }
+}
+
+/// 128 bytes of nibbles, 64 of bit pairs, 16 signed sub-scales, the scale. Each half of the nibbles and
+/// of the pairs serves four groups.
+fn q6_k(block: &[u8; 210], groups: &mut [Group; 8]) {
+    for (g, group) in groups.iter_mut().enumerate() {
+        let (side, quarter) = (g / 4, g % 4);
+        let low = &block[64 * side + 32 * (quarter % 2)..][..32];
+        let high = &block[128 + 32 * side..][..32];
+        let (low_shift, high_shift) = (4 * (quarter / 2), 2 * quarter);
+        *group = Group {
+            codes: from_fn(|i| ((low[i] >> low_shift) & 15) | (((high[i] >> high_shift) & 3) << 4)),
+            scale: half(block, 208),
+            min: f16::ZERO,
+            sub: [block[192 + 2 * g], block[193 + 2 * g]],
+        };
+    }
+}
+
+/// Two groups share 32 bytes: the even one has the low nibbles.
+#[inline(always)]
+fn k_nibbles(head: &[u8], packed: &[u8], groups: &mut [Group; 8]) {
+    for (g, group) in groups.iter_mut().enumerate() {
+        let bytes = &packed[32 * (g / 2)..][..32];
+        let shift = 4 * (g % 2);
+        *group = Group {
+            codes: from_fn(|i| (bytes[i] >> shift) & 15),
+            scale: half(head, 0),
+            min: half(head, 2),
+            sub: six_bit_pair(&head[4..], g),
+        };
+    }
+}
+
+/// The first four groups own the low six bits of bytes 0..8. The others have a nibble each in
+/// bytes 8..12, and borrow the two spare bits of the first four.
+#[inline(always)]
+fn six_bit_pair(packed: &[u8], g: usize) -> [u8; 2] {
+    if g < 4 {
+        [packed[g] & 63, packed[g + 4] & 63]
+    } else {
+        [(packed[g + 4] & 15) | ((packed[g - 4] >> 6) << 4), (packed[g + 4] >> 4) | ((packed[g] >> 6) << 4)]
+    }
+}
+
+/// The low nibbles of 16 bytes, then the high ones.
+#[inline(always)]
+fn nibbles(packed: &[u8]) -> [u8; 32] {
+    let mut codes = [0; 32];
+    for (i, byte) in packed[..16].iter().enumerate() {
+        codes[i] = byte & 15;
+        codes[i + 16] = byte >> 4;
+    }
+    codes
+}
+
+/// 32 fifth bits, then the nibbles.
+#[inline(always)]
+fn five_bits(packed: &[u8]) -> [u8; 32] {
+    let mut codes = nibbles(&packed[4..]);
+    for (codes, &bits) in codes.as_chunks_mut::<8>().0.iter_mut().zip(packed) {
+        // Byte `i` keeps only bit `i` of a copy of `bits`, and the sum carries that to the byte's top.
+        let isolated = u64::from_le_bytes([bits; 8]) & 0x8040_2010_0804_0201;
+        let fifth = ((isolated + 0x7f7f_7f7f_7f7f_7f7f) & 0x8080_8080_8080_8080) >> 3;
+        *codes = (u64::from_le_bytes(*codes) | fifth).to_le_bytes();
+    }
+    codes
+}
+
+#[inline(always)]
+fn half(bytes: &[u8], at: usize) -> f16 {
+    f16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
