@@ -6,6 +6,7 @@ use half::f16;
 use rayon::prelude::*;
 
 use crate::blocks::{QUANTIZE_TARGETS, dequantize, quantize};
+use crate::error::list;
 use crate::{DType, Error, Result};
 
 /// Row-major weights in GGML's block layout. The shape is in PyTorch's order: `[rows, columns]`.
@@ -80,7 +81,7 @@ impl RawTensor {
             return Ok(Self::new(to, self.shape.clone(), self.bytes().to_vec()));
         }
         if !QUANTIZE_TARGETS.contains(&to) {
-            let targets = QUANTIZE_TARGETS.map(|dtype| dtype.to_string()).join(", ");
+            let targets = list(QUANTIZE_TARGETS);
             return Err(refuse(format!("the types that can be written are {targets}")));
         }
         let mut bytes = vec![0; self.rows() * to.row_bytes(columns)];

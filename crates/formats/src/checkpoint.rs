@@ -1,0 +1,68 @@
+//! A model's settings and weights, whichever format holds them.
+
+use std::path::{Path, PathBuf};
+
+use crate::gguf::{self, Metadata};
+use crate::hub::Hub;
+use crate::locate::{Location, locate};
+use crate::stored::Tensors;
+use crate::{Config, Error, RawTensor, Result, TensorInfo, safetensors};
+
+/// Settings and tensors, under their Hugging Face names and in Hugging Face's row order.
+#[derive(Debug)]
+pub struct Checkpoint {
+    config: Config,
+    tensors: Tensors,
+    folder: Option<PathBuf>,
+    metadata: Option<Metadata>,
+}
+
+impl Checkpoint {
+    /// Opens a `.gguf` file, a folder or a hub name, which is downloaded if need be. After a folder or a
+    /// name, `:file.gguf` or `:Q4_K_M` picks one of its GGUF files. Only headers are read.
+    pub fn open(model: &str) -> Result<Self> {
+        Self::at(locate(model, Hub::from_env)?)
+    }
+
+    pub(crate) fn at(location: Location) -> Result<Self> {
+        match location {
+            Location::Gguf(path) => {
+                let (config, tensors, metadata) = gguf::open(&path)?;
+                Ok(Self { config, tensors, folder: None, metadata: Some(metadata) })
+            }
+            Location::Safetensors(folder) => {
+                let (config, tensors) = safetensors::open(&folder)?;
+                Ok(Self { config, tensors, folder: Some(folder), metadata: None })
+            }
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The weights, in alphabetical order. Stored tables that follow from the settings are left out.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.tensors.get(name).map(|stored| &stored.info)
+    }
+
+    /// Maps this tensor alone, so that dropping it gives its pages back.
+    pub fn tensor(&self, name: &str) -> Result<RawTensor> {
+        self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?.load()
+    }
+
+    /// Where the tokenizer, the chat template and `generation_config.json` lie. A GGUF file has no
+    /// folder: it carries those itself, and the files beside it may be another model's.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// The keys and values of a GGUF file.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
+    }
+}

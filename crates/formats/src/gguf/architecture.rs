@@ -1,0 +1,102 @@
+//! How llama.cpp's converter renames and reorders each architecture's tensors.
+
+use std::path::Path;
+
+use super::Metadata;
+use crate::error::list;
+use crate::stored::{Stored, Tensors};
+use crate::{Config, Error, Result, TensorInfo};
+
+pub(super) struct Architecture {
+    /// The value of `general.architecture`, and the prefix of its settings.
+    pub name: &'static str,
+    pub model_type: &'static str,
+    pub activation: &'static str,
+    /// GGUF's and Hugging Face's names for the modules of a layer.
+    layer_modules: &'static [(&'static str, &'static str)],
+    /// The modules whose rows were reordered so that RoPE pairs neighbours.
+    interleaved: &'static [&'static str],
+}
+
+const ARCHITECTURES: &[Architecture] = &[Architecture {
+    name: "llama",
+    model_type: "llama",
+    activation: "silu",
+    layer_modules: &[
+        ("attn_norm", "input_layernorm"),
+        ("attn_q", "self_attn.q_proj"),
+        ("attn_k", "self_attn.k_proj"),
+        ("attn_v", "self_attn.v_proj"),
+        ("attn_output", "self_attn.o_proj"),
+        ("ffn_norm", "post_attention_layernorm"),
+        ("ffn_gate", "mlp.gate_proj"),
+        ("ffn_up", "mlp.up_proj"),
+        ("ffn_down", "mlp.down_proj"),
+    ],
+    interleaved: &["attn_q", "attn_k"],
+}];
+
+const OUTER_MODULES: &[(&str, &str)] =
+    &[("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
+
+impl Architecture {
+    pub fn of(path: &Path, metadata: &Metadata) -> Result<&'static Self> {
+        let Some(name) = metadata.string("general.architecture") else {
+            return Err(Error::setting(path, "`general.architecture` is missing"));
+        };
+        ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
+            let known = list(ARCHITECTURES.iter().map(|known| known.name));
+            let problem = format!("the architecture `{name}` is not supported in GGUF; supported: {known}");
+            Error::setting(path, problem)
+        })
+    }
+
+    /// A tensor that the tables lack keeps its name, for the model to use or refuse.
+    pub fn translate(&self, tensors: Tensors, config: &Config) -> Result<Tensors> {
+        let head_dim = config.get("head_dim")?.unwrap_or(0);
+        let mut translated = Tensors::new();
+        for (name, mut stored) in tensors {
+            if layer_parts(&name).is_some_and(|(_, module, _)| self.interleaved.contains(&module)) {
+                if !holds_whole_heads(&stored, head_dim) {
+                    let shape = &stored.info.shape;
+                    return Err(
+                        config.error(format!("{name}, {shape:?}, is not made of heads of {head_dim}"))
+                    );
+                }
+                stored.interleaved_head = Some(head_dim);
+            }
+            let name = self.rename(&name).unwrap_or(name);
+            if translated.insert(name.clone(), stored).is_some() {
+                return Err(config.error(format!("two tensors stand for {name}")));
+            }
+        }
+        Ok(translated)
+    }
+
+    fn rename(&self, name: &str) -> Option<String> {
+        let find = |table: &'static [(&str, &str)], module| Some(table.iter().find(|row| row.0 == module)?.1);
+        if let Some((layer, module, parameter)) = layer_parts(name) {
+            return Some(format!("model.layers.{layer}.{}.{parameter}", find(self.layer_modules, module)?));
+        }
+        let (module, parameter) = name.split_once('.')?;
+        Some(format!("{}.{parameter}", find(OUTER_MODULES, module)?))
+    }
+}
+
+/// `blk.7.attn_q.weight` is `("7", "attn_q", "weight")`.
+fn layer_parts(name: &str) -> Option<(&str, &str, &str)> {
+    let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
+    let (module, parameter) = rest.split_once('.')?;
+    Some((layer, module, parameter))
+}
+
+fn holds_whole_heads(stored: &Stored, head_dim: usize) -> bool {
+    let TensorInfo { dtype, shape } = &stored.info;
+    let rows = match shape[..] {
+        [rows, columns] if columns > 0 => rows,
+        // A bias has one value to a row, and values cannot move between blocks.
+        [rows] if !dtype.is_quantized() => rows,
+        _ => 0,
+    };
+    rows > 0 && rows.is_multiple_of(head_dim)
+}

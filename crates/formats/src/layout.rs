@@ -1,0 +1,92 @@
+//! Which of the files in a folder or a hub repository make up the model.
+
+use std::fs;
+use std::path::{Component, Path};
+
+use crate::error::list;
+use crate::gguf::split;
+use crate::{Error, Result};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Layout {
+    Safetensors,
+    /// The file, or the first part of a split one.
+    Gguf(String),
+}
+
+/// `files` are relative paths. `wanted` is a GGUF file's name, or its type such as `Q4_K_M`.
+pub(crate) fn choose(model: &str, files: &[String], wanted: Option<&str>) -> Result<Layout> {
+    let is_safetensors = |file: &String| file == WEIGHTS || file == INDEX;
+    if wanted.is_none() && files.iter().any(is_safetensors) {
+        return Ok(Layout::Safetensors);
+    }
+    if let Some(file) = wanted.filter(|wanted| files.iter().any(|file| file == wanted && is_gguf(file))) {
+        return Ok(Layout::Gguf(split::parts(file).swap_remove(0)));
+    }
+    let mut ggufs: Vec<_> = files
+        .iter()
+        // A projector is the vision half of a model, and comes in the same types.
+        .filter(|file| is_gguf(file) && !file.contains("mmproj"))
+        .map(|file| split::parts(file).swap_remove(0))
+        .collect();
+    ggufs.sort();
+    ggufs.dedup();
+    let matches: Vec<_> =
+        ggufs.iter().filter(|file| wanted.is_none_or(|kind| has_type(file, kind))).collect();
+    let problem = match (matches.as_slice(), wanted) {
+        ([file], _) => return Ok(Layout::Gguf(file.to_string())),
+        ([], None) => no_weights(files),
+        ([], Some(wanted)) if ggufs.is_empty() => format!("has no GGUF files\n  leave out `:{wanted}`"),
+        ([], Some(wanted)) => format!("has no GGUF file for `{wanted}`\n  it has {}", list(&ggufs)),
+        ([first, ..], _) => {
+            format!("has several GGUF files: {}\n  choose one, as in {model}:{first}", list(&matches))
+        }
+    };
+    Err(Error::model(model, problem))
+}
+
+fn no_weights(files: &[String]) -> String {
+    let with = |ending: &str| files.iter().find(|file| file.ends_with(ending));
+    if let Some(file) = with(".safetensors") {
+        format!("has {file}, but neither {WEIGHTS} nor {INDEX}\n  download all of the model's files")
+    } else if let Some(file) = with(".bin").or(with(".pth")) {
+        format!("has {file}, but only safetensors and GGUF can be read\n  use a copy in one of those formats")
+    } else {
+        format!("has no weights: no {WEIGHTS}, {INDEX} or .gguf file")
+    }
+}
+
+pub(crate) fn is_gguf(file: &str) -> bool {
+    file.to_ascii_lowercase().ends_with(".gguf")
+}
+
+/// Whether `kind` is a whole word of the name: `F16` is not in `BF16`, nor `Q6_K` in `Q6_K_L`.
+fn has_type(file: &str, kind: &str) -> bool {
+    let (file, kind) = (file.to_ascii_lowercase(), kind.to_ascii_lowercase());
+    file.match_indices(&kind).any(|(at, _)| {
+        !file[..at].ends_with(char::is_alphanumeric) && file[at + kind.len()..].starts_with(['.', '-'])
+    })
+}
+
+/// Whether a name that came from a file or a server can be joined to a folder.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// The files of `folder` and of the folders directly in it, where large GGUF files are kept by type.
+pub(crate) fn files_in(folder: &Path) -> Result<Vec<String>> {
+    let names = |folder: &Path| -> std::io::Result<Vec<String>> {
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    };
+    let mut files = names(folder).map_err(Error::io(folder))?;
+    for name in files.clone() {
+        // Whatever cannot be listed is a file, or no part of the model.
+        files.extend(names(&folder.join(&name)).into_iter().flatten().map(|file| format!("{name}/{file}")));
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,119 @@
+//! A folder as `transformers` saves it: `config.json`, and weights in one safetensors file or several.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::file::{ModelFile, read_json};
+use crate::layout::{CONFIG, INDEX, WEIGHTS, stays_inside};
+use crate::stored::{self, Tensors};
+use crate::{Config, DType, Error, Result, TensorInfo};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Deserialize)]
+pub(crate) struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    pub fn read(path: &Path) -> Result<Self> {
+        let index: Self = read_json(path)?;
+        if let Some(shard) = index.shards().into_iter().find(|shard| !stays_inside(shard)) {
+            return Err(Error::file(path, format!("names {shard}, which is outside the model's folder")));
+        }
+        Ok(index)
+    }
+
+    pub fn shards(&self) -> BTreeSet<&str> {
+        self.weight_map.values().map(String::as_str).collect()
+    }
+}
+
+pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
+    let config = Config::read(&folder.join(CONFIG))?;
+    refuse_quantized(&config)?;
+    let mut tensors = Tensors::new();
+    // As in `transformers`, a single file comes before an index.
+    if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
+        read(&folder.join(WEIGHTS), &mut tensors)?;
+        return Ok((config, tensors));
+    }
+    let index = Index::read(&folder.join(INDEX))?;
+    for shard in index.shards() {
+        read(&folder.join(shard), &mut tensors)?;
+    }
+    match index.weight_map.iter().find(|(name, _)| is_weight(name) && !tensors.contains_key(*name)) {
+        Some((name, shard)) => {
+            Err(Error::damaged(&folder.join(shard), format!("it lacks {name}, which {INDEX} promises")))
+        }
+        None => Ok((config, tensors)),
+    }
+}
+
+fn refuse_quantized(config: &Config) -> Result<()> {
+    let Some(settings) = config.get::<Value>("quantization_config")? else { return Ok(()) };
+    let method = settings["quant_method"].as_str().unwrap_or("an unnamed method");
+    Err(config.error(format!(
+        "`quantization_config` asks for {method}, which is not supported\n  \
+         use the unquantised model, or a GGUF file of it"
+    )))
+}
+
+fn read(path: &Path, tensors: &mut Tensors) -> Result<()> {
+    let file = Arc::new(ModelFile::open(path)?);
+    let (header, data_start) = header(path, &file.map_all()?)?;
+    let end = data_start.saturating_add(header.data_len());
+    if end > file.len {
+        return Err(Error::truncated(path, format!("it has {} bytes of {end}", file.len)));
+    }
+    if end < file.len {
+        return Err(Error::damaged(
+            path,
+            format!("it has {} bytes, and its header describes {end}", file.len),
+        ));
+    }
+    let weights: BTreeMap<_, _> = header.tensors().into_iter().filter(|(name, _)| is_weight(name)).collect();
+    for (name, entry) in weights {
+        let dtype = match entry.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => {
+                let problem = format!("stores {name} as {other}; the supported types are F32, F16 and BF16");
+                return Err(Error::file(path, problem));
+            }
+        };
+        let info = TensorInfo { dtype, shape: entry.shape.clone() };
+        stored::add(tensors, &file, name, info, data_start + entry.data_offsets.0)?;
+    }
+    Ok(())
+}
+
+/// The table of tensors, and where their bytes begin. The library's own reader would not tell a
+/// truncated file from a damaged one.
+fn header(path: &Path, bytes: &[u8]) -> Result<(Metadata, usize)> {
+    let truncated = || Error::truncated(path, format!("it ends inside its header, at byte {}", bytes.len()));
+    let (len, rest) = bytes.split_first_chunk().ok_or_else(truncated)?;
+    let len = u64::from_le_bytes(*len);
+    if len > MAX_HEADER_BYTES {
+        let problem = format!(
+            "is not a safetensors file: it claims a header of {len} bytes, and the limit is {MAX_HEADER_BYTES}"
+        );
+        return Err(Error::file(path, problem));
+    }
+    let json = rest.get(..len as usize).ok_or_else(truncated)?;
+    let header = serde_json::from_slice(json).map_err(|error| Error::damaged(path, error))?;
+    Ok((header, size_of::<u64>() + json.len()))
+}
+
+/// Older checkpoints store a table that follows from the settings.
+fn is_weight(name: &str) -> bool {
+    !name.ends_with("rotary_emb.inv_freq")
+}

@@ -1,0 +1,82 @@
+//! Tensors that are still in their files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::file::ModelFile;
+use crate::{DType, Error, RawTensor, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    pub dtype: DType,
+    /// In PyTorch's order: `[rows, columns]`.
+    pub shape: Vec<usize>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Stored {
+    pub info: TensorInfo,
+    /// The size of a head, where the file keeps the two halves of each head's rows interleaved.
+    pub interleaved_head: Option<usize>,
+    file: Arc<ModelFile>,
+    start: usize,
+    len: usize,
+}
+
+pub(crate) type Tensors = BTreeMap<String, Stored>;
+
+/// Records a tensor whose bytes begin at `start`, once it is known to lie inside `file`.
+pub(crate) fn add(
+    tensors: &mut Tensors,
+    file: &Arc<ModelFile>,
+    name: String,
+    info: TensorInfo,
+    start: usize,
+) -> Result<()> {
+    let TensorInfo { dtype, shape } = &info;
+    let damaged = |detail: &str| Error::damaged(&file.path, format!("{name}, {dtype} {shape:?}, {detail}"));
+    if !shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()) {
+        return Err(damaged("has rows that end inside a block"));
+    }
+    // A zero counts as one here, so that it cannot hide an overflow among the other dimensions.
+    let fits = shape.iter().try_fold(size_of::<f32>(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    let len = fits.map(|_| dtype.row_bytes(shape.iter().product()));
+    let Some((len, end)) = len.and_then(|len| Some((len, start.checked_add(len)?))) else {
+        return Err(damaged("claims an impossible size or place"));
+    };
+    if end > file.len {
+        let detail = format!("it has {} bytes, and {name} ends at byte {end}", file.len);
+        return Err(Error::truncated(&file.path, detail));
+    }
+    if tensors.contains_key(&name) {
+        return Err(damaged("is stored twice"));
+    }
+    tensors.insert(name, Stored { info, interleaved_head: None, file: file.clone(), start, len });
+    Ok(())
+}
+
+impl Stored {
+    pub fn load(&self) -> Result<RawTensor> {
+        let TensorInfo { dtype, shape } = self.info.clone();
+        let bytes = self.file.map(self.start, self.len)?;
+        Ok(match self.interleaved_head {
+            Some(head) => {
+                let bytes = separate_halves(&bytes, self.len / shape[0], head);
+                RawTensor::new(dtype, shape, bytes)
+            }
+            None => RawTensor::over(dtype, shape, bytes),
+        })
+    }
+}
+
+/// Within each head: the even rows, then the odd ones.
+fn separate_halves(bytes: &[u8], row_bytes: usize, head_rows: usize) -> Vec<u8> {
+    let mut separated = Vec::with_capacity(bytes.len());
+    for head in bytes.chunks_exact(head_rows * row_bytes) {
+        let rows = head.chunks_exact(row_bytes);
+        for row in rows.clone().step_by(2).chain(rows.skip(1).step_by(2)) {
+            separated.extend_from_slice(row);
+        }
+    }
+    separated
+}
