@@ -1,0 +1,72 @@
+//! What the environment asks of the double.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::card::Card;
+use crate::error::{Code, Result};
+
+/// The release of the real compiler, as `hipRuntimeGetVersion` writes it.
+const ROCM_6_3_3: i32 = 60_342_134;
+
+pub struct Settings {
+    pub cards: Vec<Card>,
+    pub hiprtc: PathBuf,
+    pub clang: PathBuf,
+    pub cache: PathBuf,
+    pub record: Option<PathBuf>,
+    /// Allocations fail once a card would hold more than this, whatever it reports as free.
+    pub allocation_limit: usize,
+    pub version: i32,
+}
+
+pub fn settings() -> Result<&'static Settings> {
+    static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
+        Ok(Settings {
+            cards: required("HIP_DOUBLE_CARDS", parse_cards)?,
+            hiprtc: required("HIP_DOUBLE_HIPRTC", parse_path)?,
+            clang: required("HIP_DOUBLE_CLANG", parse_path)?,
+            cache: required("HIP_DOUBLE_CACHE", parse_path)?,
+            record: optional("HIP_DOUBLE_RECORD", parse_path)?,
+            allocation_limit: optional("HIP_DOUBLE_ALLOCATION_LIMIT", parse_size)?.unwrap_or(usize::MAX),
+            version: optional("HIP_DOUBLE_VERSION", |text| text.parse().ok())?.unwrap_or(ROCM_6_3_3),
+        })
+    });
+    SETTINGS.as_ref().map_err(Clone::clone)
+}
+
+fn optional<T>(name: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(value) = env::var_os(name) else { return Ok(None) };
+    value.to_str().and_then(parse).map(Some).ok_or_else(|| {
+        Code::NotInitialized.because(format!("{name} cannot be {value:?}; see the head of scripts/on-amd"))
+    })
+}
+
+fn required<T>(name: &str, parse: fn(&str) -> Option<T>) -> Result<T> {
+    optional(name, parse)?.ok_or_else(|| {
+        Code::NotInitialized.because(format!("{name} is not set; run the command under scripts/on-amd"))
+    })
+}
+
+fn parse_path(text: &str) -> Option<PathBuf> {
+    std::path::absolute(text).ok()
+}
+
+/// Reads `gfx1103,gfx1201:2GiB`, or `none`.
+fn parse_cards(text: &str) -> Option<Vec<Card>> {
+    if text == "none" {
+        return Some(Vec::new());
+    }
+    let card = |text: &str| {
+        let (target, memory) = text.split_once(':').unwrap_or((text, "4GiB"));
+        Card::new(target, parse_size(memory)?)
+    };
+    text.split(',').map(card).collect()
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let power = ["", "KiB", "MiB", "GiB"].iter().position(|&known| known == unit)?;
+    number.parse::<usize>().ok()?.checked_mul(1 << (10 * power))
+}
