@@ -1,1 +1,15 @@
 //! Tokenizers, chat templates, stop strings and sampling settings.
+
+mod defaults;
+mod error;
+mod files;
+mod named_tokens;
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use defaults::Defaults;
+pub use error::{Error, Result};
+pub use stream::TextStream;
+pub use template::{ChatTemplate, Message};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,56 @@
+//! The text and JSON files beside a model's weights, any of which may be absent.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// The largest published tokenizers take about 35 MiB.
+const MAX_BYTES: u64 = 256 << 20;
+
+pub type JsonObject = Map<String, Value>;
+
+/// The file's text without its byte-order mark, or `None` if there is no such file.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    let text = match read_bounded(path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(Error::File { path: path.into(), reason: error.to_string() }),
+    };
+    if text.starts_with("version https://git-lfs") {
+        let reason = "it is a Git LFS pointer\n  run `git lfs pull` in its folder".into();
+        return Err(Error::File { path: path.into(), reason });
+    }
+    Ok(Some(text.trim_start_matches('\u{feff}').into()))
+}
+
+fn read_bounded(path: &Path) -> io::Result<String> {
+    let too_large = || io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20));
+    let file = File::open(path)?;
+    if file.metadata()?.len() > MAX_BYTES {
+        return Err(too_large());
+    }
+    // A pipe has no length to check beforehand.
+    let mut file = file.take(MAX_BYTES + 1);
+    let text = io::read_to_string(&mut file)?;
+    if file.limit() == 0 { Err(too_large()) } else { Ok(text) }
+}
+
+/// The file's entries other than nulls; none if there is no such file.
+pub fn read_object(path: &Path) -> Result<JsonObject> {
+    let Some(text) = read_text(path)? else { return Ok(JsonObject::new()) };
+    let mut object: JsonObject = parse_json(path, &text)?;
+    object.retain(|_, value| !value.is_null());
+    Ok(object)
+}
+
+pub fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| {
+        let state = if error.is_eof() { "truncated" } else { "malformed" };
+        let reason = format!("it is {state} ({error})\n  repair it, or download it again");
+        Error::File { path: path.into(), reason }
+    })
+}

@@ -1,0 +1,214 @@
+//! The tokenizer in a GGUF file's metadata: byte-level BPE or SentencePiece.
+
+use std::collections::{BTreeSet, HashMap};
+
+use portfire_formats::gguf::Metadata;
+
+use super::merge::merge;
+use super::words::WordSplitter;
+use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
+use crate::named_tokens::gguf_id;
+use crate::{Error, Result};
+
+/// How SentencePiece writes a space.
+const SPACE: &str = "\u{2581}";
+
+/// Conversion keeps one of a model's several stop ids, so the others are known by their spelling.
+const ENDS_OF_TURN: [&str; 6] =
+    ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Normal,
+    Control,
+    /// Added after training: matched whole, and shown as it is spelt.
+    UserDefined,
+    /// Pads the vocabulary to the size of the embedding.
+    Unused,
+}
+
+enum Algorithm {
+    /// `ranks` is keyed by a merge's two halves with a space between them.
+    ByteLevel { words: WordSplitter, ranks: HashMap<String, usize> },
+    /// `ranks` is indexed by the token that a merge makes.
+    SentencePiece { ranks: Vec<usize>, space_prefix: bool, unknown: u32 },
+}
+
+struct GgufVocabulary {
+    tokens: Vec<String>,
+    kinds: Vec<Kind>,
+    ids: HashMap<String, u32>,
+    /// The lengths of the control and user-defined tokens, by their first byte.
+    added_lengths: Vec<BTreeSet<usize>>,
+    algorithm: Algorithm,
+}
+
+pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
+    let read_algorithm = match metadata.string("tokenizer.ggml.model") {
+        None | Some("none" | "no_vocab") => return Ok(None),
+        Some("gpt2") => byte_level,
+        Some("llama") => sentencepiece,
+        Some(name) => {
+            let supported = "gpt2 (byte-level BPE), llama (SentencePiece)".into();
+            return Err(Error::UnsupportedTokenizer { key: "tokenizer.ggml.model", name: name.into(), supported });
+        }
+    };
+    let tokens = metadata.strings("tokenizer.ggml.tokens").ok_or_else(|| missing("tokens"))?.to_vec();
+    let kinds = kinds(metadata, tokens.len())?;
+    let algorithm = read_algorithm(metadata, tokens.len())?;
+
+    let mut added_lengths = vec![BTreeSet::new(); 256];
+    for (token, kind) in tokens.iter().zip(&kinds) {
+        if let (Kind::Control | Kind::UserDefined, Some(first)) = (kind, token.bytes().next()) {
+            added_lengths[usize::from(first)].insert(token.len());
+        }
+    }
+    let ids = tokens.iter().cloned().zip(0..).collect();
+    let vocabulary = GgufVocabulary { tokens, kinds, ids, added_lengths, algorithm };
+    let markers = markers(metadata, &vocabulary)?;
+    Ok(Some(Tokenizer::new(vocabulary, markers)))
+}
+
+fn kinds(metadata: &Metadata, count: usize) -> Result<Vec<Kind>> {
+    let Some(types) = metadata.integers("tokenizer.ggml.token_type") else {
+        return Ok(vec![Kind::Normal; count]);
+    };
+    one_per_token("token_type", types.len(), count)?;
+    let kinds = types.iter().map(|code| match code {
+        2 | 3 => Kind::Control,
+        4 => Kind::UserDefined,
+        5 => Kind::Unused,
+        _ => Kind::Normal,
+    });
+    Ok(kinds.collect())
+}
+
+fn byte_level(metadata: &Metadata, _count: usize) -> Result<Algorithm> {
+    let scheme = metadata.string("tokenizer.ggml.pre").unwrap_or_else(|| {
+        log::warn!("the GGUF file has no tokenizer.ggml.pre, so text may be split wrongly; convert it again");
+        "default"
+    });
+    let words = WordSplitter::named(scheme)?;
+    let merges = metadata.strings("tokenizer.ggml.merges").ok_or_else(|| missing("merges"))?;
+    // In reverse, so that a repeated merge keeps its first rank.
+    let ranks = merges.iter().cloned().zip(0..merges.len()).rev().collect();
+    Ok(Algorithm::ByteLevel { words, ranks })
+}
+
+fn sentencepiece(metadata: &Metadata, count: usize) -> Result<Algorithm> {
+    let scores = metadata.floats("tokenizer.ggml.scores").ok_or_else(|| missing("scores"))?;
+    one_per_token("scores", scores.len(), count)?;
+    let mut best_first = scores.to_vec();
+    best_first.sort_by(|a, b| b.total_cmp(a));
+    Ok(Algorithm::SentencePiece {
+        ranks: scores.iter().map(|score| best_first.partition_point(|other| other > score)).collect(),
+        space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix").unwrap_or(true),
+        unknown: gguf_id(metadata, "unknown")?.unwrap_or(0),
+    })
+}
+
+fn markers(metadata: &Metadata, vocabulary: &GgufVocabulary) -> Result<Markers> {
+    let added = |role: &str, by_default: bool| -> Result<Vec<u32>> {
+        if !metadata.flag(&format!("tokenizer.ggml.add_{role}_token")).unwrap_or(by_default) {
+            return Ok(Vec::new());
+        }
+        Ok(vec![gguf_id(metadata, role)?.ok_or_else(|| missing(&format!("{role}_token_id")))?])
+    };
+    let bos_by_default = match &vocabulary.algorithm {
+        Algorithm::ByteLevel { words, .. } => words.like_tiktoken,
+        Algorithm::SentencePiece { .. } => true,
+    };
+    Ok(Markers {
+        prefix: added("bos", bos_by_default)?,
+        suffix: added("eos", false)?,
+        stop: ENDS_OF_TURN.iter().filter_map(|token| vocabulary.added_id(token)).collect(),
+    })
+}
+
+fn missing(name: &str) -> Error {
+    Error::Metadata { key: format!("tokenizer.ggml.{name}"), problem: "is missing or of the wrong type".into() }
+}
+
+fn one_per_token(name: &str, entries: usize, tokens: usize) -> Result<()> {
+    if entries == tokens {
+        return Ok(());
+    }
+    let problem = format!("has {entries} entries for {tokens} tokens");
+    Err(Error::Metadata { key: format!("tokenizer.ggml.{name}"), problem })
+}
+
+impl GgufVocabulary {
+    fn id(&self, token: &str) -> Option<u32> {
+        self.ids.get(token).copied()
+    }
+
+    fn added_id(&self, token: &str) -> Option<u32> {
+        self.id(token).filter(|&id| matches!(self.kinds[id as usize], Kind::Control | Kind::UserDefined))
+    }
+
+    /// Cuts `text` at its first added token, the longest if several start there.
+    fn split_at_added<'a>(&self, text: &'a str) -> Option<(&'a str, u32, &'a str)> {
+        text.bytes().enumerate().find_map(|(start, first)| {
+            self.added_lengths[usize::from(first)].iter().rev().find_map(|length| {
+                let id = self.added_id(text.get(start..start + length)?)?;
+                Some((&text[..start], id, &text[start + length..]))
+            })
+        })
+    }
+
+    fn encode_ordinary(&self, text: &str, output: &mut Vec<u32>) {
+        match &self.algorithm {
+            _ if text.is_empty() => {}
+            Algorithm::ByteLevel { words, ranks } => {
+                let rank = |pair: &str, middle| ranks.get(&[&pair[..middle], &pair[middle..]].join(" ")).copied();
+                for word in words.split(text) {
+                    let word: String = word.bytes().map(bytes::to_letter).collect();
+                    match self.id(&word) {
+                        Some(id) if words.like_tiktoken => output.push(id),
+                        // A byte with no token is dropped, as it was in training: SmolLM lacks some controls.
+                        _ => output.extend(merge(&word, rank).into_iter().filter_map(|symbol| self.id(symbol))),
+                    }
+                }
+            }
+            Algorithm::SentencePiece { ranks, space_prefix, unknown } => {
+                let text = [if *space_prefix { " " } else { "" }, text].concat().replace(' ', SPACE);
+                for symbol in merge(&text, |pair, _| Some(ranks[self.id(pair)? as usize])) {
+                    let as_bytes = || symbol.bytes().map(|byte| self.id(&bytes::to_hex_token(byte))).collect();
+                    let ids = self.id(symbol).map(|id| vec![id]).or_else(as_bytes);
+                    output.extend(ids.unwrap_or_else(|| vec![*unknown]));
+                }
+            }
+        }
+    }
+}
+
+impl Vocabulary for GgufVocabulary {
+    fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
+        let mut output = Vec::new();
+        while let Some((before, id, after)) = self.split_at_added(text) {
+            self.encode_ordinary(before, &mut output);
+            output.push(id);
+            text = after;
+        }
+        self.encode_ordinary(text, &mut output);
+        Ok(output)
+    }
+
+    fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {
+        let Some(spelling) = self.tokens.get(token as usize) else {
+            return Err(Error::UnknownToken { token, vocabulary: self.tokens.len() });
+        };
+        Ok(Piece::Text(match (self.kinds[token as usize], &self.algorithm) {
+            (Kind::Control | Kind::Unused, _) => return Ok(Piece::Special(spelling.clone())),
+            (Kind::UserDefined, Algorithm::ByteLevel { .. }) => spelling.clone().into(),
+            (Kind::Normal, Algorithm::ByteLevel { .. }) => bytes::from_letters(spelling),
+            (_, Algorithm::SentencePiece { space_prefix, .. }) => match bytes::from_hex_token(spelling) {
+                Some(byte) => vec![byte],
+                None => {
+                    let trimmed = spelling.strip_prefix(SPACE).filter(|_| opens_text && *space_prefix);
+                    trimmed.unwrap_or(spelling).replace(SPACE, " ").into()
+                }
+            },
+        }))
+    }
+}

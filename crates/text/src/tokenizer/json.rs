@@ -1,0 +1,117 @@
+//! The tokenizer in a folder's `tokenizer.json`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use tokenizers::{AddedToken, Decoder, DecoderWrapper, Encoding, Token};
+
+use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
+use crate::files::{parse_json, read_object, read_text};
+use crate::{Error, Result, named_tokens};
+
+struct JsonVocabulary {
+    tokenizer: tokenizers::Tokenizer,
+    /// Counts the rows that pad the model's embedding: they can be sampled, and have no text.
+    size: usize,
+    byte_level: bool,
+    byte_fallback: bool,
+}
+
+pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Tokenizer>> {
+    let path = folder.join("tokenizer.json");
+    let Some(text) = read_text(&path)? else {
+        if let Some(name) = ["tokenizer.model", "vocab.json"].iter().find(|name| folder.join(name).exists()) {
+            log::warn!(
+                "{} has {name} but no tokenizer.json, which `save_pretrained` in transformers writes",
+                folder.display()
+            );
+        }
+        return Ok(None);
+    };
+    let mut tokenizer: tokenizers::Tokenizer = parse_json(&path, &text)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
+    add_configured_tokens(&mut tokenizer, folder)?;
+
+    let (prefix, suffix) = surrounding_tokens(&tokenizer)?;
+    let eos = named_tokens::from_folder(folder)?.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos));
+    let has_step = |is_step| tokenizer.get_decoder().is_some_and(|decoder| contains(decoder, is_step));
+    let vocabulary = JsonVocabulary {
+        size: embedding_rows.unwrap_or_else(|| tokenizer.get_vocab_size(true)),
+        byte_level: has_step(|step| matches!(step, DecoderWrapper::ByteLevel(_))),
+        byte_fallback: has_step(|step| matches!(step, DecoderWrapper::ByteFallback(_))),
+        tokenizer,
+    };
+    Ok(Some(Tokenizer::new(vocabulary, Markers { prefix, suffix, stop: eos.into_iter().collect() })))
+}
+
+/// Some models list tokens in `tokenizer_config.json` alone, and `transformers` adds them on loading.
+fn add_configured_tokens(tokenizer: &mut tokenizers::Tokenizer, folder: &Path) -> Result<()> {
+    let path = folder.join("tokenizer_config.json");
+    let config = read_object(&path)?;
+    let Some(listed) = config.get("added_tokens_decoder") else { return Ok(()) };
+    let by_id = BTreeMap::<u32, AddedToken>::deserialize(listed)
+        .map_err(|error| Error::File { path, reason: format!("added_tokens_decoder is malformed ({error})") })?;
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    let new: Vec<_> = by_id.into_values().filter(|token| !known.contains_key(&token.content)).collect();
+    if !new.is_empty() {
+        tokenizer.add_tokens(&new);
+    }
+    Ok(())
+}
+
+/// What the post-processor puts before and after a text.
+fn surrounding_tokens(tokenizer: &tokenizers::Tokenizer) -> Result<(Vec<u32>, Vec<u32>)> {
+    const TEXT: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);
+    let processed = tokenizer.post_process(text, None, true).map_err(failed)?;
+    let mut sides = processed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
+    Ok((sides.next().unwrap_or_default(), sides.next().unwrap_or_default()))
+}
+
+fn contains(decoder: &DecoderWrapper, is_step: fn(&DecoderWrapper) -> bool) -> bool {
+    match decoder {
+        DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(|step| contains(step, is_step)),
+        step => is_step(step),
+    }
+}
+
+fn failed(error: tokenizers::Error) -> Error {
+    Error::Tokenizer(error.to_string())
+}
+
+impl JsonVocabulary {
+    fn spell(&self, token: String, opens_text: bool) -> Result<String> {
+        // Decoders treat the first token differently, so any other is decoded behind a stand-in.
+        let stand_in = if opens_text { "" } else { "a" };
+        let tokens = if opens_text { vec![token] } else { vec![stand_in.into(), token] };
+        let text = match self.tokenizer.get_decoder() {
+            Some(decoder) => decoder.decode(tokens).map_err(failed)?,
+            None => tokens.join(" "),
+        };
+        Ok(text.strip_prefix(stand_in).unwrap_or(&text).into())
+    }
+}
+
+impl Vocabulary for JsonVocabulary {
+    fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    }
+
+    fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {
+        let added = self.tokenizer.get_added_vocabulary();
+        Ok(match self.tokenizer.id_to_token(token) {
+            None if (token as usize) < self.size => Piece::Special(String::new()),
+            None => return Err(Error::UnknownToken { token, vocabulary: self.size }),
+            Some(spelling) if added.is_special_token(&spelling) => Piece::Special(spelling),
+            Some(spelling) if self.byte_level && added.get_vocab().contains_key(&spelling) => {
+                Piece::Text(spelling.into())
+            }
+            Some(spelling) if self.byte_level => Piece::Text(bytes::from_letters(&spelling)),
+            Some(spelling) => Piece::Text(match bytes::from_hex_token(&spelling) {
+                Some(byte) if self.byte_fallback => vec![byte],
+                _ => self.spell(spelling, opens_text)?.into(),
+            }),
+        })
+    }
+}

@@ -1,0 +1,104 @@
+//! Text to token ids and back, from `tokenizer.json` or from a GGUF file's metadata.
+
+mod bytes;
+mod gguf;
+mod json;
+mod merge;
+mod words;
+
+use std::fmt;
+use std::sync::Arc;
+
+use portfire_formats::Checkpoint;
+
+use crate::Result;
+
+/// A model's tokenizer. Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer {
+    vocabulary: Arc<dyn Vocabulary>,
+    markers: Arc<Markers>,
+}
+
+trait Vocabulary: Send + Sync {
+    /// The tokens of `text` and no others. A special token that is spelt out becomes that token.
+    fn encode(&self, text: &str) -> Result<Vec<u32>>;
+
+    /// A token that `opens_text` loses the space that SentencePiece puts before the first word.
+    fn piece(&self, token: u32, opens_text: bool) -> Result<Piece>;
+}
+
+/// What a token stands for.
+pub(crate) enum Piece {
+    /// UTF-8, which may begin or end within a character.
+    Text(Vec<u8>),
+    /// A token such as `<s>`, which is not shown.
+    Special(String),
+}
+
+/// The tokens that mark where a text begins and ends.
+struct Markers {
+    /// Put before every raw prompt: BOS, or nothing.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
+    /// Those with which the model ends its turn.
+    stop: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// The model's own tokenizer, or `None` if it ships none.
+    pub fn load(checkpoint: &Checkpoint) -> Result<Option<Self>> {
+        match (checkpoint.metadata(), checkpoint.folder()) {
+            (Some(metadata), _) => gguf::load(metadata),
+            (None, Some(folder)) => json::load(folder, checkpoint.config().get("vocab_size")?),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn new(vocabulary: impl Vocabulary + 'static, markers: Markers) -> Self {
+        Self { vocabulary: Arc::new(vocabulary), markers: Arc::new(markers) }
+    }
+
+    /// The tokens of a raw prompt, after one BOS if the model's tokenizer adds it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.with_bos(self.encode_verbatim(text)?);
+        tokens.extend(&self.markers.suffix);
+        Ok(tokens)
+    }
+
+    /// The text of `tokens`. Special tokens are left out, and broken characters become U+FFFD.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        let mut text = Vec::new();
+        let mut opens_text = true;
+        for &token in tokens {
+            if let Piece::Text(bytes) = self.piece(token, opens_text)? {
+                text.extend(bytes);
+                opens_text = false;
+            }
+        }
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
+    pub(crate) fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
+        self.vocabulary.encode(text)
+    }
+
+    pub(crate) fn with_bos(&self, tokens: Vec<u32>) -> Vec<u32> {
+        let prefix = self.markers.prefix.as_slice();
+        if tokens.starts_with(prefix) { tokens } else { [prefix, &tokens].concat() }
+    }
+
+    pub(crate) fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {
+        self.vocabulary.piece(token, opens_text)
+    }
+
+    pub(crate) fn stop_tokens(&self) -> &[u32] {
+        &self.markers.stop
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Tokenizer").finish_non_exhaustive()
+    }
+}

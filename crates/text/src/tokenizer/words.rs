@@ -1,0 +1,81 @@
+//! How byte-level BPE cuts text into words. A GGUF file gives only the name of the scheme.
+
+use tokenizers::utils::SysRegex;
+
+use crate::{Error, Result};
+
+const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = concat!(
+    r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN2: &str = concat!(
+    r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+struct Scheme {
+    names: &'static [&'static str],
+    /// Each cuts further what the one before has left.
+    patterns: &'static [&'static str],
+    /// Llama 3's lineage: a word in the vocabulary is one token whatever the merges say, and BOS is the default.
+    like_tiktoken: bool,
+}
+
+const SCHEMES: &[Scheme] = &[
+    Scheme {
+        names: &["default"],
+        patterns: &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"],
+        like_tiktoken: false,
+    },
+    Scheme { names: &["gpt-2", "phi-2", "mpt", "olmo", "jais"], patterns: &[GPT2], like_tiktoken: false },
+    Scheme {
+        names: &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
+        patterns: &[r"\p{N}", GPT2],
+        like_tiktoken: false,
+    },
+    Scheme {
+        names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+        patterns: &[LLAMA3],
+        like_tiktoken: true,
+    },
+    Scheme { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], like_tiktoken: false },
+    Scheme { names: &["qwen2", "deepseek-r1-qwen", "stablelm2"], patterns: &[QWEN2], like_tiktoken: false },
+    Scheme { names: &["tekken"], patterns: &[TEKKEN], like_tiktoken: true },
+];
+
+pub struct WordSplitter {
+    patterns: Vec<SysRegex>,
+    pub like_tiktoken: bool,
+}
+
+impl WordSplitter {
+    pub fn named(name: &str) -> Result<Self> {
+        let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.names.contains(&name)) else {
+            let supported = SCHEMES.iter().map(|scheme| scheme.names.join(", ")).collect::<Vec<_>>().join(", ");
+            return Err(Error::UnsupportedTokenizer { key: "tokenizer.ggml.pre", name: name.into(), supported });
+        };
+        let compile = |pattern: &&str| SysRegex::new(pattern).expect("the built-in patterns are valid");
+        Ok(Self { patterns: scheme.patterns.iter().map(compile).collect(), like_tiktoken: scheme.like_tiktoken })
+    }
+
+    pub fn split<'a>(&self, text: &'a str) -> Vec<&'a str> {
+        self.patterns.iter().fold(vec![text], |words, pattern| {
+            words.into_iter().flat_map(|word| cut(word, pattern)).collect()
+        })
+    }
+}
+
+/// The matches of `pattern` and the stretches between them.
+fn cut<'a>(text: &'a str, pattern: &SysRegex) -> Vec<&'a str> {
+    let mut edges = vec![0];
+    edges.extend(pattern.find_iter(text).flat_map(|(start, end)| [start, end]));
+    edges.push(text.len());
+    edges.dedup();
+    edges.windows(2).map(|edge| &text[edge[0]..edge[1]]).collect()
+}
