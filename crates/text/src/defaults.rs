@@ -128,6 +128,9 @@ impl Source {
         for &(key, neutral) in self.unapplied {
             let has_effect = |value: &&Value| value.as_f64() != Some(neutral) && **value != json!([]);
             if let Some(value) = settings.get(key).filter(has_effect) {
+                // GGUF stores f32, whose widened digits would be noise.
+                let value =
+                    value.as_f64().map_or_else(|| value.to_string(), |number| (number as f32).to_string());
                 log::warn!("{} sets {key} to {value}, which Portfire does not apply", self.name);
             }
         }
@@ -148,11 +151,12 @@ fn gguf_settings(metadata: &Metadata) -> JsonObject {
 fn stop_ids(origin: &'static str, value: Option<&Value>) -> Result<Vec<u32>> {
     let Some(value) = value else { return Ok(Vec::new()) };
     let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    let ids: Vec<i64> = ids.iter().map(Value::as_i64).collect::<Option<_>>().ok_or_else(|| Error::Setting {
-        origin,
-        key: "eos_token_id",
-        value: value.to_string(),
-        expected: "a token id or a list of them",
-    })?;
+    let ids: Vec<i64> =
+        ids.iter().map(Value::as_i64).collect::<Option<_>>().ok_or_else(|| Error::Setting {
+            origin,
+            key: "eos_token_id",
+            value: value.to_string(),
+            expected: "a token id or a list of them",
+        })?;
     Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }

@@ -22,7 +22,9 @@ pub fn from_folder(folder: &Path) -> Result<NamedTokens> {
     }
     let roles = settings.iter().filter(|(role, _)| role.ends_with("_token"));
     Ok(roles
-        .filter_map(|(role, token)| Some((role.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
+        .filter_map(|(role, token)| {
+            Some((role.clone(), token.get("content").unwrap_or(token).as_str()?.into()))
+        })
         .collect())
 }
 

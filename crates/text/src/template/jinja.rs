@@ -89,8 +89,9 @@ fn raise_exception(message: String) -> std::result::Result<(), minijinja::Error>
 
 fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
     let mut text = String::new();
-    write!(text, "{}", chrono::Local::now().format(format))
-        .map_err(|_| minijinja::Error::new(ErrorKind::InvalidOperation, format!("bad date format {format:?}")))?;
+    write!(text, "{}", chrono::Local::now().format(format)).map_err(|_| {
+        minijinja::Error::new(ErrorKind::InvalidOperation, format!("bad date format {format:?}"))
+    })?;
     Ok(text)
 }
 

@@ -22,7 +22,8 @@ pub fn str(value: &Value) -> Result<String, Error> {
         return Ok(value.to_string());
     }
     let (after_item, after_key) = (", ".into(), ": ".into());
-    Style { json: false, ascii_only: false, sort_keys: false, indent: None, after_item, after_key }.write(value, 0)
+    Style { json: false, ascii_only: false, sort_keys: false, indent: None, after_item, after_key }
+        .write(value, 0)
 }
 
 /// Python's `json.dumps`, with the arguments that `transformers` passes on.
@@ -63,7 +64,8 @@ impl Style {
                     keys.sort();
                 }
                 let entries = keys.iter().map(|key| {
-                    let name = if self.json { self.quote(&key.to_string()) } else { self.write(key, depth + 1)? };
+                    let name =
+                        if self.json { self.quote(&key.to_string()) } else { self.write(key, depth + 1)? };
                     Ok([name, self.write(&value.get_item(key)?, depth + 1)?].join(&self.after_key))
                 });
                 Ok(format!("{{{}}}", self.lay_out(entries.collect::<Result<_, Error>>()?, depth)))

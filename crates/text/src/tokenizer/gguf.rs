@@ -50,7 +50,11 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
         Some("llama") => sentencepiece,
         Some(name) => {
             let supported = "gpt2 (byte-level BPE), llama (SentencePiece)".into();
-            return Err(Error::UnsupportedTokenizer { key: "tokenizer.ggml.model", name: name.into(), supported });
+            return Err(Error::UnsupportedTokenizer {
+                key: "tokenizer.ggml.model",
+                name: name.into(),
+                supported,
+            });
         }
     };
     let tokens = metadata.strings("tokenizer.ggml.tokens").ok_or_else(|| missing("tokens"))?.to_vec();
@@ -126,7 +130,10 @@ fn markers(metadata: &Metadata, vocabulary: &GgufVocabulary) -> Result<Markers> 
 }
 
 fn missing(name: &str) -> Error {
-    Error::Metadata { key: format!("tokenizer.ggml.{name}"), problem: "is missing or of the wrong type".into() }
+    Error::Metadata {
+        key: format!("tokenizer.ggml.{name}"),
+        problem: "is missing or of the wrong type".into(),
+    }
 }
 
 fn one_per_token(name: &str, entries: usize, tokens: usize) -> Result<()> {
@@ -160,20 +167,24 @@ impl GgufVocabulary {
         match &self.algorithm {
             _ if text.is_empty() => {}
             Algorithm::ByteLevel { words, ranks } => {
-                let rank = |pair: &str, middle| ranks.get(&[&pair[..middle], &pair[middle..]].join(" ")).copied();
+                let rank =
+                    |pair: &str, middle| ranks.get(&[&pair[..middle], &pair[middle..]].join(" ")).copied();
                 for word in words.split(text) {
                     let word: String = word.bytes().map(bytes::to_letter).collect();
                     match self.id(&word) {
                         Some(id) if words.like_tiktoken => output.push(id),
                         // A byte with no token is dropped, as it was in training: SmolLM lacks some controls.
-                        _ => output.extend(merge(&word, rank).into_iter().filter_map(|symbol| self.id(symbol))),
+                        _ => {
+                            output.extend(merge(&word, rank).into_iter().filter_map(|symbol| self.id(symbol)))
+                        }
                     }
                 }
             }
             Algorithm::SentencePiece { ranks, space_prefix, unknown } => {
                 let text = [if *space_prefix { " " } else { "" }, text].concat().replace(' ', SPACE);
                 for symbol in merge(&text, |pair, _| Some(ranks[self.id(pair)? as usize])) {
-                    let as_bytes = || symbol.bytes().map(|byte| self.id(&bytes::to_hex_token(byte))).collect();
+                    let as_bytes =
+                        || symbol.bytes().map(|byte| self.id(&bytes::to_hex_token(byte))).collect();
                     let ids = self.id(symbol).map(|id| vec![id]).or_else(as_bytes);
                     output.extend(ids.unwrap_or_else(|| vec![*unknown]));
                 }

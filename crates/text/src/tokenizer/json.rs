@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokenizers::{AddedToken, Decoder, DecoderWrapper, Encoding, Token};
 
 use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
@@ -29,6 +30,8 @@ pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Token
         }
         return Ok(None);
     };
+    // `tokenizers` panics on some syntax errors, so those are looked for first.
+    parse_json::<IgnoredAny>(&path, &text)?;
     let mut tokenizer: tokenizers::Tokenizer = parse_json(&path, &text)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
     add_configured_tokens(&mut tokenizer, folder)?;
@@ -50,8 +53,10 @@ fn add_configured_tokens(tokenizer: &mut tokenizers::Tokenizer, folder: &Path) -
     let path = folder.join("tokenizer_config.json");
     let config = read_object(&path)?;
     let Some(listed) = config.get("added_tokens_decoder") else { return Ok(()) };
-    let by_id = BTreeMap::<u32, AddedToken>::deserialize(listed)
-        .map_err(|error| Error::File { path, reason: format!("added_tokens_decoder is malformed ({error})") })?;
+    let by_id = BTreeMap::<u32, AddedToken>::deserialize(listed).map_err(|error| Error::File {
+        path,
+        reason: format!("added_tokens_decoder is malformed ({error})"),
+    })?;
     let known = tokenizer.get_added_vocabulary().get_vocab();
     let new: Vec<_> = by_id.into_values().filter(|token| !known.contains_key(&token.content)).collect();
     if !new.is_empty() {

@@ -57,11 +57,19 @@ pub struct WordSplitter {
 impl WordSplitter {
     pub fn named(name: &str) -> Result<Self> {
         let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.names.contains(&name)) else {
-            let supported = SCHEMES.iter().map(|scheme| scheme.names.join(", ")).collect::<Vec<_>>().join(", ");
-            return Err(Error::UnsupportedTokenizer { key: "tokenizer.ggml.pre", name: name.into(), supported });
+            let supported =
+                SCHEMES.iter().map(|scheme| scheme.names.join(", ")).collect::<Vec<_>>().join(", ");
+            return Err(Error::UnsupportedTokenizer {
+                key: "tokenizer.ggml.pre",
+                name: name.into(),
+                supported,
+            });
         };
         let compile = |pattern: &&str| SysRegex::new(pattern).expect("the built-in patterns are valid");
-        Ok(Self { patterns: scheme.patterns.iter().map(compile).collect(), like_tiktoken: scheme.like_tiktoken })
+        Ok(Self {
+            patterns: scheme.patterns.iter().map(compile).collect(),
+            like_tiktoken: scheme.like_tiktoken,
+        })
     }
 
     pub fn split<'a>(&self, text: &'a str) -> Vec<&'a str> {

@@ -1,0 +1,7 @@
+//! Expected values come from `transformers` (see `tests/reference/make_text_data.py`) and `llama-tokenize`.
+
+mod defaults;
+mod fixtures;
+mod stream;
+mod template;
+mod tokenizer;
