@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import sentencepiece  # type: ignore[import-not-found]
+import sentencepiece  # type: ignore[import-not-found, unused-ignore]
 import tokenizers  # type: ignore[import-not-found]
 import transformers
 

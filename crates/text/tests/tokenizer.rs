@@ -70,13 +70,11 @@ fn a_real_gguf_vocabulary_agrees_with_llama_cpp() {
 fn every_pre_tokenizer_agrees_with_llama_cpp() {
     let refusal = Tokenizer::load(&Model::byte_level(json!({"tokenizer.ggml.pre": "?"})).open()).unwrap_err();
     let refusal = refusal.to_string();
-    let (text, caseless) = (
-        mixed_text(|_| true),
-        mixed_text(|c| c.is_ascii() || !c.is_uppercase() && *c != '\u{301}' && *c != '\u{fe0f}'),
-    );
+    let text = mixed_text(|_| true);
+    let caseless = mixed_text(|c| c.is_ascii() || !(c.is_uppercase() || matches!(c, '\u{301}' | '\u{fe0f}')));
     for name in refusal.rsplit_once(": ").unwrap().1.split(", ") {
         println!("{name}");
-        // llama.cpp only approximates Tekken's pattern: it knows no marks, and no case beyond ASCII.
+        // llama.cpp only approximates Tekken's published pattern: it tells case apart in ASCII alone.
         let text = if name == "tekken" { &caseless } else { &text };
         assert_agrees_with_llama_cpp(&Model::byte_level(json!({"tokenizer.ggml.pre": name})), text);
     }
