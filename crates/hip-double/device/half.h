@@ -47,7 +47,9 @@ ARITHMETIC(__hdiv, __h2div, /)
 
 // In double precision, so that only the last rounding shows.
 MODEL __half __hfma(__half a, __half b, __half c) { return double(a) * double(b) + double(c); }
-MODEL __half2 __hfma2(__half2 a, __half2 b, __half2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }
+MODEL __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
+}
 
 MODEL bool __hisnan(__half x) { return isnan(float(x)); }
 MODEL bool __hisinf(__half x) { return isinf(float(x)); }
@@ -56,7 +58,8 @@ MODEL __half __hmax(__half a, __half b) { return max(a, b); }
 MODEL __half __hmin_nan(__half a, __half b) { return a != a ? a : b != b ? b : min(a, b); }
 MODEL __half __hmax_nan(__half a, __half b) { return a != a ? a : b != b ? b : max(a, b); }
 
-MODEL float __builtin_amdgcn_fdot2(model::Vector<__half, 2> a, model::Vector<__half, 2> b, float c, bool clamp) {
+MODEL float __builtin_amdgcn_fdot2(model::Vector<__half, 2> a, model::Vector<__half, 2> b, float c,
+                                   bool clamp) {
   float sum = float(a.x) * float(b.x) + float(a.y) * float(b.y) + c;
   return clamp ? min(max(sum, 0.f), 1.f) : sum;
 }

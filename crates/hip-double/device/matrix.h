@@ -46,7 +46,8 @@ template <class Sum, int held> struct Wmma {
   }
 
   template <class Input> MODEL Vector<Sum, 8> multiply(Input a, Input b, Vector<Sum, 8> c) {
-    Wmma operands{__builtin_convertvector(a, Vector<Sum, held>), __builtin_convertvector(b, Vector<Sum, held>), c};
+    Wmma operands{__builtin_convertvector(a, Vector<Sum, held>),
+                  __builtin_convertvector(b, Vector<Sum, held>), c};
     // The last site of all, so that lanes on other branches catch up first.
     join(run, &operands, ~0ul);
     return operands.sums;
@@ -68,7 +69,8 @@ typedef Vector<int, 8> Ints;
 } // namespace model
 
 MODEL model::Floats __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(model::Vector<_Float16, 16> a,
-                                                               model::Vector<_Float16, 16> b, model::Floats c) {
+                                                               model::Vector<_Float16, 16> b,
+                                                               model::Floats c) {
   return model::Wmma<float, 16>::multiply(a, b, c);
 }
 

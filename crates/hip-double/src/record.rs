@@ -16,6 +16,6 @@ pub fn record(launch: &Launch) -> Result {
     let threads: u32 = launch.block.iter().product();
     let head =
         format!(r#"// {{"name": "{name}", "target": "{target}", "threads": {threads}, "shared": {shared}}}"#);
-    let path = folder.join(format!("{target}-{}.hip", digest((&head, &kernel.source))));
+    let path = folder.join(format!("{target}-{}.hip", digest((name, threads, shared, &kernel.source))));
     once(&path, |draft| Ok(fs::write(draft, format!("{head}\n{}", kernel.source))?))
 }

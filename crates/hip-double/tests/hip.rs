@@ -26,7 +26,10 @@ macro_rules! hip {
     ($name:ident($($argument:expr),*)) => {{
         type Function = unsafe extern "C" fn($(hip!(@word $argument)),*) -> std::ffi::c_int;
         // SAFETY: on x86-64 each such argument fills one register or stack slot, and tests pass valid ones.
-        unsafe { $crate::hip::HIP.get::<Function>(stringify!($name).as_bytes()).unwrap()($($argument as usize),*) }
+        unsafe {
+            let function = $crate::hip::HIP.get::<Function>(stringify!($name).as_bytes()).unwrap();
+            function($($argument as usize),*)
+        }
     }};
     (@word $argument:expr) => { usize };
 }
@@ -34,6 +37,10 @@ pub(crate) use hip;
 
 pub fn script(name: &str) -> Command {
     Command::new(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../scripts").join(name))
+}
+
+pub fn is_on_amd() -> bool {
+    env::var_os(INSIDE).is_some()
 }
 
 /// Runs `body` with these cards, by starting the calling test again in a process of its own.
@@ -44,7 +51,7 @@ pub fn on_amd(cards: &str, body: impl FnOnce()) -> String {
 
 pub fn on_amd_with(cards: &str, variables: &[(&str, &str)], body: impl FnOnce()) -> String {
     const PASSED: i32 = 42;
-    if env::var_os(INSIDE).is_some() {
+    if is_on_amd() {
         body();
         std::process::exit(PASSED);
     }

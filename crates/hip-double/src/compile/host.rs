@@ -86,7 +86,8 @@ fn bind_dynamic_shared(source: &str) -> String {
             part.split_once("[];").and_then(|(head, rest)| Some((head.rsplit_once(' ')?, rest)));
         bound += &match declaration {
             Some(((element, name), rest)) => format!(
-                "typedef {element} {name}_element;\n#define {name} (({name}_element *)model::block->shared)\n{rest}"
+                "typedef {element} {name}_element;\n\
+                 #define {name} (({name}_element *)model::block->shared)\n{rest}"
             ),
             None => format!("\n#error dynamic shared memory must be declared as TYPE name[];\n{part}"),
         };

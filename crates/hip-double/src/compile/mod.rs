@@ -16,7 +16,7 @@ pub fn digest(content: impl Hash) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-/// Makes a file unless it exists. `write` works on a draft, so processes that race see it whole or not at all.
+/// Makes a file unless it exists. `write` works on a draft, so racing processes never see half a file.
 pub fn once(path: &Path, write: impl FnOnce(&Path) -> Result) -> Result {
     static DRAFTS: AtomicUsize = AtomicUsize::new(0);
     if path.exists() {

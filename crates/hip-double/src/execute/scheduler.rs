@@ -57,7 +57,7 @@ impl Processor {
         };
         let mut watch = Watch { block: &raw mut block, scheduler: block.running, trap: None };
         let run = Run { processor: self, launch, threads: &raw mut threads[..], watch: &raw mut watch };
-        // SAFETY: all that `run` points to lives until this function returns, and the one processor is borrowed.
+        // SAFETY: all that `run` points to outlives it, and the one processor is borrowed.
         unsafe {
             *launch.kernel.descriptor.block = watch.block;
             watching(run.watch, || {

@@ -54,7 +54,7 @@ fn install(signal: c_int) -> libc::sigaction {
 }
 
 unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the system passes a valid `info` and `context`; the watch is valid while its host thread is set.
+    // SAFETY: the system passes a valid `info` and `context`. The watch is valid while its thread is set.
     unsafe {
         let watch = WATCH.load(Relaxed);
         if HOST_THREAD.load(Relaxed) != libc::pthread_self()
