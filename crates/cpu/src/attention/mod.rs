@@ -1,0 +1,117 @@
+//! Causal grouped-query attention over a paged cache of f16 keys and values.
+
+mod kernel;
+mod pages;
+mod rope;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::iter::repeat_n;
+
+use self::kernel::Task;
+use self::pages::Pages;
+use crate::memory::Disjoint;
+use crate::pool;
+use crate::simd::Isa;
+
+/// Queries that share one pass over the keys and values.
+const TASK_QUERIES: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    /// Divides `query`.
+    pub key_value: usize,
+    /// Even.
+    pub dim: usize,
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequence<'a> {
+    /// The position of its first new token.
+    pub start: usize,
+    pub tokens: usize,
+    /// Position `p` lives in `pages[p / page_size]`. Entries wholly behind the window are not read.
+    pub pages: &'a [u32],
+}
+
+/// One layer's keys and values.
+pub struct Cache {
+    heads: Heads,
+    pages: Pages,
+    isa: Isa,
+}
+
+impl Cache {
+    /// A page takes no memory until it is written. Room in a page is rounded up to 32 positions.
+    pub fn new(heads: Heads, pages: usize, page_size: usize) -> Self {
+        let Heads { query, key_value, dim } = heads;
+        assert!(query > 0 && query.is_multiple_of(key_value), "{heads:?} do not form groups");
+        assert!(dim > 0 && dim.is_multiple_of(2), "{heads:?} cannot be rotated in pairs");
+        assert!(page_size > 0, "a page must hold a position");
+        Self { heads, pages: Pages::new(heads, pages, page_size), isa: Isa::best() }
+    }
+
+    /// Rotates the new queries and keys, stores the keys and values, and attends.
+    ///
+    /// A row of `qkv` is the query heads, the key heads and the value heads of a token, and the rows are
+    /// packed sequence after sequence. Element `i` of a head turns with element `i + dim / 2`, by
+    /// `frequencies[i]` radians for each position. A query sees a key if `0 <= position - key < window`.
+    /// `out` is `[tokens, query * dim]`.
+    pub fn attend(
+        &mut self,
+        qkv: &[f32],
+        sequences: &[Sequence],
+        frequencies: &[f64],
+        scale: f32,
+        window: Option<usize>,
+        out: &mut [f32],
+    ) {
+        let Heads { query, key_value, dim } = self.heads;
+        let (query_width, key_width) = (query * dim, key_value * dim);
+        let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
+        assert_eq!(qkv.len(), tokens * (query_width + 2 * key_width), "the input is not {tokens} rows");
+        assert_eq!(out.len(), tokens * query_width, "the output is not {tokens} rows");
+        assert_eq!(2 * frequencies.len(), dim, "there is not a frequency for each pair");
+        assert_ne!(window, Some(0), "a window must hold a position");
+
+        let positions: Vec<usize> =
+            sequences.iter().flat_map(|new| new.start..new.start + new.tokens).collect();
+        let tables = sequences.iter().flat_map(|new| repeat_n(new.pages, new.tokens));
+        // The rotated queries wait in `out`, where each is replaced by its result.
+        let keys = rope::rotate(self.heads, qkv, &positions, frequencies, out);
+        let values = qkv.chunks_exact(query_width + 2 * key_width).map(|row| &row[query_width + key_width..]);
+        self.pages.write(tables.zip(positions), keys.chunks_exact(key_width).zip(values));
+
+        let out = Disjoint::new(out);
+        let mut tasks = Vec::new();
+        let mut first_token = 0;
+        for &sequence in sequences {
+            let queries = sequence.tokens * (query / key_value);
+            for head in 0..key_value {
+                tasks.extend((0..queries).step_by(TASK_QUERIES).map(|first| Task {
+                    pages: &self.pages,
+                    heads: self.heads,
+                    sequence,
+                    first_token,
+                    head,
+                    queries: first..queries.min(first + TASK_QUERIES),
+                    scale,
+                    window: window.unwrap_or(usize::MAX),
+                    out: &out,
+                }));
+            }
+            first_token += sequence.tokens;
+        }
+        // Later queries see more keys, so going backwards leaves the short tasks for the end.
+        pool::run(tasks.len(), &|index| self.isa.run(&tasks[tasks.len() - 1 - index]));
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("heads", &self.heads).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,171 @@
+//! The product of block-quantised weights and eight-bit activations.
+//!
+//! A weight is `scale * code + offset` with an unsigned code. So a group adds
+//! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::pod_read_unaligned as read;
+use portfire_formats::DType;
+use portfire_formats::blocks::Group;
+
+use super::PANELS;
+use super::activations::Activations;
+use super::layout::{Field, HALF_BYTES, Layout, QUADS, WORD_BYTES};
+use super::tile::{Task, Tile, Tiled, prefetch_beyond};
+use crate::simd::{Isa, LANES, Simd};
+
+pub fn multiply(isa: Isa, task: &Task, x: &[Activations], columns: usize) {
+    // A type for each layout, so that each gets a kernel with its constants folded in.
+    macro_rules! dispatch {
+        ($($dtype:ident),*) => {
+            match task.part.dtype {
+                $(DType::$dtype => {
+                    struct Type;
+                    impl Format for Type {
+                        const LAYOUT: Layout = Layout::of(DType::$dtype).unwrap();
+                    }
+                    let groups = columns / Group::LEN;
+                    isa.run(Tiled(task, Quantized::<Type> { x, groups, format: PhantomData }))
+                })*
+                DType::F32 | DType::F16 | DType::BF16 => unreachable!("dense weights have no blocks"),
+            }
+        };
+    }
+    dispatch!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K)
+}
+
+trait Format {
+    const LAYOUT: Layout;
+}
+
+struct Quantized<'a, F> {
+    /// `[tokens, groups]`
+    x: &'a [Activations],
+    groups: usize,
+    format: PhantomData<F>,
+}
+
+impl<F: Format> Tile for Quantized<'_, F> {
+    const TOKENS: usize = 4;
+
+    #[inline(always)]
+    fn multiply<S: Simd, const T: usize>(
+        &self,
+        s: S,
+        strip: &[u8],
+        token: usize,
+    ) -> [[S::Floats; PANELS]; T] {
+        let layout = F::LAYOUT;
+        let mut rows = [&[][..]; T];
+        for t in 0..T {
+            rows[t] = &self.x[(token + t) * self.groups..][..self.groups];
+        }
+        let mut sums = [[s.splat(0.0); PANELS]; T];
+        for index in 0..self.groups {
+            let block = &strip[index / layout.groups() * layout.block_bytes()..][..layout.block_bytes()];
+            let (head, body) = block.split_at(layout.head_bytes());
+            let group = &body[index % layout.groups() * layout.group_bytes()..][..layout.group_bytes()];
+            let (subs, words) = group.split_at(layout.sub_bytes());
+            prefetch_beyond(s, if layout.has_subs { group } else { block });
+            let mut x = [&rows[0][index]; T];
+            for t in 0..T {
+                x[t] = &rows[t][index];
+            }
+            // Q6_K alone has a scale for each half of a group.
+            let spans = if layout.bits == 6 { 2 } else { 1 };
+            for span in 0..spans {
+                let dots = Self::dots(s, words, span * QUADS / spans..(span + 1) * QUADS / spans, x);
+                for panel in 0..PANELS {
+                    let (scale, offset) = Self::scale_and_offset(s, head, subs, span, panel);
+                    for t in 0..T {
+                        let dot = s.mul(s.ints_to_floats(dots[t][panel]), s.splat(x[t].scale));
+                        let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
+                        sums[t][panel] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t][panel]));
+                    }
+                }
+            }
+        }
+        sums
+    }
+}
+
+impl<F: Format> Quantized<'_, F> {
+    #[inline(always)]
+    fn scale_and_offset<S: Simd>(
+        s: S,
+        head: &[u8],
+        subs: &[u8],
+        span: usize,
+        panel: usize,
+    ) -> (S::Floats, S::Floats) {
+        let layout = F::LAYOUT;
+        let half = |field: usize| read(&head[field * HALF_BYTES + panel * 2 * LANES..][..2 * LANES]);
+        let sub = |field: usize| read(&subs[(field * PANELS + panel) * LANES..][..LANES]);
+        let mut scale = s.widen_f16(half(0));
+        if layout.has_subs {
+            scale = s.mul(scale, s.widen_i8(sub(span)));
+        }
+        let offset = match (layout.has_min, layout.has_subs) {
+            (false, _) => s.mul(scale, s.splat(-layout.middle_code())),
+            (true, false) => s.widen_f16(half(1)),
+            (true, true) => s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), s.widen_i8(sub(1))),
+        };
+        (scale, offset)
+    }
+
+    /// The integer dot products over `quads`.
+    ///
+    /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for four-bit codes, 4 for five
+    /// and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
+    #[inline(always)]
+    fn dots<S: Simd, const T: usize>(
+        s: S,
+        words: &[u8],
+        quads: Range<usize>,
+        x: [&Activations; T],
+    ) -> [[S::Bits; PANELS]; T] {
+        let bits = F::LAYOUT.bits;
+        let (runs, run_len) =
+            if bits == 8 { (2, QUADS) } else { (quads.len() >> (7 - bits), 1 << (7 - bits)) };
+        let mut dots = [[s.splat_int(0); PANELS]; T];
+        for run in 0..runs {
+            let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
+            let mut shorts = [[s.splat_int(0); PANELS]; T];
+            for quad in first..first + run_len {
+                let codes = [Self::codes(s, words, quad, upper, 0), Self::codes(s, words, quad, upper, 1)];
+                for t in 0..T {
+                    let x = s.splat_int(x[t].quads[quad]);
+                    for panel in 0..PANELS {
+                        shorts[t][panel] = s.add_shorts(shorts[t][panel], s.dot_bytes(codes[panel], x));
+                    }
+                }
+            }
+            for t in 0..T {
+                for panel in 0..PANELS {
+                    let ints = s.sum_shorts(shorts[t][panel], if upper { 16 } else { 1 });
+                    dots[t][panel] = s.add_ints(dots[t][panel], ints);
+                }
+            }
+        }
+        dots
+    }
+
+    /// A quad of each row of a panel: whole codes, or of eight-bit codes the lower or `upper` nibbles.
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, words: &[u8], quad: usize, upper: bool, panel: usize) -> S::Bits {
+        let (low, high) = (Layout::low_bits(quad), F::LAYOUT.high_bits(quad));
+        match F::LAYOUT.bits {
+            4 | 8 => field(s, words, if upper { high } else { low }, panel, 0),
+            _ => s.or(field(s, words, low, panel, 0), field(s, words, high, panel, 4)),
+        }
+    }
+}
+
+/// Moves a field to bit `to` of each byte, and clears the rest.
+#[inline(always)]
+fn field<S: Simd>(s: S, words: &[u8], field: Field, panel: usize, to: i32) -> S::Bits {
+    let word = read(&words[field.word * WORD_BYTES + panel * 4 * LANES..][..4 * LANES]);
+    s.and(s.shift_ints(word, to - field.shift as i32), s.splat_int(field.mask << to))
+}
