@@ -19,7 +19,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a `.gguf` file, a folder or a hub name, which is downloaded if need be. After a folder or a
-    /// name, `:file.gguf` or `:Q4_K_M` picks one of its GGUF files. Only headers are read.
+    /// name, `:file.gguf` or `:Q4_K_M` picks one of its GGUF files. Weights stay in their files.
     pub fn open(model: &str) -> Result<Self> {
         Self::at(locate(model, Hub::from_env)?)
     }

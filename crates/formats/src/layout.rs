@@ -90,3 +90,24 @@ pub(crate) fn files_in(folder: &Path) -> Result<Vec<String>> {
     files.sort();
     Ok(files)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_picks_one_file() {
+        let files = ["m-BF16", "m-f16", "mmproj-m-f16", "m.Q6_K", "m.Q6_K_L", "m-IQ4_0", "m_q4_0"];
+        let files = files.map(|stem| format!("{stem}.gguf"));
+        for (wanted, stem) in [("F16", "m-f16"), ("bf16", "m-BF16"), ("Q6_K", "m.Q6_K"), ("Q4_0", "m_q4_0")] {
+            assert_eq!(choose("m", &files, Some(wanted)).unwrap(), Layout::Gguf(format!("{stem}.gguf")));
+        }
+    }
+
+    #[test]
+    fn safetensors_come_first_unless_a_gguf_file_is_asked_for() {
+        let files = ["m-Q8_0.gguf".into(), WEIGHTS.into()];
+        assert_eq!(choose("m", &files, None).unwrap(), Layout::Safetensors);
+        assert_eq!(choose("m", &files, Some("Q8_0")).unwrap(), Layout::Gguf("m-Q8_0.gguf".into()));
+    }
+}

@@ -37,13 +37,19 @@ impl Index {
 }
 
 pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
-    let config = Config::read(&folder.join(CONFIG))?;
+    let mut config = Config::read(&folder.join(CONFIG))?;
     refuse_quantized(&config)?;
+    let mut tensors = read_all(folder)?;
+    settle_tied_head(&mut config, &mut tensors)?;
+    Ok((config, tensors))
+}
+
+fn read_all(folder: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     // As in `transformers`, a single file comes before an index.
     if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
         read(&folder.join(WEIGHTS), &mut tensors)?;
-        return Ok((config, tensors));
+        return Ok(tensors);
     }
     let index = Index::read(&folder.join(INDEX))?;
     for shard in index.shards() {
@@ -53,8 +59,27 @@ pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
         Some((name, shard)) => {
             Err(Error::damaged(&folder.join(shard), format!("it lacks {name}, which {INDEX} promises")))
         }
-        None => Ok((config, tensors)),
+        None => Ok(tensors),
     }
+}
+
+/// Some checkpoints store a head although it is tied. As in `transformers`, a copy of the embeddings is
+/// dropped, and a head that differs from them is used.
+fn settle_tied_head(config: &mut Config, tensors: &mut Tensors) -> Result<()> {
+    const HEAD: &str = "lm_head.weight";
+    const TIED: &str = "tie_word_embeddings";
+    let (Some(head), Some(table), Some(true)) =
+        (tensors.get(HEAD), tensors.get("model.embed_tokens.weight"), config.get(TIED)?)
+    else {
+        return Ok(());
+    };
+    if head.info == table.info && head.load()?.bytes() == table.load()?.bytes() {
+        tensors.remove(HEAD);
+    } else {
+        log::warn!("`{TIED}` is set, but the checkpoint has an {HEAD} of its own, which is used");
+        config.set(TIED, false.into());
+    }
+    Ok(())
 }
 
 fn refuse_quantized(config: &Config) -> Result<()> {

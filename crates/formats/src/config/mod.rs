@@ -71,6 +71,10 @@ impl Config {
         value.transpose().map_err(|error| self.error(format!("`{key}`: {error}")))
     }
 
+    pub(crate) fn set(&mut self, key: &str, value: Value) {
+        self.values[key] = value;
+    }
+
     pub(crate) fn error(&self, problem: impl Into<String>) -> Error {
         Error::setting(&self.path, problem)
     }

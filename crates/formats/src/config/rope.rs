@@ -109,7 +109,10 @@ impl<'a> Rope<'a> {
     fn slow_long_waves(&self, frequencies: &mut [f64]) -> Result<()> {
         let factor = self.required("factor")?;
         let (few, many) = (self.required("low_freq_factor")?, self.required("high_freq_factor")?);
-        let context = self.required("original_max_position_embeddings")?;
+        let context = match self.number("original_max_position_embeddings")? {
+            Some(context) => context,
+            None => self.required("max_position_embeddings")?,
+        };
         if many < few {
             return Err(self.config.error("`high_freq_factor` is less than `low_freq_factor`"));
         }

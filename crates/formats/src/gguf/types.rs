@@ -38,6 +38,7 @@ pub(super) fn dtype(id: u32) -> Result<DType, String> {
         35 => "TQ2_0",
         39 => "MXFP4",
         40 => "NVFP4",
+        41 => "Q1_0",
         _ => return Err(format!("type {id}")),
     };
     Err(unsupported.into())

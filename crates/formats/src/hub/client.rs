@@ -12,14 +12,19 @@ use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
 use crate::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A mirror may fetch a whole file before it sends the first byte.
-const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// Short, since a cached model waits on it.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REDIRECTS: u32 = 5;
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 
+#[derive(Clone, Copy)]
+pub(super) struct Timeouts {
+    /// For the whole list of files.
+    pub listing: Duration,
+    /// For any one byte of a download.
+    pub read: Duration,
+}
+
 pub(super) struct Client {
+    timeouts: Timeouts,
     endpoint: String,
     token: Option<String>,
     following: Agent,
@@ -29,13 +34,13 @@ pub(super) struct Client {
 
 /// A file of one commit, as the hub describes it.
 pub(super) struct Remote {
-    path: String,
+    url: String,
     pub etag: String,
     pub len: u64,
 }
 
 impl Client {
-    pub fn new(endpoint: &str, token: Option<String>) -> Result<Self> {
+    pub fn new(endpoint: &str, token: Option<String>, timeouts: Timeouts) -> Result<Self> {
         // Otherwise the error about a bad header would print the token.
         if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Error::model("HF_TOKEN", "or the saved token has characters that no token has"));
@@ -45,19 +50,24 @@ impl Client {
                 .user_agent(concat!("portfire/", env!("CARGO_PKG_VERSION")))
                 .try_proxy_from_env(true)
                 .timeout_connect(CONNECT_TIMEOUT)
-                .timeout_read(READ_TIMEOUT)
+                .timeout_read(timeouts.read)
                 .redirects(redirects)
                 .redirect_auth_headers(RedirectAuthHeaders::SameHost)
                 .build()
         };
         let endpoint = endpoint.trim_end_matches('/').into();
-        Ok(Self { endpoint, token, following: agent(MAX_REDIRECTS), direct: agent(0) })
+        Ok(Self { timeouts, endpoint, token, following: agent(MAX_REDIRECTS), direct: agent(0) })
     }
 
     /// The latest commit and its files.
     pub fn listing(&self, name: &str) -> Result<RepoInfo> {
-        let request = self.request(&self.following, "GET", &format!("/api/models/{name}/revision/main"));
-        let response = request.timeout(LISTING_TIMEOUT).call().map_err(|error| self.explain(name, error))?;
+        let request = self.request(
+            &self.following,
+            "GET",
+            &format!("{}/api/models/{name}/revision/main", self.endpoint),
+        );
+        let response =
+            request.timeout(self.timeouts.listing).call().map_err(|error| self.explain(name, error))?;
         let mut body = Vec::new();
         let read = response.into_reader().take(MAX_LISTING_BYTES).read_to_end(&mut body);
         let listing = read.ok().and_then(|_| serde_json::from_slice::<RepoInfo>(&body).ok());
@@ -67,14 +77,15 @@ impl Client {
     }
 
     pub fn describe(&self, name: &str, commit: &str, file: &str) -> Result<Remote> {
-        let path = format!("/{name}/resolve/{commit}/{}", escape(file));
+        let url = format!("{}/{name}/resolve/{commit}/{}", self.endpoint, escape(file));
         let head = |request: Request| request.call().map_err(|error| self.explain(name, error));
-        let mut response = head(self.request(&self.direct, "HEAD", &path))?;
+        let mut response = head(self.request(&self.direct, "HEAD", &url))?;
         // A large file's redirect to storage describes it. Any other, such as a renamed model's, does not.
         for _ in 0..MAX_REDIRECTS {
             let moved = response.header("Location").filter(|_| !response.has("X-Linked-Size"));
             let Some(location) = moved.filter(|location| location.starts_with('/')) else { break };
-            response = head(self.request(&self.direct, "HEAD", location))?;
+            let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
+            response = head(self.request(&self.direct, "HEAD", &(origin.join("/") + location)))?;
         }
         let etag = |response: &Response| {
             let etag = response.header("X-Linked-Etag").or(response.header("ETag"))?;
@@ -82,19 +93,19 @@ impl Client {
         };
         let mut known_etag = etag(&response);
         if response.has("Location") && !response.has("X-Linked-Size") {
-            response = head(self.request(&self.following, "HEAD", &path))?;
+            response = head(self.request(&self.following, "HEAD", &url))?;
             known_etag = known_etag.or(etag(&response));
         }
         let len = response.header("X-Linked-Size").or(response.header("Content-Length"));
         match (known_etag, len.and_then(|len| len.parse().ok())) {
-            (Some(etag), Some(len)) => Ok(Remote { path, etag, len }),
+            (Some(etag), Some(len)) => Ok(Remote { url, etag, len }),
             _ => Err(self.odd_answer(name, &format!("the ETag and size of {file}"))),
         }
     }
 
     /// The file's bytes, and the offset of the first: 0 where the server cannot start at `from`.
     pub fn read(&self, name: &str, remote: &Remote, from: u64) -> Result<(impl Read + use<>, u64)> {
-        let mut request = self.request(&self.following, "GET", &remote.path);
+        let mut request = self.request(&self.following, "GET", &remote.url);
         if from > 0 {
             request = request.set("Range", &format!("bytes={from}-"));
         }
@@ -107,10 +118,9 @@ impl Client {
         Ok((response.into_reader(), start))
     }
 
-    fn request(&self, agent: &Agent, method: &str, path: &str) -> Request {
+    fn request(&self, agent: &Agent, method: &str, url: &str) -> Request {
         // Sizes and ranges must be those of the file itself.
-        let request =
-            agent.request(method, &format!("{}{path}", self.endpoint)).set("Accept-Encoding", "identity");
+        let request = agent.request(method, url).set("Accept-Encoding", "identity");
         match &self.token {
             Some(token) => request.set("Authorization", &format!("Bearer {token}")),
             None => request,

@@ -2,9 +2,14 @@
 
 mod client;
 mod download;
+#[cfg(test)]
+mod mock;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::path::{self, PathBuf};
+use std::time::Duration;
 
 use hf_hub::Cache;
 use hf_hub::api::RepoInfo;
@@ -14,7 +19,7 @@ use crate::layout::{self, CONFIG, INDEX, Layout, WEIGHTS};
 use crate::locate::Location;
 use crate::safetensors::Index;
 use crate::{Error, Result};
-use client::Client;
+use client::{Client, Timeouts};
 use store::Store;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -58,7 +63,16 @@ impl Hub {
         }
         let token = text("HF_TOKEN").or_else(|| Cache::new(home.join("hub")).token());
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        Ok(Self { cache, client: Some(Client::new(&endpoint, token)?) })
+        let seconds = |name, default: u32| match text(name).map_or(Ok(default), |value| value.parse()) {
+            Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
+            _ => Err(Error::model(name, "must be a whole number of seconds, 1 or more")),
+        };
+        // A cached model waits on the listing, and a mirror may fetch a whole file before it sends a byte.
+        let timeouts = Timeouts {
+            listing: seconds("HF_HUB_ETAG_TIMEOUT", 20)?,
+            read: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 120)?,
+        };
+        Ok(Self { cache, client: Some(Client::new(&endpoint, token, timeouts)?) })
     }
 
     /// Brings the cache up to date, or makes do with what it holds when the hub gives no listing.

@@ -1,0 +1,66 @@
+//! Block layouts against the `gguf` package, and quantisers against `llama-quantize`.
+
+use portfire_formats::{DType, RawTensor};
+
+use crate::support::{assert_refused, assert_same_weights, data, open};
+
+fn vector(values: &[f32]) -> RawTensor {
+    RawTensor::new(DType::F32, vec![values.len()], bytemuck::cast_slice(values).to_vec())
+}
+
+#[test]
+fn every_type_expands_to_what_the_gguf_package_gives() {
+    for dtype in DType::ALL {
+        let name = format!("tiny-wide-{dtype}").to_lowercase();
+        let blocks = open(data(&format!("{name}.gguf"))).unwrap();
+        assert_eq!(blocks.info("model.layers.0.self_attn.q_proj.weight").unwrap().dtype, dtype);
+        assert_same_weights(&blocks, &open(data(&format!("{name}-twin"))).unwrap(), 0.0);
+    }
+}
+
+#[test]
+fn conversion_writes_the_bytes_of_llama_quantize() {
+    let source = open(data("tiny-wide")).unwrap();
+    for dtype in [DType::F32, DType::F16, DType::BF16, DType::Q8_0, DType::Q4_0] {
+        let theirs = open(data(&format!("tiny-wide-{dtype}.gguf").to_lowercase())).unwrap();
+        let matrices: Vec<_> = source.names().filter(|name| !name.contains("norm")).collect();
+        assert_eq!(matrices.len(), 16);
+        for name in matrices {
+            let wide = source.tensor(name).unwrap().convert(DType::F32).unwrap();
+            let ours = wide.convert(dtype).unwrap();
+            assert!(ours.bytes() == theirs.tensor(name).unwrap().bytes(), "{name} as {dtype}");
+        }
+    }
+}
+
+#[test]
+fn a_block_of_zeros_stays_zero() {
+    for dtype in [DType::Q8_0, DType::Q4_0] {
+        assert_eq!(vector(&[0.0; 32]).convert(dtype).unwrap().to_f32(), [0.0; 32]);
+    }
+}
+
+#[test]
+fn a_conversion_that_would_lose_the_weights_is_refused() {
+    assert_refused(vector(&[1.0; 40]).convert(DType::Q8_0), &["rows of 40", "blocks of 32"]);
+    assert_refused(vector(&[1.0; 256]).convert(DType::Q4K), &["Q4_K", "Q8_0, Q4_0"]);
+    assert_refused(vector(&[1.0, 7e4]).convert(DType::F16), &["7e4", "range"]);
+    assert_refused(vector(&[f32::NAN; 32]).convert(DType::Q4_0), &["NaN"]);
+    assert_refused(vector(&[1e7; 32]).convert(DType::Q8_0), &["1e7"]);
+    let extremes = [65504.0, f32::NEG_INFINITY];
+    assert_eq!(vector(&extremes).convert(DType::F16).unwrap().to_f32(), extremes);
+}
+
+#[test]
+fn random_weights_are_centred_and_of_unit_size() {
+    for dtype in DType::ALL {
+        let tensor = RawTensor::random(dtype, 64, 512, 1);
+        let values = tensor.to_f32();
+        let mean = |of: fn(f32) -> f32| values.iter().copied().map(of).sum::<f32>() / values.len() as f32;
+        assert!(mean(|value| value).abs() < 0.15, "{dtype}");
+        assert!((0.5..2.0).contains(&mean(|value| value * value)), "{dtype}");
+        assert_eq!(tensor.row(63), &tensor.bytes()[63 * dtype.row_bytes(512)..]);
+        assert_eq!(tensor.bytes(), RawTensor::random(dtype, 64, 512, 1).bytes());
+        assert_ne!(tensor.bytes(), RawTensor::random(dtype, 64, 512, 2).bytes());
+    }
+}

@@ -1,0 +1,9 @@
+//! The crate as its users see it. The hub's tests are beside its code, where they can set variables.
+
+mod blocks;
+mod config;
+mod gguf;
+mod gguf_writer;
+mod mutations;
+mod safetensors;
+mod support;
