@@ -1,1 +1,23 @@
-//! CubeCL kernels and their launches.
+//! Every `#[cube]` function, and its launch. One source serves CUDA, HIP and Vulkan.
+//!
+//! Kernels run without bounds checks, so each launch checks the size of the buffers that it is given.
+//! Activations cross this crate's boundary as contiguous f32 rows.
+
+// Inside `#[cube]` functions only the operators and loops that the macro knows are available.
+#![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::needless_range_loop)]
+#![allow(clippy::too_many_arguments, clippy::collapsible_if, clippy::manual_memcpy)]
+
+mod attention;
+mod chunk;
+mod gpu;
+mod linear;
+mod sample;
+mod stage;
+mod team;
+mod tile;
+mod vendor;
+
+pub use attention::{Batch, Cache, Heads, PAGE};
+pub use gpu::{AttentionTile, Gpu, ProductTile, Tuning};
+pub use linear::{Addends, Input, Matrix, Transform};
+pub use sample::{NON_FINITE, feed, sample};

@@ -1,0 +1,248 @@
+//! Attention for one new token a sequence, which waits on memory alone.
+//!
+//! A cube takes one key-value head, its group of queries, and one split of the keys. Each team runs an
+//! online softmax of its own: a lane scores one key, then sums a few dimensions of the values. The new
+//! token is rotated, stored and attended to here too, so a layer's attention is this kernel and `merge`.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use half::f16;
+
+use super::merge::{self, Partials, Splitting, UNITS, partials_argument};
+use super::rotate::{Fresh, fresh_argument};
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Span, first_visible};
+use crate::chunk::{Chunk, Floats, dot8, filled, floats, unpack};
+use crate::gpu::{Target, cubes, units};
+use crate::team::{Fold, across_team};
+use crate::tile::LANES;
+use crate::vendor::exp2;
+
+const MAX_SPLITS: usize = 64;
+/// The most values of queries in one cube; a larger group takes several cubes.
+const MAX_QUERY_VALUES: usize = 1024;
+
+pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch, out: &Handle) {
+    let (gpu, heads) = (&cache.gpu, cache.heads);
+    let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
+    let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
+    let plan = Plan { heads, target: gpu.target, queries };
+    let splits = gpu.splits(batch.sequences * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
+
+    let buffers = merge::buffers(cache, batch, splits);
+    let grid = cubes(heads.query / queries, splits, batch.sequences);
+    let (fresh, [keys, values]) = (fresh_argument(cache, joined, batch), cache.as_chunks());
+    let (table, partials) = (batch.argument(), partials_argument(&buffers));
+    // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
+    // passed twice, but the one slot that is written is hidden from every read.
+    unsafe {
+        decode_attention::launch_unchecked(&gpu.client, grid, units(UNITS), fresh, keys, values, table, partials, cache.window, plan)
+    };
+    merge::launch(cache, &buffers, batch, splits, out);
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+struct Plan {
+    heads: Heads,
+    target: Target,
+    /// Query heads in a cube.
+    queries: usize,
+}
+
+impl Plan {
+    /// Dimensions of the values that each lane sums.
+    fn lane_dims(self) -> usize {
+        self.heads.padded_dim() / self.target.team
+    }
+}
+
+/// A team's softmax so far, for each query: the largest score, this lane's share of the weights' sum,
+/// and its dimensions of the weighted values.
+#[derive(CubeType)]
+struct Running {
+    maxima: Array<f32>,
+    totals: Array<f32>,
+    sums: Array<f32>,
+}
+
+#[cube(launch_unchecked)]
+fn decode_attention(
+    fresh: &mut Fresh,
+    keys: &[Chunk],
+    values: &[Chunk],
+    table: &[u32],
+    partials: &mut Partials,
+    window: u32,
+    #[comptime] plan: Plan,
+) {
+    let (heads, queries, dim) = comptime!((plan.heads, plan.queries, plan.heads.padded_dim()));
+    // The queries, then the new key and the new value.
+    let mut newest = Shared::<[f32]>::new_aligned_slice(comptime!((queries + 2) * dim), 16usize);
+
+    let span = Span::read(table, CUBE_POS_Z);
+    let splitting = Splitting::new(span.start, window, CUBE_COUNT_Y);
+    if CUBE_POS_Y as usize >= splitting.live {
+        terminate!();
+    }
+    let first_query = CUBE_POS_X as usize * queries;
+    let head = first_query / comptime!(heads.group());
+    if (UNIT_POS as usize) < dim / 2 {
+        let pair = fresh.pair(UNIT_POS as usize, span.start, heads);
+        #[unroll]
+        for q in 0..queries {
+            let (first, second) = fresh.query(span.first_row, first_query + q, &pair, heads);
+            newest[q * dim + pair.first] = first;
+            newest[q * dim + pair.second] = second;
+        }
+        let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
+        let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
+        newest[queries * dim + pair.first] = as_cached(first_key);
+        newest[queries * dim + pair.second] = as_cached(second_key);
+        newest[(queries + 1) * dim + pair.first] = as_cached(first_value);
+        newest[(queries + 1) * dim + pair.second] = as_cached(second_value);
+        if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
+            let page = span.page_start(table, span.start / PAGE, head, heads);
+            fresh.store(page, span.start % PAGE, pair.first, first_key, first_value, heads);
+            fresh.store(page, span.start % PAGE, pair.second, second_key, second_value, heads);
+        }
+    }
+    sync_cube();
+
+    let mut running = start_from_newest(&newest, plan);
+    let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
+    for step in first_step..(first_step + splitting.steps).min(splitting.end_step) {
+        let key = step * UNITS + UNIT_POS as usize;
+        let page = span.page_start(table, key.min(span.start) / PAGE, head, heads);
+        let is_visible = key < span.start && key >= first_visible(span.start, window);
+        absorb(&mut running, &newest, keys, values, page, is_visible, plan);
+    }
+    let first_partial = (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
+    merge_teams(&running, partials, first_partial, plan);
+}
+
+/// Rounded as the cache will hold it, so that a token counts the same now as later.
+#[cube]
+fn as_cached(value: f32) -> f32 {
+    f32::cast_from(f16::cast_from(value))
+}
+
+/// The first team of the first split starts from the new token; the others from nothing.
+#[cube]
+fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
+    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let lane = UNIT_POS as usize % team;
+    let is_first = CUBE_POS_Y == 0 && (UNIT_POS as usize) < team;
+    let mut running =
+        Running { maxima: Array::new(queries), totals: Array::new(queries), sums: Array::new(comptime!(queries * lane_dims)) };
+    #[unroll]
+    for q in 0..queries {
+        let mut score = 0.0f32;
+        #[unroll]
+        for i in 0..lane_dims {
+            let at = lane + i * team;
+            score += newest[q * dim + at] * newest[queries * dim + at];
+            running.sums[q * lane_dims + i] = select(is_first, newest[(queries + 1) * dim + at], 0.0);
+        }
+        running.maxima[q] = select(is_first, across_team(score, team, Fold::Sum), LOWEST);
+        running.totals[q] = select(is_first && lane == 0, 1.0, 0.0);
+    }
+    running
+}
+
+/// Takes in one key for each lane of the team, from the page that starts at chunk `page`.
+#[cube]
+fn absorb(
+    running: &mut Running,
+    newest: &[f32],
+    keys: &[Chunk],
+    values: &[Chunk],
+    page: usize,
+    is_visible: bool,
+    #[comptime] plan: Plan,
+) {
+    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let (slot, lane) = (UNIT_POS as usize % PAGE, UNIT_POS as usize % team);
+
+    let mut weights = filled(queries, 0.0);
+    #[unroll]
+    for chunk in 0..comptime!(dim / 8) {
+        let key = unpack(keys[page + chunk * PAGE + slot]);
+        #[unroll]
+        for q in 0..queries {
+            let at = comptime!(q * dim + 8 * chunk);
+            weights[q] = dot8(&key, four(newest, at), four(newest, comptime!(at + 4)), weights[q]);
+        }
+    }
+    #[unroll]
+    for q in 0..queries {
+        let score = select(is_visible, weights[q], HIDDEN);
+        let largest = across_team(score, team, Fold::Max).max(running.maxima[q]);
+        let decay = exp2(running.maxima[q] - largest, comptime!(plan.target.isa));
+        weights[q] = exp2(score - largest, comptime!(plan.target.isa));
+        running.maxima[q] = largest;
+        running.totals[q] = running.totals[q] * decay + weights[q];
+        #[unroll]
+        for i in 0..lane_dims {
+            running.sums[q * lane_dims + i] *= decay;
+        }
+    }
+
+    let first_lane = UNIT_POS_PLANE - lane as u32;
+    let first_value = page + (slot - lane) / 8 * dim + lane;
+    #[unroll]
+    for run in 0..comptime!(team / 8) {
+        let mut shared = Array::<f32>::new(comptime!(8 * queries));
+        #[unroll]
+        for i in 0..comptime!(8 * queries) {
+            shared[i] = plane_shuffle(weights[comptime!(i / 8)], first_lane + comptime!((8 * run + i % 8) as u32));
+        }
+        #[unroll]
+        for i in 0..lane_dims {
+            let value = unpack(values[first_value + comptime!(run * dim + i * team)]);
+            #[unroll]
+            for q in 0..queries {
+                let (low, high) = (floats(&shared, comptime!(8 * q)), floats(&shared, comptime!(8 * q + 4)));
+                running.sums[q * lane_dims + i] = dot8(&value, low, high, running.sums[q * lane_dims + i]);
+            }
+        }
+    }
+}
+
+#[cube]
+fn four(values: &[f32], #[comptime] at: usize) -> Floats {
+    let mut vector = Floats::new(0.0f32);
+    #[unroll]
+    for i in 0..4usize {
+        vector.insert(i, values[at + i]);
+    }
+    vector
+}
+
+/// Writes the cube's partial result for each query, the first at `first_partial`.
+#[cube]
+fn merge_teams(running: &Running, partials: &mut Partials, first_partial: usize, #[comptime] plan: Plan) {
+    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let teams = comptime!(UNITS / team);
+    let mut sums = Shared::<[f32]>::new_slice(comptime!(queries * teams * dim));
+    let mut maxima = Shared::<[f32]>::new_slice(comptime!(queries * teams));
+    let mut totals = Shared::<[f32]>::new_slice(comptime!(queries * teams));
+    let unit = UNIT_POS as usize;
+    #[unroll]
+    for q in 0..queries {
+        let part = q * teams + unit / team;
+        let total = across_team(running.totals[q], team, Fold::Sum);
+        if unit % team == 0 {
+            maxima[part] = running.maxima[q];
+            totals[part] = total;
+        }
+        #[unroll]
+        for i in 0..lane_dims {
+            sums[part * dim + i * team + unit % team] = running.sums[q * lane_dims + i];
+        }
+    }
+    sync_cube();
+    for at in range_stepped(unit, comptime!(queries * dim), UNITS) {
+        let (q, column) = (at / dim, at % dim);
+        let part = merge::merge_shared(&maxima, &totals, &sums, q * teams, column, teams, dim, comptime!(plan.target.isa));
+        partials.store(first_partial + q * CUBE_COUNT_Y as usize, column, &part, dim);
+    }
+}

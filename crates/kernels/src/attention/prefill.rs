@@ -1,0 +1,328 @@
+//! Attention for sequences of many new tokens, on matrix cores, with online softmax.
+//!
+//! A cube takes one key-value head and a tile of query rows, where a row is a token and one head of the
+//! group. Scores never leave the registers. Values load while scores are computed, and the next keys
+//! while values are summed.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Span, first_visible};
+use crate::chunk::{Chunk, filled, pack};
+use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
+use crate::stage::Stage;
+use crate::team::Fold;
+use crate::tile::{self, COLUMNS, Form, LANES, Shape};
+use crate::vendor::exp2;
+
+pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
+    let (gpu, heads) = (&cache.gpu, cache.heads);
+    let plan = Plan::new(gpu, heads);
+    let grid = cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
+    let queries = slice::<u32>(queries, batch.tokens * heads.query * heads.padded_dim() / 2);
+    let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
+    let ([keys, values], table, cube) = (cache.as_chunks(), batch.argument(), units(plan.units()));
+    // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
+    unsafe { prefill_attention::launch_unchecked(&gpu.client, grid, cube, queries, keys, values, table, out, cache.window, plan) };
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+struct Plan {
+    heads: Heads,
+    form: Form,
+    tile: AttentionTile,
+}
+
+impl Plan {
+    fn new(gpu: &Gpu, heads: Heads) -> Self {
+        let mut plan = Self { heads, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
+        if heads.padded_dim() > 128 || plan.shared_bytes() > gpu.shared_memory() {
+            plan.tile = AttentionTile { lane_rows: plan.fewest_rows(), pages: 1, ..plan.tile };
+        }
+        plan
+    }
+
+    fn fewest_rows(self) -> usize {
+        if self.form.isa == Isa::Nvidia { 2 } else { 1 }
+    }
+
+    /// With more rows than the fewest, the sums leave no registers for the queries.
+    fn shares_queries(self) -> bool {
+        self.tile.lane_rows > self.fewest_rows()
+    }
+
+    fn units(self) -> usize {
+        self.tile.planes * LANES
+    }
+
+    fn plane_rows(self) -> usize {
+        self.tile.lane_rows * self.form.row_step
+    }
+
+    fn cube_rows(self) -> usize {
+        self.tile.planes * self.plane_rows()
+    }
+
+    fn keys(self) -> usize {
+        self.tile.pages * PAGE
+    }
+
+    /// A lane's chunks of one query.
+    fn query_chunks(self) -> usize {
+        self.heads.padded_dim() / 8 / self.form.share
+    }
+
+    /// On NVIDIA, four lanes read the same column of four chunks together: padding parts their banks.
+    fn shape(self, columns: usize) -> Shape {
+        let chunk_stride = columns + if self.form.share == 4 { 2 } else { 0 };
+        Shape { form: self.form, rows: self.tile.lane_rows, tiles: columns / COLUMNS, column_stride: 1, chunk_stride }
+    }
+
+    fn scores(self) -> Shape {
+        self.shape(self.keys())
+    }
+
+    fn outputs(self) -> Shape {
+        self.shape(self.heads.padded_dim())
+    }
+
+    /// Chunks of shared memory for keys, values and queries.
+    fn staged(self) -> (usize, usize, usize) {
+        let queries = if self.shares_queries() { self.units() * self.tile.lane_rows * self.query_chunks() } else { 0 };
+        (self.heads.padded_dim() / 8 * self.scores().chunk_stride, self.keys() / 8 * self.outputs().chunk_stride, queries)
+    }
+
+    fn shared_bytes(self) -> usize {
+        let (keys, values, queries) = self.staged();
+        (keys + values + queries) * 16
+    }
+}
+
+/// Starts to stage the pages from `first_key` on, each `[chunks][columns]` in the cache. A page lands
+/// `page_stride` after the one before, and its rows `row_stride` apart.
+#[cube]
+fn stage_pages(
+    cache: &[Chunk],
+    table: &[u32],
+    span: &Span,
+    first_key: usize,
+    staged: &mut [Chunk],
+    #[comptime] columns: usize,
+    #[comptime] row_stride: usize,
+    #[comptime] page_stride: usize,
+    #[comptime] plan: Plan,
+) -> Stage {
+    let (units, chunks) = comptime!((plan.units(), plan.heads.page_chunks()));
+    let copies = comptime!(chunks.div_ceil(units));
+    let last_page = (span.start + span.tokens - 1) / PAGE;
+    let mut stage = Stage::new(comptime!(plan.tile.pages * copies), comptime!(plan.form.isa));
+    #[unroll]
+    for page in 0..comptime!(plan.tile.pages) {
+        let start = span.page_start(table, (first_key / PAGE + page).min(last_page), CUBE_POS_X as usize, comptime!(plan.heads));
+        #[unroll]
+        for i in 0..copies {
+            // Where the units do not divide a page, some chunks are copied twice.
+            let chunk = (UNIT_POS as usize % units + comptime!(i * units)) % chunks;
+            let to = chunk / columns * row_stride + chunk % columns + comptime!(page * page_stride);
+            stage.start(comptime!(page * copies + i), cache, start + chunk, staged, to);
+        }
+    }
+    stage
+}
+
+#[cube]
+fn stage_keys(keys: &[Chunk], table: &[u32], span: &Span, first_key: usize, staged: &mut [Chunk], #[comptime] plan: Plan) -> Stage {
+    stage_pages(keys, table, span, first_key, staged, PAGE, comptime!(plan.scores().chunk_stride), PAGE, plan)
+}
+
+#[cube]
+fn stage_values(values: &[Chunk], table: &[u32], span: &Span, first_key: usize, staged: &mut [Chunk], #[comptime] plan: Plan) -> Stage {
+    let (dim, stride) = comptime!((plan.heads.padded_dim(), plan.outputs().chunk_stride));
+    stage_pages(values, table, span, first_key, staged, dim, stride, comptime!(PAGE / 8 * stride), plan)
+}
+
+#[cube(launch_unchecked)]
+fn prefill_attention(
+    queries: &[Chunk],
+    keys: &[Chunk],
+    values: &[Chunk],
+    table: &[u32],
+    out: &mut [f32],
+    window: u32,
+    #[comptime] plan: Plan,
+) {
+    let (heads, form, rows, group) = comptime!((plan.heads, plan.form, plan.tile.lane_rows, plan.heads.group()));
+    let (key_chunks, value_chunks, query_chunks) = comptime!(plan.staged());
+    let mut staged_keys = Shared::<[Chunk]>::new_slice(key_chunks);
+    let mut staged_values = Shared::<[Chunk]>::new_slice(value_chunks);
+    let mut staged_queries = Shared::<[Chunk]>::new_slice(comptime!(query_chunks.max(1)));
+
+    let span = Span::read(table, CUBE_POS_Z);
+    let last_row = span.tokens * group - 1;
+    // Late tiles see the most keys: start them first.
+    let cube_row = from_end(CUBE_POS_Y, CUBE_COUNT_Y) * comptime!(plan.cube_rows());
+    if cube_row > last_row {
+        terminate!();
+    }
+    let first_position = span.start + cube_row / group;
+    let last_position = span.start + (cube_row + comptime!(plan.cube_rows() - 1)).min(last_row) / group;
+    let step = comptime!(plan.keys());
+    let first_step = first_visible(first_position, window) / step;
+    let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, plan);
+
+    let lane_row = cube_row + UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(form);
+    let own_chunks = comptime!(plan.query_chunks());
+    let mut positions = Array::<usize>::new(rows);
+    let mut held_queries = Array::<Chunk>::new(comptime!(rows * own_chunks));
+    #[unroll]
+    for r in 0..rows {
+        let row = (lane_row + comptime!(r * form.row_step)).min(last_row);
+        positions[r] = span.start + row / group;
+        let at = head_of(&span, row, heads) * comptime!(heads.padded_dim() / 8) + tile::chunk_part(form);
+        #[unroll]
+        for i in 0..own_chunks {
+            let chunk = queries[at + comptime!(i * form.share)];
+            if comptime!(plan.shares_queries()) {
+                staged_queries[comptime!((r * own_chunks + i) * plan.units()) + UNIT_POS as usize] = chunk;
+            } else {
+                held_queries[r * own_chunks + i] = chunk;
+            }
+        }
+    }
+    let mut softmax = Softmax { maxima: filled(rows, LOWEST), totals: filled(rows, 0.0) };
+    let mut sums = filled(comptime!(rows * plan.outputs().row_sums()), 0.0);
+    first_stage.finish(&mut staged_keys);
+
+    for i in first_step..last_position / step + 1 {
+        let first_key = i * step;
+        let stage = stage_values(values, table, &span, first_key, &mut staged_values, plan);
+        let mut scores = score(&held_queries, &staged_queries, &staged_keys, plan);
+        if first_key + step > first_position + 1 || first_key < first_visible(last_position, window) {
+            hide(&mut scores, &positions, first_key, window, plan);
+        }
+        softmax.absorb(&mut scores, &mut sums, plan);
+        stage.finish(&mut staged_values);
+
+        let stage = stage_keys(keys, table, &span, first_key + step, &mut staged_keys, plan);
+        add_values(&scores, &staged_values, &mut sums, plan);
+        stage.finish(&mut staged_keys);
+    }
+
+    let row_sums = comptime!(plan.outputs().row_sums());
+    #[unroll]
+    for r in 0..rows {
+        let inverse = 1.0 / tile::across_row(softmax.totals[r], form, Fold::Sum);
+        let row = lane_row + comptime!(r * form.row_step);
+        if row <= last_row {
+            let at = head_of(&span, row, heads) * heads.dim;
+            #[unroll]
+            for i in 0..row_sums {
+                let dim = tile::column(i, form);
+                if comptime!(heads.dim == heads.padded_dim()) || dim < heads.dim {
+                    out[at + dim] = sums[r * row_sums + i] * inverse;
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn from_end(index: u32, count: u32) -> usize {
+    (count - 1 - index) as usize
+}
+
+/// Which of the step's `[token][query head]` a row of this cube's sequence is.
+#[cube]
+fn head_of(span: &Span, row: usize, #[comptime] heads: Heads) -> usize {
+    let group = comptime!(heads.group());
+    (span.first_row + row / group) * heads.query + CUBE_POS_X as usize * group + row % group
+}
+
+#[cube]
+fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan: Plan) -> Array<f32> {
+    let (form, shape, own_chunks) = comptime!((plan.form, plan.scores(), plan.query_chunks()));
+    let mut scores = filled(comptime!(shape.rows * shape.row_sums()), 0.0);
+    #[unroll]
+    for product in 0..comptime!(own_chunks / form.depth) {
+        let mut left = Array::<Chunk>::new(comptime!(shape.rows * form.depth));
+        #[unroll]
+        for i in 0..comptime!(shape.rows * form.depth) {
+            let own = comptime!(i / form.depth * own_chunks + product * form.depth + i % form.depth);
+            left[i] = if comptime!(plan.shares_queries()) {
+                staged[comptime!(own * plan.units()) + UNIT_POS as usize]
+            } else {
+                held[own]
+            };
+        }
+        let chunk = tile::chunk_part(form) + comptime!(product * form.row_lanes);
+        tile::multiply(&left, keys, chunk * shape.chunk_stride, &mut scores, shape);
+    }
+    scores
+}
+
+#[cube]
+fn hide(scores: &mut Array<f32>, positions: &Array<usize>, first_key: usize, window: u32, #[comptime] plan: Plan) {
+    let count = comptime!(plan.scores().row_sums());
+    #[unroll]
+    for r in 0..comptime!(plan.tile.lane_rows) {
+        let first = first_visible(positions[r], window);
+        #[unroll]
+        for i in 0..count {
+            let key = first_key + tile::column(i, comptime!(plan.form));
+            scores[r * count + i] = select(key >= first && key <= positions[r], scores[r * count + i], HIDDEN);
+        }
+    }
+}
+
+/// For each row: the largest score so far, and this lane's share of the weights' sum.
+#[derive(CubeType)]
+struct Softmax {
+    maxima: Array<f32>,
+    totals: Array<f32>,
+}
+
+#[cube]
+impl Softmax {
+    /// Turns `scores` into weights, and rescales `sums` to match.
+    fn absorb(&mut self, scores: &mut Array<f32>, sums: &mut Array<f32>, #[comptime] plan: Plan) {
+        let (count, row_sums, isa) = comptime!((plan.scores().row_sums(), plan.outputs().row_sums(), plan.form.isa));
+        #[unroll]
+        for r in 0..comptime!(plan.tile.lane_rows) {
+            let mut largest = self.maxima[r];
+            #[unroll]
+            for i in 0..count {
+                largest = largest.max(scores[r * count + i]);
+            }
+            let largest = tile::across_row(largest, comptime!(plan.form), Fold::Max);
+            let decay = exp2(self.maxima[r] - largest, isa);
+            let mut total = self.totals[r] * decay;
+            #[unroll]
+            for i in 0..count {
+                let weight = exp2(scores[r * count + i] - largest, isa);
+                scores[r * count + i] = weight;
+                total += weight;
+            }
+            #[unroll]
+            for i in 0..row_sums {
+                sums[r * row_sums + i] *= decay;
+            }
+            self.maxima[r] = largest;
+            self.totals[r] = total;
+        }
+    }
+}
+
+#[cube]
+fn add_values(weights: &Array<f32>, values: &[Chunk], sums: &mut Array<f32>, #[comptime] plan: Plan) {
+    let (form, shape, count) = comptime!((plan.form, plan.outputs(), plan.scores().row_sums()));
+    #[unroll]
+    for run in 0..comptime!(count / 8) {
+        let mut left = Array::<Chunk>::new(comptime!(shape.rows * form.depth));
+        #[unroll]
+        for r in 0..comptime!(shape.rows) {
+            tile::set_left(&mut left, r, pack(weights, comptime!(r * count + 8 * run)), form);
+        }
+        let chunk = tile::chunk_part(form) + comptime!(run * form.row_lanes);
+        tile::multiply(&left, values, chunk * shape.chunk_stride, sums, shape);
+    }
+}

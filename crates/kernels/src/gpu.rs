@@ -1,0 +1,157 @@
+//! What a card offers, and the tile sizes that suit it.
+
+use cubecl::ir::{ElemType, FloatKind};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+/// The instructions that a kernel may use beyond CubeCL's portable ones.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Isa {
+    /// Ampere and later.
+    Nvidia,
+    Rdna3,
+    Rdna4,
+    /// RDNA2 and CDNA: packed dot products, and no WMMA.
+    AmdDot,
+    Portable,
+}
+
+/// The part of a card's description that kernels are specialised on.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct Target {
+    pub isa: Isa,
+    /// Lanes that are sure to share a plane, and so can shuffle: the smallest plane, or 32.
+    pub team: usize,
+}
+
+/// The share of a product that one cube computes.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct ProductTile {
+    /// Weight rows in each lane.
+    pub lane_rows: usize,
+    /// Groups of 32 lanes.
+    pub planes: usize,
+    /// A multiple of 32.
+    pub tokens: usize,
+}
+
+/// The share of prefill attention that one cube computes.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct AttentionTile {
+    /// Query rows in each lane.
+    pub lane_rows: usize,
+    pub planes: usize,
+    /// Pages of keys staged at a time.
+    pub pages: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// Weight rows for each team of the matrix-vector product, and the units in its cube.
+    pub vector_rows: usize,
+    pub vector_units: usize,
+    /// For batches that fill its tokens, and for smaller ones.
+    pub wide: ProductTile,
+    pub narrow: ProductTile,
+    /// For heads of up to 128 values.
+    pub attention: AttentionTile,
+    /// Work is split further until each multiprocessor has this many planes of it.
+    pub planes_per_core: usize,
+}
+
+impl Tuning {
+    fn of(isa: Isa) -> Self {
+        let product = |lane_rows, planes, tokens| ProductTile { lane_rows, planes, tokens };
+        let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
+        let (wide, narrow, attention) = match isa {
+            Isa::Nvidia => (product(4, 4, 128), product(4, 4, 32), attention(2, 8, 2)),
+            Isa::Rdna3 | Isa::Rdna4 => (product(2, 8, 64), product(1, 4, 32), attention(1, 8, 1)),
+            Isa::AmdDot | Isa::Portable => (product(2, 4, 32), product(1, 4, 32), attention(1, 2, 1)),
+        };
+        Self { vector_rows: 2, vector_units: 128, wide, narrow, attention, planes_per_core: 16 }
+    }
+}
+
+/// A card, ready for this crate's kernels.
+#[derive(Clone)]
+pub struct Gpu {
+    pub client: Client,
+    pub tuning: Tuning,
+    pub(crate) target: Target,
+    /// Multiprocessors.
+    pub(crate) cores: usize,
+}
+
+impl Gpu {
+    pub fn new(client: Client) -> Self {
+        let hardware = &client.properties().hardware;
+        let isa = isa_of(&client);
+        let target = Target { isa, team: hardware.plane_size_min.clamp(1, 32) as usize };
+        // Vulkan does not say: assume a card of the middle class.
+        let cores = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
+        Self { client, tuning: Tuning::of(isa), target, cores }
+    }
+
+    /// The instructions that the kernels get here, in words.
+    pub fn instructions(&self) -> &'static str {
+        match self.target.isa {
+            Isa::Nvidia => "tensor cores and dp4a",
+            Isa::Rdna3 => "RDNA3 WMMA and v_dot4",
+            Isa::Rdna4 => "RDNA4 WMMA and v_dot4",
+            Isa::AmdDot => "portable tiles and v_dot4",
+            Isa::Portable => "portable tiles",
+        }
+    }
+
+    /// Into how many parts to split `planes` planes of work, so as to fill the card.
+    pub(crate) fn splits(&self, planes: usize) -> usize {
+        (self.cores * self.tuning.planes_per_core / planes).max(1)
+    }
+
+    /// The largest buffer to ask for.
+    pub(crate) fn allocation_limit(&self) -> usize {
+        self.client.properties().memory.max_page_size as usize
+    }
+
+    pub(crate) fn shared_memory(&self) -> usize {
+        self.client.properties().hardware.max_shared_memory_size
+    }
+
+    pub(crate) fn floats(&self, count: usize) -> Handle {
+        self.client.empty(count * size_of::<f32>())
+    }
+}
+
+fn isa_of(client: &Client) -> Isa {
+    let properties = client.properties();
+    let (half, single) = (ElemType::Float(FloatKind::F16), ElemType::Float(FloatKind::F32));
+    let multiplies = |n| {
+        let mut shapes = properties.features.matmul.mma.iter();
+        shapes.any(|mma| (mma.a_type, mma.cd_type, mma.m, mma.n, mma.k) == (half, single, 16, n, 16))
+    };
+    match properties.identity.fingerprint.strip_prefix("hip-kernel_") {
+        Some(arch) if arch.starts_with("gfx11") && multiplies(16) => Isa::Rdna3,
+        Some(arch) if arch.starts_with("gfx12") && multiplies(16) => Isa::Rdna4,
+        Some(arch) if ["gfx103", "gfx908", "gfx90a", "gfx94"].iter().any(|with| arch.starts_with(with)) => {
+            Isa::AmdDot
+        }
+        None if properties.identity.fingerprint.starts_with("ptx") && multiplies(8) => Isa::Nvidia,
+        _ => Isa::Portable,
+    }
+}
+
+/// `handle` as a kernel's slice of `count` scalars of type `T`.
+pub(crate) fn slice<T>(handle: &Handle, count: usize) -> BufferArg {
+    let (needed, held) = (count * size_of::<T>(), handle.size_in_used() as usize);
+    assert!(needed <= held, "a kernel needs {needed} bytes of a buffer that has {held}");
+    // SAFETY: the buffer was just seen to hold `count` values.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), count) }
+}
+
+pub(crate) fn cubes(x: usize, y: usize, z: usize) -> CubeCount {
+    CubeCount::Static(x as u32, y as u32, z as u32)
+}
+
+pub(crate) fn units(count: usize) -> CubeDim {
+    CubeDim::new_1d(count as u32)
+}

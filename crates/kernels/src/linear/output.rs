@@ -1,0 +1,89 @@
+//! Where a product's sums go, and what is added to them on the way.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use crate::gpu::{Gpu, cubes, slice, units};
+
+/// `bias` is one row of the result's width; `residual` has the result's shape.
+#[derive(Clone, Copy, Default)]
+pub struct Addends<'a> {
+    pub bias: Option<&'a Handle>,
+    pub residual: Option<&'a Handle>,
+}
+
+/// Columns `first..` of a result of `tokens` rows of `width`.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    pub values: &'a Handle,
+    pub addends: Addends<'a>,
+    pub tokens: usize,
+    pub width: usize,
+    pub first: usize,
+}
+
+impl Destination<'_> {
+    pub fn argument(&self) -> OutputLaunch {
+        let whole = |handle| slice::<f32>(handle, self.tokens * self.width);
+        let bias = self.addends.bias.map(|bias| slice::<f32>(bias, self.width));
+        let residual = self.addends.residual.map(whole);
+        OutputLaunch::new(whole(self.values), bias.into(), residual.into(), self.width as u32, self.first as u32)
+    }
+
+    /// Stores the sum of `splits` partial results, each of `rows` values for a token.
+    pub fn store_sum(&self, gpu: &Gpu, parts: &Handle, splits: usize, rows: usize) {
+        const UNITS: usize = 256;
+        assert!(self.first + rows <= self.width);
+        let parts = slice::<f32>(parts, splits * self.tokens * rows);
+        let (grid, cube) = (cubes(rows.div_ceil(UNITS), self.tokens, 1), units(UNITS));
+        // SAFETY: there is a cube row for each token, and units past `rows` do nothing.
+        unsafe { sum_splits::launch_unchecked(&gpu.client, grid, cube, parts, self.argument(), splits as u32, rows as u32) };
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Output {
+    values: Box<[f32]>,
+    bias: ComptimeOption<Box<[f32]>>,
+    residual: ComptimeOption<Box<[f32]>>,
+    width: u32,
+    first: u32,
+}
+
+#[cube]
+impl Output {
+    fn at(&self, token: usize, row: usize) -> usize {
+        token * self.width as usize + self.first as usize + row
+    }
+
+    /// What the sum for a token and a weight row starts from.
+    pub fn addend(&self, token: usize, row: usize) -> f32 {
+        let mut addend = 0.0f32;
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &self.bias {
+            addend += bias[self.first as usize + row];
+        }
+        #[comptime]
+        if let ComptimeOption::Some(residual) = &self.residual {
+            addend += residual[self.at(token, row)];
+        }
+        addend
+    }
+
+    pub fn store(&mut self, token: usize, row: usize, value: f32) {
+        let at = self.at(token, row);
+        self.values[at] = value;
+    }
+}
+
+#[cube(launch_unchecked)]
+fn sum_splits(parts: &[f32], out: &mut Output, splits: u32, rows: u32) {
+    let (token, row) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
+    if row < rows as usize {
+        let mut sum = out.addend(token, row);
+        for split in 0..splits as usize {
+            sum += parts[(split * CUBE_COUNT_Y as usize + token) * rows as usize + row];
+        }
+        out.store(token, row, sum);
+    }
+}

@@ -1,0 +1,209 @@
+//! The product for many tokens, on matrix cores.
+//!
+//! Each weight belongs to one lane, which loads it a round ahead and dequantises it in registers. The
+//! tokens, which the whole cube needs, take turns in two halves of shared memory.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::Part;
+use super::block::{Rows, dequantize, load_block, load_chunk, new_blocks};
+use super::layout::{Layout, ROUND};
+use super::output::{Addends, Destination, Output};
+use crate::chunk::Chunk;
+use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
+use crate::stage::Stage;
+use crate::tile::{self, COLUMNS, Form, LANES, Shape};
+
+/// A token's chunks in one round.
+const ROUND_CHUNKS: usize = 4 * ROUND;
+/// A split is worth its partial sums only if it has this many rounds.
+const MIN_SPLIT_ROUNDS: usize = 4;
+
+pub fn tile_for(gpu: &Gpu, tokens: usize) -> ProductTile {
+    let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow);
+    let fits = Plan::staged_chunks(Form::of(gpu.target.isa), wide) * 2 * 16 <= gpu.shared_memory();
+    if fits && tokens > 2 * narrow.tokens { wide } else { narrow }
+}
+
+/// `x` holds f16 rows, with room for whole tiles of tokens.
+pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
+    let (layout, tokens) = (part.layout, out.tokens);
+    let plan = Plan { layout, form: Form::of(gpu.target.isa), tile: tile_for(gpu, tokens) };
+    let (across, down) = (tokens.div_ceil(plan.tile.tokens), part.rows.div_ceil(plan.cube_rows()));
+    let rounds = layout.blocks / ROUND;
+    // A wide tile's planes each do the work of several narrow ones.
+    let planes = across * down * plan.tile.planes * (plan.tile.tokens / COLUMNS);
+    let split_rounds = rounds.div_ceil(gpu.splits(planes)).max(MIN_SPLIT_ROUNDS);
+    let splits = rounds.div_ceil(split_rounds);
+
+    let multiply = |out: Destination| {
+        let x = slice::<u32>(x, across * plan.tile.tokens * layout.blocks * 16);
+        let (grid, cube) = (cubes(across, down, splits), units(plan.units()));
+        let (tokens, rounds) = (tokens as u32, split_rounds as u32);
+        // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and
+        // tokens are written, in a layer of `out` for each split.
+        unsafe {
+            matrix_matrix::launch_unchecked(&gpu.client, grid, cube, part.argument(), x, out.argument(), tokens, rounds, plan)
+        };
+    };
+    if splits == 1 {
+        return multiply(out);
+    }
+    let (layers, width) = (splits * tokens, part.rows);
+    let parts = gpu.floats(layers * width);
+    multiply(Destination { values: &parts, addends: Addends::default(), tokens: layers, width, first: 0 });
+    out.store_sum(gpu, &parts, splits, width);
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+struct Plan {
+    layout: Layout,
+    form: Form,
+    tile: ProductTile,
+}
+
+impl Plan {
+    fn units(self) -> usize {
+        self.tile.planes * LANES
+    }
+
+    fn plane_rows(self) -> usize {
+        self.tile.lane_rows * self.form.row_step
+    }
+
+    fn cube_rows(self) -> usize {
+        self.tile.planes * self.plane_rows()
+    }
+
+    /// Padded so that the eight lanes that read together use eight different banks: on NVIDIA they are
+    /// four blocks of two tokens, elsewhere eight tokens. See also `staged_at`.
+    fn token_stride(form: Form) -> usize {
+        ROUND_CHUNKS + if form.share == 4 { 2 } else { 1 }
+    }
+
+    fn staged_chunks(form: Form, tile: ProductTile) -> usize {
+        tile.tokens * Self::token_stride(form)
+    }
+
+    fn shape(self) -> Shape {
+        let (form, rows, tiles) = (self.form, self.tile.lane_rows, self.tile.tokens / COLUMNS);
+        Shape { form, rows, tiles, column_stride: Self::token_stride(form), chunk_stride: 1 }
+    }
+}
+
+/// Where a token's chunk is staged: a gap in the middle keeps blocks 0 and 2 out of one bank.
+#[cube]
+fn staged_at(chunk: usize) -> usize {
+    chunk + chunk / 8
+}
+
+#[cube]
+fn stage_round(x: &[Chunk], round: usize, staged: &mut [Chunk], half: usize, #[comptime] plan: Plan) -> Stage {
+    let tokens_at_once = comptime!(plan.units() / ROUND_CHUNKS);
+    let (row_chunks, stride) = comptime!((plan.layout.blocks * 4, Plan::token_stride(plan.form)));
+    let (token, chunk) = (UNIT_POS as usize / ROUND_CHUNKS, UNIT_POS as usize % ROUND_CHUNKS);
+    let from = (CUBE_POS_X as usize * plan.tile.tokens + token) * row_chunks + round * ROUND_CHUNKS + chunk;
+    let to = half + token * stride + staged_at(chunk);
+    let copies = comptime!(plan.tile.tokens / tokens_at_once);
+    let mut stage = Stage::new(copies, comptime!(plan.form.isa));
+    #[unroll]
+    for i in 0..copies {
+        let skip = comptime!(i * tokens_at_once);
+        stage.start(i, x, from + comptime!(skip * row_chunks), staged, to + comptime!(skip * stride));
+    }
+    stage
+}
+
+#[cube(launch_unchecked)]
+fn matrix_matrix(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, split_rounds: u32, #[comptime] plan: Plan) {
+    let (layout, form, shape) = comptime!((plan.layout, plan.form, plan.shape()));
+    let half_size = comptime!(Plan::staged_chunks(form, plan.tile));
+    let mut staged = Shared::<[Chunk]>::new_slice(comptime!(2 * half_size));
+
+    let plane = CUBE_POS_Y as usize * plan.tile.planes + UNIT_POS as usize / LANES;
+    let first_row = plane * comptime!(plan.plane_rows()) + tile::first_row(form);
+    let first_token = CUBE_POS_X as usize * plan.tile.tokens;
+    let first_round = (CUBE_POS_Z * split_rounds) as usize;
+    let end_round = (first_round + split_rounds as usize).min(comptime!(layout.blocks / ROUND));
+
+    let first_stage = stage_round(x, first_round, &mut staged, 0, plan);
+    let mut rows = Array::<usize>::new(comptime!(shape.rows));
+    let mut blocks = new_blocks(comptime!(shape.rows), layout);
+    let mut sums = Array::<f32>::new(comptime!(shape.rows * shape.row_sums()));
+    #[unroll]
+    for r in 0..comptime!(shape.rows) {
+        rows[r] = (first_row + comptime!(r * form.row_step)).min(weights.count as usize - 1);
+        load_block(weights, rows[r], first_round * ROUND + tile::chunk_part(form), &mut blocks, r, layout);
+        #[unroll]
+        for i in 0..comptime!(shape.row_sums()) {
+            let token = (first_token + tile::column(i, form)).min(tokens as usize - 1);
+            sums[comptime!(r * shape.row_sums() + i)] = out.addend(token, rows[r]);
+        }
+    }
+    first_stage.finish(&mut staged);
+
+    for round in first_round..end_round {
+        let half = (round - first_round) % 2 * half_size;
+        let stage = stage_round(x, (round + 1).min(end_round - 1), &mut staged, half_size - half, plan);
+        #[unroll(form.share == ROUND)]
+        for pass in 0..comptime!(ROUND / form.share) {
+            let block = pass * form.share + tile::chunk_part(form);
+            let next = (round * ROUND + block + form.share).min(layout.blocks - 1);
+            add_block(weights, &rows, next, &mut blocks, &staged, half + staged_at(4 * block), &mut sums, plan);
+        }
+        stage.finish(&mut staged);
+    }
+
+    #[unroll]
+    for i in 0..comptime!(shape.row_sums()) {
+        let token = first_token + tile::column(i, form);
+        #[unroll]
+        for r in 0..comptime!(shape.rows) {
+            let row = first_row + comptime!(r * form.row_step);
+            if token < tokens as usize && row < weights.count as usize {
+                out.store((CUBE_POS_Z * tokens) as usize + token, row, sums[comptime!(r * shape.row_sums() + i)]);
+            }
+        }
+    }
+}
+
+/// Multiplies each row's block by the tokens at `staged[at]`, while block `next` takes its place.
+#[cube]
+fn add_block(
+    weights: &Rows,
+    rows: &Array<usize>,
+    next: usize,
+    blocks: &mut Array<u32>,
+    staged: &[Chunk],
+    at: usize,
+    sums: &mut Array<f32>,
+    #[comptime] plan: Plan,
+) {
+    let (layout, depth, shape) = comptime!((plan.layout, plan.form.depth, plan.shape()));
+    let mut current = new_blocks(comptime!(shape.rows), layout);
+    #[unroll]
+    for i in 0..comptime!(shape.rows * layout.registers()) {
+        current[i] = blocks[i];
+    }
+    if comptime!(!layout.is_dense()) {
+        #[unroll]
+        for r in 0..comptime!(shape.rows) {
+            load_block(weights, rows[r], next, blocks, r, layout);
+        }
+    }
+    #[unroll]
+    for step in 0..comptime!(4 / depth) {
+        let mut left = Array::<Chunk>::new(comptime!(shape.rows * depth));
+        #[unroll]
+        for i in 0..comptime!(shape.rows * depth) {
+            let (r, chunk) = comptime!((i / depth, step * depth + i % depth));
+            left[i] = dequantize(&current, r, chunk, layout);
+            // Two whole blocks of f16 would not fit the registers: replace each chunk as it is used.
+            if comptime!(layout.is_dense()) {
+                load_chunk(weights, rows[r], next, chunk, blocks, r, layout);
+            }
+        }
+        tile::multiply(&left, staged, at + comptime!(step * depth), sums, shape);
+    }
+}

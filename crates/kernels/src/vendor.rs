@@ -1,0 +1,94 @@
+//! Instructions of one vendor, each with a portable form. No other module names one.
+
+use cubecl::prelude::*;
+
+use crate::chunk::Chunk;
+use crate::gpu::Isa;
+
+/// `sum` plus the dot product of two words of four signed bytes.
+#[cube]
+pub fn dot4(a: u32, b: u32, sum: i32, #[comptime] isa: Isa) -> i32 {
+    let (a, b) = (i32::reinterpret(a), i32::reinterpret(b));
+    match isa {
+        // CubeCL's own `dp4a` is emulated on HIP.
+        Isa::Rdna3 | Isa::Rdna4 => amd::sudot4(a, b, sum),
+        Isa::AmdDot => amd::sdot4(a, b, sum),
+        Isa::Nvidia | Isa::Portable => dp4a(a, b, sum),
+    }
+}
+
+/// 2 to the power `x`, in one instruction that flushes tiny results to zero.
+#[cube]
+pub fn exp2(x: f32, #[comptime] isa: Isa) -> f32 {
+    match isa {
+        Isa::Nvidia => {
+            let power: f32;
+            gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) power, in(_) x, options(pure, nomem));
+            power
+        }
+        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => amd::exp2(x),
+        Isa::Portable => (x * std::f32::consts::LN_2).exp(),
+    }
+}
+
+/// Starts a copy to shared memory that bypasses the registers. NVIDIA only: see `Stage`.
+#[cube]
+pub fn start_copy(source: &[Chunk], from: usize, shared: &mut [Chunk], to: usize) {
+    barrier::copy_async(&source[from..from + 1], &mut shared[to..to + 1], 4u32);
+}
+
+/// Waits for this unit's `start_copy` calls.
+#[cube]
+pub fn await_copies() {
+    gpu_asm!("cp.async.wait_all;");
+}
+
+/// Compiler builtins, added to CubeCL as operations of its IR.
+#[allow(dead_code, reason = "`cube_op` generates accessors that nothing needs")]
+mod amd {
+    macro_rules! builtin {
+        ($name:ident, $op:ident, $label:literal, ($first:ident $(, $rest:ident)*): $ty:ty, $cpp:literal) => {
+            pub fn $name(_: $ty $(, $rest: $ty)*) -> $ty {
+                $(let _ = $rest;)*
+                cubecl::unexpanded!()
+            }
+
+            pub mod $name {
+                use cubecl::prelude::{NativeExpand, ReadValue, Scope};
+                use cubecl_cpp::shared::{CppValue, OpToCPP};
+                use cubecl_cpp::target::Hip;
+                use cubecl_ir::{CanMaterialize, Pure, prelude::*};
+
+                #[cube_op(name = $label)]
+                #[result_ty(same_as = $first)]
+                #[op_traits(Pure, CanMaterialize)]
+                pub struct $op {
+                    pub $first: Value,
+                    $(pub $rest: Value,)*
+                }
+
+                #[op_interface_impl]
+                impl OpToCPP<Hip> for $op {
+                    fn to_cpp(&self, ctx: &Context) -> String {
+                        let call = format!($cpp, self.$first(ctx).name(ctx) $(, self.$rest(ctx).name(ctx))*);
+                        format!("{} = {call};\n", self.get_result(ctx).fmt_left(ctx))
+                    }
+                }
+
+                pub fn expand(
+                    scope: &Scope,
+                    $first: NativeExpand<$ty>,
+                    $($rest: NativeExpand<$ty>,)*
+                ) -> NativeExpand<$ty> {
+                    let $first = $first.read_value(scope);
+                    $(let $rest = $rest.read_value(scope);)*
+                    scope.register_with_result(&$op::new(scope.ctx_mut(), $first $(, $rest)*)).into()
+                }
+            }
+        };
+    }
+
+    builtin!(sudot4, Sudot4Op, "portfire.sudot4", (a, b, c): i32, "__builtin_amdgcn_sudot4(true, {}, true, {}, {}, false)");
+    builtin!(sdot4, Sdot4Op, "portfire.sdot4", (a, b, c): i32, "__builtin_amdgcn_sdot4({}, {}, {}, false)");
+    builtin!(exp2, Exp2Op, "portfire.exp2", (x): f32, "__builtin_amdgcn_exp2f({})");
+}
