@@ -1,1 +1,12 @@
-//! Sequences, batches and the pages of the KV cache.
+//! What runs in each step: sequences, their pages of the KV cache, and how their tokens are drawn.
+//! No tensor appears here.
+
+mod batch;
+mod pages;
+mod sampling;
+mod scheduler;
+
+pub use batch::{Batch, Span, Token};
+pub use pages::PAGE;
+pub use sampling::{Sampling, log_sum_exp, most_likely};
+pub use scheduler::{Id, Limits, Scheduler};

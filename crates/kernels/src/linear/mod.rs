@@ -62,6 +62,14 @@ impl Matrix {
         rows * Layout::new(dtype, columns).row_bytes()
     }
 
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
     /// Adds tensors of one type, in as few parts as the limits allow.
     fn append(&mut self, tensors: &[RawTensor]) {
         let layout = Layout::new(tensors[0].dtype(), self.columns);

@@ -1,0 +1,76 @@
+//! The fused operations on every CubeCL device: `portfire-kernels`.
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::server::Handle;
+use portfire_kernels::{self as kernels, Addends, Gpu, Input};
+
+use super::{Addend, Fused, Matrix, Transform};
+use crate::Step;
+use crate::cache::{Layer, Storage};
+
+impl Fused for CubeBackend {
+    fn transform(x: CubeTensor, transform: Transform<Self>) -> CubeTensor {
+        with_input(&x, transform, |input| {
+            rows_beside(&x, input.width, input.transformed(&Gpu::new(x.client.clone())))
+        })
+    }
+
+    fn product(x: CubeTensor, transform: Transform<Self>, matrix: &Matrix, bias: Addend<Self>, residual: Addend<Self>) -> CubeTensor {
+        let matrix = on_card(matrix);
+        let [bias, residual] = [bias, residual].map(|addend| addend.into_option().map(|tensor| floats(&tensor)));
+        let addends = Addends { bias: bias.as_ref(), residual: residual.as_ref() };
+        with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.product(input, addends)))
+    }
+
+    fn lookup(tokens: CubeTensor, matrix: &Matrix) -> CubeTensor {
+        let matrix = on_card(matrix);
+        let ids = contiguous(&burn_cubecl::kernel::cast(tokens.clone(), DType::I32));
+        rows_beside(&tokens, matrix.columns(), matrix.lookup(&ids, tokens.shape()[0]))
+    }
+
+    fn attend(joined: CubeTensor, layer: &Layer, step: &Step) -> CubeTensor {
+        let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.table) else {
+            panic!("the cache is on another device than its input")
+        };
+        rows_beside(&joined, layer.shape.query_heads * layer.shape.head_dim, cache.attend(&floats(&joined), batch))
+    }
+}
+
+fn on_card(matrix: &Matrix) -> &kernels::Matrix {
+    let Matrix::Gpu(matrix) = matrix else { panic!("the weights are on another device than their input") };
+    matrix
+}
+
+fn with_input<T>(x: &CubeTensor, transform: Transform<CubeBackend>, run: impl FnOnce(Input) -> T) -> T {
+    let [tokens, width] = x.shape().dims();
+    let (values, norm_weight);
+    let (width, transform) = match transform {
+        Transform::Nothing => (width, kernels::Transform::None),
+        Transform::RmsNorm { weight, epsilon } => {
+            norm_weight = floats(&weight);
+            (width, kernels::Transform::RmsNorm { weight: &norm_weight, epsilon })
+        }
+        Transform::SiluGate => (width / 2, kernels::Transform::SiluGate),
+    };
+    values = floats(x);
+    run(Input { values: &values, tokens, width, transform })
+}
+
+/// The tensor's values end to end. Burn's own operations may leave them transposed, or pad their rows.
+pub fn contiguous(tensor: &CubeTensor) -> Handle {
+    burn_cubecl::kernel::into_contiguous(tensor.clone()).handle
+}
+
+fn floats(tensor: &CubeTensor) -> Handle {
+    assert_eq!(tensor.dtype, DType::F32, "layers take f32 activations");
+    contiguous(tensor)
+}
+
+/// `values` as a tensor with as many rows as `like`, on its device.
+fn rows_beside(like: &CubeTensor, width: usize, values: Handle) -> CubeTensor {
+    let shape = [like.shape()[0], width].into();
+    CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape, values, DType::F32)
+}

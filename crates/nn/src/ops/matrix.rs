@@ -1,0 +1,45 @@
+//! Weights in the form that their device's kernels want.
+
+use std::sync::Arc;
+
+use burn::tensor::{Tensor, TensorData};
+use portfire_formats::{DType, RawTensor};
+
+use crate::Placement;
+use crate::placement::Runs;
+
+/// Cheap to clone, as tied embeddings do.
+#[derive(Clone)]
+pub enum Matrix {
+    /// Counted for the memory plan, and not loaded.
+    Measured,
+    Plain(Tensor<2>),
+    Cpu(Arc<portfire_cpu::Matrix>),
+    #[cfg(feature = "gpu")]
+    Gpu(Arc<portfire_kernels::Matrix>),
+}
+
+impl Matrix {
+    /// Stacks the rows of `tensors`.
+    pub fn new(placement: &Placement, tensors: &[RawTensor]) -> Self {
+        match &placement.runs {
+            Runs::Plain => {
+                let shape = [tensors.iter().map(RawTensor::rows).sum(), tensors[0].columns()];
+                let values = tensors.iter().map(RawTensor::to_f32).collect::<Vec<_>>().concat();
+                Self::Plain(Tensor::from_data(TensorData::new(values, shape), &placement.device))
+            }
+            Runs::Cpu => Self::Cpu(portfire_cpu::Matrix::new(tensors).into()),
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(gpu) => Self::Gpu(placement.resident(|| portfire_kernels::Matrix::new(gpu, tensors)).into()),
+        }
+    }
+
+    pub fn bytes(placement: &Placement, dtype: DType, rows: usize, columns: usize) -> usize {
+        match placement.runs {
+            Runs::Plain => rows * columns * size_of::<f32>(),
+            Runs::Cpu => portfire_cpu::Matrix::bytes(dtype, rows, columns),
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(_) => portfire_kernels::Matrix::bytes(dtype, rows, columns),
+        }
+    }
+}

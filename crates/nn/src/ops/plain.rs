@@ -1,0 +1,93 @@
+//! The plain twins: what each fused operation means, in Burn's own operations.
+
+use burn::tensor::activation::{silu, softmax};
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use portfire_sched::{Batch, PAGE, Span};
+
+use super::Before;
+use crate::AttentionShape;
+
+pub fn transform(x: Tensor<2>, before: Before) -> Tensor<2> {
+    match before {
+        Before::Nothing => x,
+        Before::RmsNorm(weight, epsilon) => {
+            let rms = ((x.clone() * x.clone()).mean_dim(1) + epsilon).sqrt();
+            x / rms * weight.clone().unsqueeze()
+        }
+        Before::SiluGate => {
+            let width = x.dims()[1] / 2;
+            silu(x.clone().narrow(1, 0, width)) * x.narrow(1, width, width)
+        }
+    }
+}
+
+pub fn product(x: Tensor<2>, before: Before, weights: &Tensor<2>, bias: Option<Tensor<1>>, residual: Option<Tensor<2>>) -> Tensor<2> {
+    let product = transform(x, before).matmul(weights.clone().transpose());
+    bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(product, |sum, addend| sum + addend)
+}
+
+/// Pages of `[slot, key heads then value heads, dim]`, each made when it is first written.
+pub struct PlainCache {
+    pages: Vec<Option<Tensor<3>>>,
+}
+
+impl PlainCache {
+    pub fn new(pages: usize) -> Self {
+        Self { pages: vec![None; pages] }
+    }
+
+    /// Stores a span's keys and values, and gives those of the whole sequence.
+    fn extend(&mut self, span: &Span, fresh: Tensor<3>) -> Tensor<3> {
+        let [_, heads, dim] = fresh.dims();
+        for index in span.start / PAGE..span.end().div_ceil(PAGE) {
+            let (from, to) = (span.start.max(index * PAGE), span.end().min((index + 1) * PAGE));
+            let page = &mut self.pages[span.pages[index] as usize];
+            let old = page.take().unwrap_or_else(|| Tensor::zeros([PAGE, heads, dim], &fresh.device()));
+            let rows = fresh.clone().narrow(0, from - span.start, to - from);
+            *page = Some(old.slice_assign(from % PAGE..to - index * PAGE, rows));
+        }
+        let pages = span.pages.iter().filter_map(|&page| self.pages[page as usize].clone());
+        Tensor::cat(pages.collect(), 0).narrow(0, 0, span.end())
+    }
+}
+
+pub fn attend(joined: Tensor<2>, shape: &AttentionShape, cache: &mut PlainCache, batch: &Batch) -> Tensor<2> {
+    let (heads, kv_heads, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
+    let mut first_row = 0;
+    let outputs = batch.spans.iter().map(|span| {
+        let tokens = span.tokens.len();
+        let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, heads + 2 * kv_heads, dim]);
+        first_row += tokens;
+        let rotated = rotate(rows.clone().narrow(1, 0, heads + kv_heads), span, &shape.frequencies);
+        let fresh = vec![rotated.clone().narrow(1, heads, kv_heads), rows.narrow(1, heads + kv_heads, kv_heads)];
+        let cached = cache.extend(span, Tensor::cat(fresh, 1)).swap_dims(0, 1);
+        let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
+
+        let queries = rotated.narrow(1, 0, heads).swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
+        let scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, span.end()]);
+        let weights = softmax(scores + mask(span, shape.window, &joined.device()), 2);
+        let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, span.end()]).matmul(values);
+        mixed.reshape([heads, tokens, dim]).swap_dims(0, 1).reshape([tokens, heads * dim])
+    });
+    Tensor::cat(outputs.collect(), 0)
+}
+
+/// Value `i` of each head turns with value `i + dim / 2`.
+fn rotate(x: Tensor<3>, span: &Span, frequencies: &[f64]) -> Tensor<3> {
+    let half = frequencies.len();
+    let [cos, sin] = [f64::cos, f64::sin].map(|wave| {
+        let row = |position: usize| frequencies.iter().map(move |frequency| wave(position as f64 * frequency) as f32);
+        let values: Vec<f32> = (span.start..span.end()).flat_map(row).collect();
+        Tensor::<3>::from_data(TensorData::new(values, [span.tokens.len(), 1, half]), &x.device())
+    });
+    let (first, second) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
+    Tensor::cat(vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin], 2)
+}
+
+/// Zero where a query may see a key, and very low elsewhere.
+fn mask(span: &Span, window: Option<usize>, device: &Device) -> Tensor<3> {
+    let positions = |from: usize| Tensor::<1, Int>::arange(from as i64..span.end() as i64, device).float();
+    let age = positions(span.start).reshape([1, span.tokens.len(), 1]) - positions(0).reshape([1, 1, span.end()]);
+    let oldest = window.unwrap_or(span.end()).min(span.end()) as f32 - 1.0;
+    (age.clone() - age.clamp(0.0, oldest)).abs() * -1e30
+}

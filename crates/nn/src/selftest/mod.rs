@@ -1,0 +1,64 @@
+//! Every kernel against an f64 reference, at ragged and odd shapes, on one device.
+
+mod attention;
+mod products;
+#[cfg(feature = "gpu")]
+mod sampling;
+
+use burn::tensor::{Tensor, TensorData};
+use portfire_formats::{DType, RawTensor};
+
+use crate::Placement;
+
+/// One comparison, not yet run.
+pub struct Case {
+    pub name: String,
+    /// The largest error that passes.
+    pub tolerance: f64,
+    run: Box<dyn Fn(&Placement) -> f64>,
+}
+
+impl Case {
+    fn new(name: String, tolerance: f64, run: impl Fn(&Placement) -> f64 + 'static) -> Self {
+        Self { name, tolerance, run: Box::new(run) }
+    }
+
+    /// Runs the case. The error is infinite where an output is NaN.
+    pub fn error(&self, placement: &Placement) -> f64 {
+        (self.run)(placement)
+    }
+}
+
+/// The cases that concern `placement`.
+pub fn cases(placement: &Placement) -> Vec<Case> {
+    let mut cases = products::cases(placement);
+    cases.extend(attention::cases());
+    #[cfg(feature = "gpu")]
+    cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());
+    cases
+}
+
+/// Values of about unit size.
+fn noise(count: usize, seed: u64) -> Vec<f32> {
+    RawTensor::random(DType::F32, 1, count, seed).to_f32()
+}
+
+fn tensor<const D: usize>(values: &[f32], shape: [usize; D], placement: &Placement) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values.to_vec(), shape), &placement.device)
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// The worst difference of any one value, over the root mean square of the right ones.
+fn error(got: Tensor<2>, want: &[f64]) -> f64 {
+    let got: Vec<f32> = got.into_data().iter().collect();
+    assert_eq!(got.len(), want.len(), "the output's size");
+    let difference = |(&got, want): (&f32, &f64)| if got.is_nan() { f64::INFINITY } else { (f64::from(got) - want).abs() };
+    got.iter().zip(want).map(difference).fold(0.0, f64::max) / (dot(want, want) / want.len() as f64).sqrt()
+}

@@ -1,0 +1,91 @@
+//! What a model needs to know of its tokens beyond their ids.
+
+use std::rc::Rc;
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use portfire_sched::{Batch, Token};
+
+use crate::Cache;
+
+/// Which rows of a step get logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rows {
+    /// The last of each sequence.
+    Last,
+    All,
+}
+
+/// Some sequences, each with any number of new tokens. Prefill, decode and a mix of the two differ in
+/// nothing else.
+#[derive(Clone)]
+pub struct Step {
+    /// For operations that the host runs. A recorded graph must not depend on it.
+    pub(crate) batch: Rc<Batch>,
+    pub(crate) cache: Rc<Cache>,
+    pub(crate) positions: Tensor<1, Int>,
+    /// `None` where every row is sampled.
+    pub(crate) sampled: Option<Tensor<1, Int>>,
+    #[cfg(feature = "gpu")]
+    pub(crate) table: Option<portfire_kernels::Batch>,
+}
+
+impl Step {
+    /// Each token's position in its sequence.
+    pub fn positions(&self) -> Tensor<1, Int> {
+        self.positions.clone()
+    }
+
+    /// The rows of `x` that need logits.
+    pub fn sampled_rows(&self, x: Tensor<2>) -> Tensor<2> {
+        match &self.sampled {
+            Some(rows) => x.select(0, rows.clone()),
+            None => x,
+        }
+    }
+}
+
+impl Cache {
+    /// The tokens and the step for `batch`, where no fused kernel runs on a card.
+    pub fn step(self: &Rc<Self>, batch: &Batch, rows: Rows, device: &Device) -> (Tensor<1, Int>, Step) {
+        let ints = |values: Vec<i32>| {
+            let shape = [values.len()];
+            Tensor::from_data(TensorData::new(values, shape), (device, DType::I32))
+        };
+        let step = Step {
+            batch: Rc::new(batch.clone()),
+            cache: self.clone(),
+            positions: ints(positions(batch)),
+            sampled: rows.are_some_of(batch).then(|| ints(last_rows(batch))),
+            #[cfg(feature = "gpu")]
+            table: None,
+        };
+        (ints(ids(batch)), step)
+    }
+}
+
+impl Rows {
+    pub(crate) fn are_some_of(self, batch: &Batch) -> bool {
+        self == Self::Last && !batch.is_decode()
+    }
+}
+
+/// `-1 - i` stands for what the step before draws for its span `i`.
+pub(crate) fn ids(batch: &Batch) -> Vec<i32> {
+    let id = |token: &Token| match *token {
+        Token::Known(id) => id as i32,
+        Token::Drawn(span) => -1 - span as i32,
+    };
+    batch.spans.iter().flat_map(|span| &span.tokens).map(id).collect()
+}
+
+pub(crate) fn positions(batch: &Batch) -> Vec<i32> {
+    batch.spans.iter().flat_map(|span| span.start as i32..span.end() as i32).collect()
+}
+
+pub(crate) fn last_rows(batch: &Batch) -> Vec<i32> {
+    let advance = |row: &mut i32, tokens: usize| {
+        *row += tokens as i32;
+        Some(*row)
+    };
+    batch.spans.iter().map(|span| span.tokens.len()).scan(-1, advance).collect()
+}

@@ -1,0 +1,99 @@
+use std::collections::{HashMap, VecDeque};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// A model whose next token depends on every earlier one, in order.
+fn next_token(history: &[u32]) -> u32 {
+    history.iter().fold(7u32, |hash, &token| hash.wrapping_mul(31).wrapping_add(token) % 1009) % 3
+}
+
+/// Runs steps against a cache of tokens, so that a wrong page or position gives a wrong reply.
+struct Card {
+    cache: Vec<u32>,
+    drawn: Vec<u32>,
+}
+
+impl Card {
+    fn new(limits: Limits) -> Self {
+        Self { cache: vec![99; limits.pages * PAGE], drawn: Vec::new() }
+    }
+
+    fn run(&mut self, batch: &Batch) -> Vec<(Id, u32)> {
+        for span in &batch.spans {
+            for (position, token) in (span.start..).zip(&span.tokens) {
+                self.cache[span.slot(position)] = match *token {
+                    Token::Known(token) => token,
+                    Token::Drawn(span) => self.drawn[span],
+                };
+            }
+        }
+        let history = |span: &Span| (0..span.end()).map(|at| self.cache[span.slot(at)]).collect::<Vec<_>>();
+        self.drawn = batch.spans.iter().map(|span| next_token(&history(span))).collect();
+        batch.spans.iter().zip(&self.drawn).filter_map(|(span, &token)| Some((span.draws_for?, token))).collect()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_sequence_gets_the_reply_that_it_would_get_alone(
+        requests in prop::collection::vec((0..70usize, prop::collection::vec(0..3u32, 1..20), 1..40usize, 1..45usize), 1..10),
+        (pages, rows, sequences, depth) in (4..12usize, 1..80usize, 1..5usize, 1..=2usize),
+    ) {
+        let limits = Limits { pages, rows, sequences };
+        let (mut scheduler, mut card) = (Scheduler::new(limits), Card::new(limits));
+        let mut waiting = requests.into_iter();
+        let mut running = HashMap::new();
+        let mut in_flight = VecDeque::new();
+        for tick in 0.. {
+            prop_assert!(tick < 20_000, "no progress");
+            if tick % 5 == 0 && let Some((shared, own, max_tokens, stop_after)) = waiting.next() {
+                let prompt = [vec![1; shared], own].concat();
+                let (id, _) = scheduler.submit(&prompt, max_tokens, Sampling::GREEDY);
+                running.insert(id, (prompt, max_tokens.min(stop_after)));
+            }
+            while in_flight.len() < depth && let Some(batch) = scheduler.plan() {
+                prop_assert!(batch.rows() <= rows && batch.spans.len() <= sequences);
+                in_flight.push_back(card.run(&batch));
+            }
+            for (id, token) in in_flight.pop_front().unwrap_or_default() {
+                prop_assert_eq!(scheduler.accept(id, token), running.contains_key(&id));
+                let Some((history, left)) = running.get_mut(&id) else { continue };
+                prop_assert_eq!(token, next_token(history));
+                history.push(token);
+                *left -= 1;
+                if *left == 0 {
+                    running.remove(&id);
+                    scheduler.finish(id);
+                }
+            }
+            if running.is_empty() && waiting.len() == 0 {
+                break;
+            }
+        }
+        let mut all: Vec<u32> = std::iter::from_fn(|| scheduler.pages.take()).collect();
+        all.sort_unstable();
+        prop_assert_eq!(all, (0..pages as u32).collect::<Vec<_>>(), "every page comes back, once");
+    }
+}
+
+#[test]
+fn a_new_turn_prefills_only_its_own_tokens() {
+    let mut scheduler = Scheduler::new(Limits { pages: 8, rows: 512, sequences: 1 });
+    let (id, reused) = scheduler.submit(&[5; 40], 2, Sampling::GREEDY);
+    assert_eq!(reused, 0);
+    for token in [6, 7] {
+        scheduler.plan().unwrap();
+        scheduler.accept(id, token);
+    }
+    assert!(scheduler.plan().is_none());
+    scheduler.finish(id);
+
+    let (_, reused) = scheduler.submit(&[&[5; 40][..], &[6, 7, 8]].concat(), 1, Sampling::GREEDY);
+    assert_eq!(reused, 41);
+    assert_eq!(scheduler.plan().unwrap().spans[0].tokens, [Token::Known(7), Token::Known(8)]);
+}
