@@ -3,6 +3,8 @@
 //! Callers are compiled with little optimisation, so nothing exported here is generic or inline.
 //! Slices whose lengths disagree are a fault in the caller, and panic.
 
+#![expect(clippy::needless_range_loop, reason = "a tile indexes several small arrays in step")]
+
 mod attention;
 mod matrix;
 mod memory;

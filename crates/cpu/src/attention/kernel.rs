@@ -9,9 +9,10 @@ use super::{Heads, Sequence};
 use crate::memory::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
-/// A tile of 3 queries by 4 vectors, and its operands, fill 16 registers.
-const TILE_QUERIES: usize = 3;
-const TILE_VECTORS: usize = KEYS / LANES;
+/// Vectors of scores that a query has for a block.
+const KEY_VECTORS: usize = KEYS / LANES;
+/// The most queries that share a load of keys or values.
+const TILE_QUERIES: usize = 6;
 
 /// Some queries of one sequence that share a head of keys and values. No two tasks have the same query.
 pub struct Task<'a> {
@@ -65,16 +66,17 @@ impl Kernel for &Task<'_> {
         let (mut position, end) = (queries[0].visible.start, queries[queries.len() - 1].visible.end);
         while position < end {
             let block = self.pages.block(self.sequence.pages, position, self.head);
-            for tile in queries.chunks_mut(TILE_QUERIES) {
-                // Queries go together only where they see the same keys: a zero weight would not hide a NaN.
-                let together = tile[0].slots(&block) == tile[tile.len() - 1].slots(&block);
-                match tile.len() {
-                    TILE_QUERIES if together => absorb::<S, TILE_QUERIES>(s, tile, &block),
-                    2 if together => absorb::<S, 2>(s, tile, &block),
-                    _ => {
-                        for query in tile.chunks_mut(1) {
-                            absorb::<S, 1>(s, query, &block);
-                        }
+            // Queries go together only where they see the same keys: a zero weight would not hide a NaN.
+            for alike in queries.chunk_by_mut(|a, b| a.slots(&block) == b.slots(&block)) {
+                for tile in alike.chunks_mut(TILE_QUERIES) {
+                    // Each shape keeps up to 12 sums in registers, and leaves room for their operands.
+                    match tile.len() {
+                        1 => absorb::<S, 1, 4>(s, tile, &block),
+                        2 => absorb::<S, 2, 4>(s, tile, &block),
+                        3 => absorb::<S, 3, 2>(s, tile, &block),
+                        4 => absorb::<S, 4, 2>(s, tile, &block),
+                        5 => absorb::<S, 5, 2>(s, tile, &block),
+                        _ => absorb::<S, TILE_QUERIES, 2>(s, tile, &block),
                     }
                 }
             }
@@ -101,7 +103,7 @@ impl<S: Simd> Query<'_, S> {
 
     /// Turns a block's scores into weights, and rescales the sums if the maximum has grown.
     #[inline(always)]
-    fn weigh(&mut self, s: S, mut scores: [S::Floats; TILE_VECTORS], slots: &Range<usize>) -> [f32; KEYS] {
+    fn weigh(&mut self, s: S, mut scores: [S::Floats; KEY_VECTORS], slots: &Range<usize>) -> [f32; KEYS] {
         if slots.len() < KEYS {
             let mut masked: [f32; KEYS] = cast(scores);
             masked[..slots.start].fill(f32::NEG_INFINITY);
@@ -125,49 +127,67 @@ impl<S: Simd> Query<'_, S> {
     }
 }
 
-/// Adds a block to the softmax of `Q` queries that see the same slots of it.
+/// Adds a block to the softmax of `Q` queries that see the same slots of it, `V` vectors at a time.
 #[inline(always)]
-fn absorb<S: Simd, const Q: usize>(s: S, queries: &mut [Query<S>], block: &Block) {
+fn absorb<S: Simd, const Q: usize, const V: usize>(s: S, queries: &mut [Query<S>], block: &Block) {
     let queries = &mut queries[..Q];
     let slots = queries[0].slots(block);
     if slots.is_empty() {
         return;
     }
-    let scores = scores::<S, Q>(s, queries, block);
+    let mut scores = [[s.splat(0.0); KEY_VECTORS]; Q];
+    for tile in 0..KEY_VECTORS / V {
+        let tile_scores = score::<S, Q, V>(s, queries, block, tile * V);
+        for q in 0..Q {
+            scores[q][tile * V..][..V].copy_from_slice(&tile_scores[q]);
+        }
+    }
     let mut weights = [[0.0; KEYS]; Q];
     for q in 0..Q {
         weights[q] = queries[q].weigh(s, scores[q], &slots);
     }
     let vectors = queries[0].weighted_values.len();
-    for tile in 0..vectors / TILE_VECTORS {
-        add_values::<S, Q, TILE_VECTORS>(s, queries, &weights, block, &slots, tile * TILE_VECTORS);
+    for tile in 0..vectors / V {
+        add_values::<S, Q, V>(s, queries, &weights, block, &slots, tile * V);
     }
-    for vector in vectors - vectors % TILE_VECTORS..vectors {
+    for vector in vectors - vectors % V..vectors {
         add_values::<S, Q, 1>(s, queries, &weights, block, &slots, vector);
     }
 }
 
+/// The scores of `V` vectors of keys, from vector `first` on.
 #[inline(always)]
-fn scores<S: Simd, const Q: usize>(
+fn score<S: Simd, const Q: usize, const V: usize>(
     s: S,
     queries: &[Query<S>],
     block: &Block,
-) -> [[S::Floats; TILE_VECTORS]; Q] {
+    first: usize,
+) -> [[S::Floats; V]; Q] {
     let dim = block.keys.len();
     let mut elements = [&[][..]; Q];
     for q in 0..Q {
         elements[q] = &queries[q].elements[..dim];
     }
-    let mut scores = [[s.splat(0.0); TILE_VECTORS]; Q];
+    let mut scores = [[s.splat(0.0); V]; Q];
     for i in 0..dim {
-        for vector in 0..TILE_VECTORS {
-            let keys = s.widen_f16(block.keys[i][vector]);
-            for q in 0..Q {
-                scores[q][vector] = s.mul_add(keys, s.splat(elements[q][i]), scores[q][vector]);
+        let keys = widen::<S, V>(s, &block.keys[i][first..]);
+        for q in 0..Q {
+            let element = s.splat(elements[q][i]);
+            for vector in 0..V {
+                scores[q][vector] = s.mul_add(keys[vector], element, scores[q][vector]);
             }
         }
     }
     scores
+}
+
+#[inline(always)]
+fn widen<S: Simd, const V: usize>(s: S, halves: &[[u16; LANES]]) -> [S::Floats; V] {
+    let mut floats = [s.splat(0.0); V];
+    for (floats, &halves) in floats.iter_mut().zip(&halves[..V]) {
+        *floats = s.widen_f16(halves);
+    }
+    floats
 }
 
 /// Adds `V` vectors of the values in `slots`, from vector `first` on.
@@ -183,11 +203,11 @@ fn add_values<S: Simd, const Q: usize, const V: usize>(
     let vectors = block.values.len() / KEYS;
     let mut sums = [[s.splat(0.0); V]; Q];
     for slot in slots.start..slots.end.min(KEYS) {
-        let values = &block.values[slot * vectors + first..][..V];
-        for vector in 0..V {
-            let values = s.widen_f16(values[vector]);
-            for q in 0..Q {
-                sums[q][vector] = s.mul_add(values, s.splat(weights[q][slot]), sums[q][vector]);
+        let values = widen::<S, V>(s, &block.values[slot * vectors + first..]);
+        for q in 0..Q {
+            let weight = s.splat(weights[q][slot]);
+            for vector in 0..V {
+                sums[q][vector] = s.mul_add(values[vector], weight, sums[q][vector]);
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::memory::Disjoint;
 use crate::pool;
 use crate::simd::Isa;
 
-/// Queries that share one pass over the keys and values.
+/// The most queries that share one pass over the keys and values.
 const TASK_QUERIES: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,18 +86,19 @@ impl Cache {
         self.pages.write(tables.zip(positions), keys.chunks_exact(key_width).zip(values));
 
         let out = Disjoint::new(out);
+        let task_queries = (tokens * query).div_ceil(pool::threads()).clamp(1, TASK_QUERIES);
         let mut tasks = Vec::new();
         let mut first_token = 0;
         for &sequence in sequences {
             let queries = sequence.tokens * (query / key_value);
             for head in 0..key_value {
-                tasks.extend((0..queries).step_by(TASK_QUERIES).map(|first| Task {
+                tasks.extend((0..queries).step_by(task_queries).map(|first| Task {
                     pages: &self.pages,
                     heads: self.heads,
                     sequence,
                     first_token,
                     head,
-                    queries: first..queries.min(first + TASK_QUERIES),
+                    queries: first..queries.min(first + task_queries),
                     scale,
                     window: window.unwrap_or(usize::MAX),
                     out: &out,

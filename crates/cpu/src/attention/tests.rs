@@ -115,7 +115,9 @@ const STEPS: [[usize; 3]; 6] = [[70, 1, 0], [1, 1, 31], [0, 0, 0], [1, 37, 1], [
 
 #[test]
 fn prefill_decode_and_mixed_steps_match_f64() {
-    for (query, key_value, dim) in [(9, 3, 64), (1, 1, 2), (2, 2, 10), (4, 2, 40), (4, 1, 80), (7, 1, 34)] {
+    for (query, key_value, dim) in
+        [(9, 3, 64), (1, 1, 2), (2, 2, 10), (4, 2, 40), (4, 1, 80), (5, 1, 6), (7, 1, 34)]
+    {
         Case { heads: Heads { query, key_value, dim }, page_size: 32, window: None }.assert_steps(&STEPS);
     }
 }

@@ -1,12 +1,10 @@
 //! F32, F16 and BF16 weights. A strip holds one column after another.
 
-use std::array::from_fn;
-
 use bytemuck::pod_read_unaligned as read;
 use portfire_formats::DType;
 use portfire_formats::blocks::dequantize;
 
-use super::tile::{Task, Tile, Tiled, prefetch_beyond};
+use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
 use super::{PANELS, STRIP};
 use crate::simd::{Isa, LANES, Simd};
 
@@ -45,28 +43,32 @@ impl<const BYTES: usize, const BF16: bool> Tile for Dense<'_, BYTES, BF16> {
     const TOKENS: usize = 6;
 
     #[inline(always)]
-    fn multiply<S: Simd, const T: usize>(
+    fn multiply<S: Simd, const R: usize, const T: usize>(
         &self,
         s: S,
-        strip: &[u8],
+        strips: [&[u8]; R],
         token: usize,
-    ) -> [[S::Floats; PANELS]; T] {
+    ) -> [Sums<S, T>; R] {
         let columns = self.columns;
-        let mut x: [&[f32]; T] = from_fn(|_| &[][..]);
+        let (mut x, mut weights) = ([&[][..]; T], [&[][..]; R]);
         for t in 0..T {
             x[t] = &self.x[(token + t) * columns..][..columns];
         }
-        let weights = &strip.as_chunks::<BYTES>().0.as_chunks::<STRIP>().0[..columns];
-        let mut sums = [[s.splat(0.0); PANELS]; T];
+        for r in 0..R {
+            weights[r] = &strips[r].as_chunks::<BYTES>().0.as_chunks::<STRIP>().0[..columns];
+        }
+        let mut sums = [[[s.splat(0.0); PANELS]; T]; R];
         for column in 0..columns {
-            let bytes = weights[column].as_flattened();
-            prefetch_beyond(s, bytes);
-            let (first, second) = bytes.split_at(LANES * BYTES);
-            let weights = [Self::widen(s, first), Self::widen(s, second)];
-            for t in 0..T {
-                let x = s.splat(x[t][column]);
-                for panel in 0..PANELS {
-                    sums[t][panel] = s.mul_add(weights[panel], x, sums[t][panel]);
+            for r in 0..R {
+                let bytes = weights[r][column].as_flattened();
+                prefetch_beyond(s, bytes);
+                let (first, second) = bytes.split_at(LANES * BYTES);
+                let weights = [Self::widen(s, first), Self::widen(s, second)];
+                for t in 0..T {
+                    let x = s.splat(x[t][column]);
+                    for panel in 0..PANELS {
+                        sums[r][t][panel] = s.mul_add(weights[panel], x, sums[r][t][panel]);
+                    }
                 }
             }
         }

@@ -113,7 +113,8 @@ impl Matrix {
         let task_tokens = tile::whole_tiles(TASK_ACTIVATION_BYTES / token_bytes).min(tokens);
         let task_strips = (rows / STRIP)
             .div_ceil(TASKS_PER_THREAD * pool::threads())
-            .max(TASK_PRODUCTS.div_ceil(STRIP * columns * task_tokens));
+            .max(TASK_PRODUCTS.div_ceil(STRIP * columns * task_tokens))
+            .next_multiple_of(tile::STREAMS);
         let out = Disjoint::new(out);
         let mut tasks = Vec::new();
         for first_token in (0..tokens).step_by(task_tokens) {

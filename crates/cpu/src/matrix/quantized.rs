@@ -3,6 +3,7 @@
 //! A weight is `scale * code + offset` with an unsigned code. So a group adds
 //! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use portfire_formats::blocks::Group;
 use super::PANELS;
 use super::activations::Activations;
 use super::layout::{Field, HALF_BYTES, Layout, QUADS, WORD_BYTES};
-use super::tile::{Task, Tile, Tiled, prefetch_beyond};
+use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
 use crate::simd::{Isa, LANES, Simd};
 
 pub fn multiply(isa: Isa, task: &Task, x: &[Activations], columns: usize) {
@@ -51,40 +52,24 @@ impl<F: Format> Tile for Quantized<'_, F> {
     const TOKENS: usize = 4;
 
     #[inline(always)]
-    fn multiply<S: Simd, const T: usize>(
+    fn multiply<S: Simd, const R: usize, const T: usize>(
         &self,
         s: S,
-        strip: &[u8],
+        strips: [&[u8]; R],
         token: usize,
-    ) -> [[S::Floats; PANELS]; T] {
-        let layout = F::LAYOUT;
+    ) -> [Sums<S, T>; R] {
         let mut rows = [&[][..]; T];
         for t in 0..T {
             rows[t] = &self.x[(token + t) * self.groups..][..self.groups];
         }
-        let mut sums = [[s.splat(0.0); PANELS]; T];
+        let mut sums = [[[s.splat(0.0); PANELS]; T]; R];
         for index in 0..self.groups {
-            let block = &strip[index / layout.groups() * layout.block_bytes()..][..layout.block_bytes()];
-            let (head, body) = block.split_at(layout.head_bytes());
-            let group = &body[index % layout.groups() * layout.group_bytes()..][..layout.group_bytes()];
-            let (subs, words) = group.split_at(layout.sub_bytes());
-            prefetch_beyond(s, if layout.has_subs { group } else { block });
             let mut x = [&rows[0][index]; T];
             for t in 0..T {
                 x[t] = &rows[t][index];
             }
-            // Q6_K alone has a scale for each half of a group.
-            let spans = if layout.bits == 6 { 2 } else { 1 };
-            for span in 0..spans {
-                let dots = Self::dots(s, words, span * QUADS / spans..(span + 1) * QUADS / spans, x);
-                for panel in 0..PANELS {
-                    let (scale, offset) = Self::scale_and_offset(s, head, subs, span, panel);
-                    for t in 0..T {
-                        let dot = s.mul(s.ints_to_floats(dots[t][panel]), s.splat(x[t].scale));
-                        let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
-                        sums[t][panel] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t][panel]));
-                    }
-                }
+            for r in 0..R {
+                Self::add_group(s, strips[r], index, x, &mut sums[r]);
             }
         }
         sums
@@ -92,6 +77,35 @@ impl<F: Format> Tile for Quantized<'_, F> {
 }
 
 impl<F: Format> Quantized<'_, F> {
+    #[inline(always)]
+    fn add_group<S: Simd, const T: usize>(
+        s: S,
+        strip: &[u8],
+        index: usize,
+        x: [&Activations; T],
+        sums: &mut Sums<S, T>,
+    ) {
+        let layout = F::LAYOUT;
+        let block = &strip[index / layout.groups() * layout.block_bytes()..][..layout.block_bytes()];
+        let (head, body) = block.split_at(layout.head_bytes());
+        let group = &body[index % layout.groups() * layout.group_bytes()..][..layout.group_bytes()];
+        let (subs, words) = group.split_at(layout.sub_bytes());
+        prefetch_beyond(s, if layout.has_subs { group } else { block });
+        // Q6_K alone has a scale for each half of a group.
+        let spans = if layout.bits == 6 { 2 } else { 1 };
+        for span in 0..spans {
+            let dots = Self::dots(s, words, span * QUADS / spans..(span + 1) * QUADS / spans, x);
+            for panel in 0..PANELS {
+                let (scale, offset) = Self::scale_and_offset(s, head, subs, span, panel);
+                for t in 0..T {
+                    let dot = s.mul(s.ints_to_floats(dots[t][panel]), s.splat(x[t].scale));
+                    let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
+                    sums[t][panel] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t][panel]));
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn scale_and_offset<S: Simd>(
         s: S,
@@ -133,12 +147,18 @@ impl<F: Format> Quantized<'_, F> {
         for run in 0..runs {
             let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
             let mut shorts = [[s.splat_int(0); PANELS]; T];
-            for quad in first..first + run_len {
-                let codes = [Self::codes(s, words, quad, upper, 0), Self::codes(s, words, quad, upper, 1)];
-                for t in 0..T {
-                    let x = s.splat_int(x[t].quads[quad]);
-                    for panel in 0..PANELS {
-                        shorts[t][panel] = s.add_shorts(shorts[t][panel], s.dot_bytes(codes[panel], x));
+            // Unrolled in full, a wide tile spills its registers. So the compiler is not told the count;
+            // the remainders below spare it the bounds checks.
+            let pairs = if T > 2 && run_len == QUADS { black_box(QUADS / 2) } else { run_len / 2 };
+            for pair in first / 2..first / 2 + pairs {
+                for quad in [2 * pair % QUADS, 2 * pair % QUADS + 1] {
+                    let codes =
+                        [Self::codes(s, words, quad, upper, 0), Self::codes(s, words, quad, upper, 1)];
+                    for t in 0..T {
+                        let x = s.splat_int(x[t].quads[quad]);
+                        for panel in 0..PANELS {
+                            shorts[t][panel] = s.add_shorts(shorts[t][panel], s.dot_bytes(codes[panel], x));
+                        }
                     }
                 }
             }

@@ -45,7 +45,7 @@ fn odd_columns(dtype: DType) -> usize {
 #[test]
 fn every_type_matches_f64_at_ragged_shapes() {
     for dtype in DType::ALL {
-        for (rows, columns) in [(1, dtype.block_len()), (16, odd_columns(dtype)), (43, odd_columns(dtype))] {
+        for (rows, columns) in [(1, dtype.block_len()), (16, odd_columns(dtype)), (59, odd_columns(dtype))] {
             for tokens in [0, 1, 2, 3, 5, 7, 13] {
                 let x = exact_activations(tokens * columns, 2);
                 assert_product(&[RawTensor::random(dtype, rows, columns, 1)], &x, 0.0);
@@ -59,6 +59,13 @@ fn a_product_of_many_tasks_matches_f64() {
     let parts = [(DType::Q4K, 70), (DType::F16, 9), (DType::Q8_0, 0), (DType::Q6K, 131)];
     let parts = parts.map(|(dtype, rows)| RawTensor::random(dtype, rows, 256, 3));
     assert_product(&parts, &exact_activations(277 * 256, 4), 0.0);
+}
+
+#[test]
+fn a_lone_token_matches_f64_over_long_streams() {
+    for dtype in DType::ALL {
+        assert_product(&[RawTensor::random(dtype, 1100, 256, 1)], &exact_activations(256, 2), 0.0);
+    }
 }
 
 #[test]

@@ -1,13 +1,17 @@
-//! Cuts a product into tiles of one strip and a few tokens, whose sums stay in registers.
+//! Cuts a product into tiles of a few strips and tokens, whose sums stay in registers.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::{PANELS, Part, STRIP};
 use crate::memory::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
+/// Strips that a lone token reads at once. One core draws half as much again from memory in four streams
+/// as in one.
+pub const STREAMS: usize = 4;
 /// How far ahead of a tile its weights are fetched. The processor's own prefetcher stops at each page.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 1024;
 const CACHE_LINE: usize = 64;
 
 /// A rectangle of the output, which no other task overlaps.
@@ -19,14 +23,21 @@ pub struct Task<'a> {
     pub out_width: usize,
 }
 
+/// For each of `T` tokens, its products with the rows of a strip.
+pub type Sums<S, const T: usize> = [[<S as Simd>::Floats; PANELS]; T];
+
 /// The activations, and the way to multiply them by one type of weight.
 pub trait Tile {
     /// The most tokens that the registers hold: 4 or 6.
     const TOKENS: usize;
 
-    /// The products of a strip and the `T` tokens from `token` on.
-    fn multiply<S: Simd, const T: usize>(&self, s: S, strip: &[u8], token: usize)
-    -> [[S::Floats; PANELS]; T];
+    /// The products of `R` strips and the `T` tokens from `token` on.
+    fn multiply<S: Simd, const R: usize, const T: usize>(
+        &self,
+        s: S,
+        strips: [&[u8]; R],
+        token: usize,
+    ) -> [Sums<S, T>; R];
 }
 
 /// About `tokens`, in whole tiles of either size, and enough to repay reading the weights.
@@ -48,14 +59,18 @@ impl<K: Tile> Kernel for Tiled<'_, K> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Task { strips, tokens, .. } = self.0;
-        for strip in strips.clone() {
+        let stream_len = if tokens.len() == 1 { strips.len() / STREAMS } else { 0 };
+        for strip in strips.start..strips.start + stream_len {
+            self.add_tile::<S, STREAMS, 1>(s, from_fn(|stream| strip + stream * stream_len), tokens.start);
+        }
+        for strip in strips.start + STREAMS * stream_len..strips.end {
             let mut token = tokens.start;
             while token < tokens.end {
                 token += match tokens.end - token {
-                    6.. if K::TOKENS == 6 => self.add_tile::<S, 6>(s, strip, token),
-                    4.. => self.add_tile::<S, 4>(s, strip, token),
-                    2.. => self.add_tile::<S, 2>(s, strip, token),
-                    _ => self.add_tile::<S, 1>(s, strip, token),
+                    6.. if K::TOKENS == 6 => self.add_tile::<S, 1, 6>(s, [strip], token),
+                    4.. => self.add_tile::<S, 1, 4>(s, [strip], token),
+                    2.. => self.add_tile::<S, 1, 2>(s, [strip], token),
+                    _ => self.add_tile::<S, 1, 1>(s, [strip], token),
                 };
             }
         }
@@ -65,23 +80,41 @@ impl<K: Tile> Kernel for Tiled<'_, K> {
 impl<K: Tile> Tiled<'_, K> {
     /// Returns the number of tokens done.
     #[inline(always)]
-    fn add_tile<S: Simd, const T: usize>(&self, s: S, strip: usize, token: usize) -> usize {
-        let Self(Task { part, out, out_width, .. }, tile) = self;
-        let sums = tile.multiply::<S, T>(s, part.strip(strip), token);
-        let rows = STRIP.min(part.rows - strip * STRIP);
-        for (offset, sums) in sums.into_iter().enumerate() {
-            let start = (token + offset) * out_width + part.first_row + strip * STRIP;
-            // SAFETY: these rows of this token lie in the task's own rectangle.
-            let out = unsafe { out.slice(start..start + rows) };
-            if rows == STRIP {
-                for (out, sum) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(sums) {
-                    *out = s.lanes(s.add(s.load(out), sum));
-                }
-            } else {
-                let sums: [f32; STRIP] = bytemuck::cast(sums);
-                out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum);
+    fn add_tile<S: Simd, const R: usize, const T: usize>(
+        &self,
+        s: S,
+        strips: [usize; R],
+        token: usize,
+    ) -> usize {
+        let Self(task, tile) = self;
+        let mut weights = [&[][..]; R];
+        for r in 0..R {
+            weights[r] = task.part.strip(strips[r]);
+        }
+        let sums = tile.multiply::<S, R, T>(s, weights, token);
+        for r in 0..R {
+            for t in 0..T {
+                task.add(s, strips[r], token + t, sums[r][t]);
             }
         }
         T
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn add<S: Simd>(&self, s: S, strip: usize, token: usize, sums: [S::Floats; PANELS]) {
+        let start = token * self.out_width + self.part.first_row + strip * STRIP;
+        let rows = STRIP.min(self.part.rows - strip * STRIP);
+        // SAFETY: tiles cover only the strips and tokens of the task's own rectangle.
+        let out = unsafe { self.out.slice(start..start + rows) };
+        if rows == STRIP {
+            for (out, sum) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(sums) {
+                *out = s.lanes(s.add(s.load(out), sum));
+            }
+        } else {
+            let sums: [f32; STRIP] = bytemuck::cast(sums);
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum);
+        }
     }
 }
