@@ -1,0 +1,36 @@
+//! What can stand in the way of a device.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Request;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("'{0}' is not a device: use auto, cpu, cuda[:N], hip[:N] or vulkan[:N]")]
+    UnknownDevice(String),
+    #[error("'{0}' is a list, and splitting a model over devices is not supported: name one device")]
+    SeveralDevices(String),
+    #[error("cannot use {request}: {problem}")]
+    Unusable { request: Request, problem: Problem },
+}
+
+/// Why a device cannot be used, and the way out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    pub what: String,
+    pub fix: String,
+}
+
+impl Problem {
+    pub(crate) fn new(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { what: what.into(), fix: fix.into() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\n  {}", self.what, self.fix)
+    }
+}

@@ -1,0 +1,129 @@
+//! The few calls of CUDA's driver API that describe a card.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+use crate::probe::text;
+
+/// A `CUresult` other than success.
+pub type Failure = c_uint;
+
+pub const OUT_OF_MEMORY: Failure = 2;
+pub const STUB_LIBRARY: Failure = 34;
+pub const NO_DEVICE: Failure = 100;
+const NOT_FOUND: Failure = 500;
+pub const DRIVER_MISMATCH: Failure = 803;
+
+// Values of `CUdevice_attribute`.
+const INTEGRATED: c_uint = 18;
+const CAPABILITY_MAJOR: c_uint = 75;
+const CAPABILITY_MINOR: c_uint = 76;
+
+/// Calls a function of a library that returns zero for success.
+macro_rules! call {
+    ($library:expr, $name:ident($($argument:expr => $type:ty),*)) => {
+        match $library.get::<unsafe extern "C" fn($($type),*) -> std::ffi::c_uint>(stringify!($name).as_bytes()) {
+            Ok(function) => $crate::nvidia::driver::checked(Some(function($($argument),*))),
+            Err(_) => $crate::nvidia::driver::checked(None),
+        }
+    };
+}
+pub(super) use call;
+
+pub fn checked(status: Option<c_uint>) -> Result<(), Failure> {
+    match status {
+        Some(0) => Ok(()),
+        failure => Err(failure.unwrap_or(NOT_FOUND)),
+    }
+}
+
+pub struct Driver(Library);
+
+pub struct Properties {
+    pub name: String,
+    /// 90 for `sm_90`.
+    pub capability: c_int,
+    pub integrated: bool,
+    pub memory: u64,
+}
+
+impl Driver {
+    /// The library that cudarc will get, since these are its names in its order.
+    pub fn get() -> Option<&'static Self> {
+        const NAMES: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+        static DRIVER: LazyLock<Option<Driver>> = LazyLock::new(|| {
+            // SAFETY: these are the names of NVIDIA's driver library.
+            NAMES.iter().find_map(|name| unsafe { Library::new(name) }.ok()).map(Driver)
+        });
+        DRIVER.as_ref()
+    }
+
+    /// The newest CUDA release that the driver supports.
+    pub fn version(&self) -> Result<[u32; 2], Failure> {
+        let mut version = 0;
+        // SAFETY: the signature is that of cuda.h, and the pointer is to a live integer.
+        unsafe { call!(self.0, cuDriverGetVersion(&mut version => *mut c_int)) }?;
+        Ok([version / 1000, version % 1000 / 10].map(c_int::unsigned_abs))
+    }
+
+    /// Starts the driver, but makes no context, and so takes none of a card's memory.
+    pub fn cards(&self) -> Result<Vec<Properties>, Failure> {
+        let mut count = 0;
+        // SAFETY: the signatures are those of cuda.h, and the pointer is to a live integer.
+        unsafe {
+            call!(self.0, cuInit(0 => c_uint))?;
+            call!(self.0, cuDeviceGetCount(&mut count => *mut c_int))?;
+        }
+        (0..count).map(|index| self.properties(self.device(index)?)).collect()
+    }
+
+    fn device(&self, index: c_int) -> Result<c_int, Failure> {
+        let mut device = 0;
+        // SAFETY: the signature is that of cuda.h, and the pointer is to a live integer.
+        unsafe { call!(self.0, cuDeviceGet(&mut device => *mut c_int, index => c_int)) }?;
+        Ok(device)
+    }
+
+    fn attribute(&self, device: c_int, attribute: c_uint) -> Result<c_int, Failure> {
+        let mut value = 0;
+        // SAFETY: the signature is that of cuda.h, and the pointer is to a live integer.
+        unsafe {
+            call!(self.0, cuDeviceGetAttribute(&mut value => *mut c_int, attribute => c_uint, device => c_int))
+        }?;
+        Ok(value)
+    }
+
+    fn properties(&self, device: c_int) -> Result<Properties, Failure> {
+        let (mut name, mut memory) = ([0; 256], 0);
+        // SAFETY: the signatures are those of cuda.h, and the buffer has the length given.
+        unsafe {
+            call!(self.0, cuDeviceGetName(name.as_mut_ptr() => *mut c_char, 256 => c_int, device => c_int))?;
+            call!(self.0, cuDeviceTotalMem_v2(&mut memory => *mut usize, device => c_int))?;
+        }
+        Ok(Properties {
+            name: text(&name),
+            capability: self.attribute(device, CAPABILITY_MAJOR)? * 10
+                + self.attribute(device, CAPABILITY_MINOR)?,
+            integrated: self.attribute(device, INTEGRATED)? != 0,
+            memory: memory as u64,
+        })
+    }
+
+    /// This needs the card's primary context. It is kept, since CubeCL uses the same one and it is slow to make.
+    pub fn free_memory(&self, index: c_int) -> Result<u64, Failure> {
+        let device = self.device(index)?;
+        let (mut context, mut free, mut total) = (ptr::null_mut(), 0, 0);
+        // SAFETY: the signatures are those of cuda.h, and the pointers are to live values. The thread gets
+        // back the context that it had.
+        unsafe {
+            call!(self.0, cuDevicePrimaryCtxRetain(&mut context => *mut *mut c_void, device => c_int))?;
+            call!(self.0, cuCtxPushCurrent_v2(context => *mut c_void))?;
+            let asked = call!(self.0, cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize));
+            call!(self.0, cuCtxPopCurrent_v2(&mut context => *mut *mut c_void))?;
+            asked.map(|()| free as u64)
+        }
+    }
+}

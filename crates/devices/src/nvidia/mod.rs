@@ -1,0 +1,121 @@
+//! NVIDIA cards, through the driver's own calls.
+
+mod compiler;
+mod driver;
+mod toolkit;
+
+use std::env;
+use std::sync::{Once, OnceLock};
+
+use self::compiler::Compiler;
+use self::driver::{Driver, Failure};
+use self::toolkit::Headers;
+use crate::places::Places;
+use crate::probe::Listing;
+use crate::{Backend, Card, Kind, Problem};
+
+/// The oldest major release of CUDA that will do.
+const OLDEST: u32 = 12;
+/// Pascal, the first desktop generation with f16 arithmetic.
+const OLDEST_CAPABILITY: i32 = 60;
+
+/// Keeps NVRTC loaded until cudarc asks for it.
+static TOOLS: OnceLock<Result<(Compiler, Headers), Problem>> = OnceLock::new();
+
+pub fn kernels(target: &str) -> Option<&'static str> {
+    let capability: u32 = target.strip_prefix("sm_")?.parse().ok()?;
+    (capability >= 80).then_some("tensor cores and dp4a")
+}
+
+pub fn list(places: &Places) -> Listing {
+    let driver = Driver::get().ok_or_else(|| {
+        let fix = "install NVIDIA's driver, version 525 or later; give a container `--gpus all`";
+        Problem::new("NVIDIA's driver library (libcuda) was not found", fix)
+    })?;
+    let cards = driver.cards().map_err(driver_problem)?;
+    if cards.is_empty() {
+        return Err(driver_problem(driver::NO_DEVICE));
+    }
+    let version = driver.version().map_err(driver_problem)?;
+    let capabilities: Vec<_> = cards.iter().map(|card| card.capability).collect();
+    let tools = TOOLS.get_or_init(|| find_tools(places, version, &capabilities));
+
+    let mut runtime = format!("CUDA {}.{}", version[0], version[1]);
+    if let Ok((Compiler { version: [major, minor], .. }, _)) = tools {
+        runtime += &format!(", NVRTC {major}.{minor}");
+    }
+    let problem = |capability| match tools {
+        _ if capability < OLDEST_CAPABILITY => {
+            Some(Problem::new(format!("sm_{capability} has no f16 arithmetic"), "use --device cpu"))
+        }
+        Err(problem) => Some(problem.clone()),
+        Ok((compiler, _)) if compiler.capabilities.contains(&capability) => None,
+        Ok((compiler, _)) => Some(Problem::new(compiler.refusal(capability), compiler::install(version))),
+    };
+    let card = |(index, card): (usize, driver::Properties)| Card {
+        backend: Backend::Cuda,
+        index,
+        name: card.name,
+        target: format!("sm_{}", card.capability),
+        kind: if card.integrated { Kind::Integrated } else { Kind::Discrete },
+        simulated: false,
+        memory: card.memory,
+        runtime: runtime.clone(),
+        kind_index: index,
+        problem: problem(card.capability),
+    };
+    Ok(cards.into_iter().enumerate().map(card).collect())
+}
+
+fn find_tools(
+    places: &Places,
+    driver: [u32; 2],
+    capabilities: &[i32],
+) -> Result<(Compiler, Headers), Problem> {
+    if driver[0] < OLDEST {
+        let what = format!("the driver is too old: it supports CUDA {}.{}", driver[0], driver[1]);
+        return Err(Problem::new(what, "update NVIDIA's driver to version 525 or later"));
+    }
+    let compiler = Compiler::find(&toolkit::toolkits(places), driver, capabilities)?;
+    let headers = toolkit::headers(places, &compiler.path)
+        .ok_or_else(|| Problem::new("CUDA's headers were not found", compiler::install(driver)))?;
+    Ok((compiler, headers))
+}
+
+fn driver_problem(failure: Failure) -> Problem {
+    match failure {
+        driver::NO_DEVICE => Problem::new(
+            "NVIDIA's driver finds no card",
+            "check that `nvidia-smi` lists the card, and that CUDA_VISIBLE_DEVICES does not hide it",
+        ),
+        driver::STUB_LIBRARY => Problem::new(
+            "the libcuda that was found is the toolkit's stub, not the driver",
+            "take the `stubs` folder out of LD_LIBRARY_PATH, and install NVIDIA's driver",
+        ),
+        driver::DRIVER_MISMATCH => Problem::new(
+            "NVIDIA's driver library and kernel module are of different versions",
+            "restart the machine, or install the driver again",
+        ),
+        _ => Problem::new(
+            format!("NVIDIA's driver does not start (CUDA error {failure})"),
+            "see what `nvidia-smi` says; restart the machine, or install the driver again",
+        ),
+    }
+}
+
+/// Tells CubeCL where the headers are, if it would not find them. It has no other way to be told.
+pub fn announce_headers() {
+    static ANNOUNCED: Once = Once::new();
+    if let Some(Ok((_, Headers::Under(root)))) = TOOLS.get() {
+        // SAFETY: Rust's own access to the environment is locked. C code that reads it on another thread at
+        // this moment is not, which is why `choose` asks to be called early.
+        ANNOUNCED.call_once(|| unsafe { env::set_var("CUDA_PATH", root) });
+    }
+}
+
+pub fn free_memory(index: usize) -> Option<u64> {
+    match Driver::get()?.free_memory(index.try_into().ok()?) {
+        Err(driver::OUT_OF_MEMORY) => Some(0),
+        free => free.ok(),
+    }
+}

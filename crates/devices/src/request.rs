@@ -1,0 +1,78 @@
+//! A device as the user names it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use crate::Error;
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Cpu,
+    Cuda,
+    Hip,
+    Vulkan,
+}
+
+impl Backend {
+    pub(crate) const ALL: [Self; 4] = [Self::Cuda, Self::Hip, Self::Vulkan, Self::Cpu];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Hip => "hip",
+            Self::Vulkan => "vulkan",
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// `auto`, `cpu`, `cuda[:N]`, `hip[:N]` or `vulkan[:N]`.
+#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
+pub enum Request {
+    #[default]
+    Auto,
+    /// With no index, the backend's best device.
+    Named { backend: Backend, index: Option<usize> },
+}
+
+impl FromStr for Request {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if text.contains(',') {
+            return Err(Error::SeveralDevices(text.into()));
+        }
+        parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| Error::UnknownDevice(text.into()))
+    }
+}
+
+fn parse(text: &str) -> Option<Request> {
+    let named = |name| Backend::ALL.into_iter().find(|backend| backend.name() == name);
+    match text.split_once(':') {
+        None if text == "auto" => Some(Request::Auto),
+        None => Some(Request::Named { backend: named(text)?, index: None }),
+        Some(("cpu", _)) => None,
+        Some((name, index)) => {
+            Some(Request::Named { backend: named(name)?, index: Some(index.parse().ok()?) })
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Auto => f.pad("auto"),
+            Self::Named { backend, index: None } => backend.fmt(f),
+            Self::Named { backend, index: Some(index) } => f.pad(&format!("{backend}:{index}")),
+        }
+    }
+}
