@@ -20,6 +20,8 @@ pub use cache::{AttentionShape, Cache};
 pub use error::{Error, Result};
 pub use layers::{Attention, Embedding, GatedMlp, Linear, RmsNorm};
 pub use placement::{Kernels, Placement};
+#[cfg(feature = "gpu")]
+pub use portfire_kernels::{Gpu, NON_FINITE};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
 pub use step_buffer::{StepBuffer, buffer_of};

@@ -44,10 +44,10 @@ impl Ledger {
         placement: &Placement,
         quant: Option<DType>,
         build: impl FnOnce(&Weights) -> Result<M>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, M)> {
         let ledger = RefCell::default();
-        build(&Weights { prefix: String::new(), checkpoint, placement, quant, ledger: &ledger, progress: None })?;
-        Ok(ledger.into_inner())
+        let model = build(&Weights { prefix: String::new(), checkpoint, placement, quant, ledger: &ledger, progress: None })?;
+        Ok((ledger.into_inner(), model))
     }
 
     /// Builds the model that was measured.

@@ -114,12 +114,17 @@ impl Scheduler {
         Span { start, tokens, pages, sampling: sequence.sampling, draws_for: draws.then_some(sequence.id) }
     }
 
-    /// Takes a drawn token. False if its sequence has been finished since the step was planned.
-    pub fn accept(&mut self, id: Id, token: u32) -> bool {
-        let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) else { return false };
-        sequence.tokens.push(token);
-        sequence.awaited -= 1;
-        true
+    /// False once the sequence is finished, though a step that was planned before may still draw for it.
+    pub fn is_running(&self, id: Id) -> bool {
+        self.sequences.iter().any(|sequence| sequence.id == id)
+    }
+
+    /// Takes a drawn token.
+    pub fn accept(&mut self, id: Id, token: u32) {
+        if let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.tokens.push(token);
+            sequence.awaited -= 1;
+        }
     }
 
     /// Ends a sequence. Its pages stay in the cache until others need them.

@@ -61,7 +61,8 @@ proptest! {
                 in_flight.push_back(card.run(&batch));
             }
             for (id, token) in in_flight.pop_front().unwrap_or_default() {
-                prop_assert_eq!(scheduler.accept(id, token), running.contains_key(&id));
+                prop_assert_eq!(scheduler.is_running(id), running.contains_key(&id));
+                scheduler.accept(id, token);
                 let Some((history, left)) = running.get_mut(&id) else { continue };
                 prop_assert_eq!(token, next_token(history));
                 history.push(token);

@@ -1,0 +1,136 @@
+//! Options that several commands share.
+
+use std::io::Read;
+
+use anyhow::{Context, ensure};
+use clap::{Args, ValueEnum};
+use portfire_engine::{DeviceChoice, Engine, Options, Quant, Settings};
+use portfire_nn::Kernels;
+
+/// Far more than any context holds.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum KernelsFlag {
+    Fused,
+    Plain,
+}
+
+impl From<KernelsFlag> for Kernels {
+    fn from(flag: KernelsFlag) -> Self {
+        if flag == KernelsFlag::Plain { Self::Plain } else { Self::Fused }
+    }
+}
+
+#[derive(Args)]
+pub struct DeviceFlags {
+    /// auto, cpu, cuda[:N], hip[:N] or vulkan[:N]
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+    /// Portfire's own kernels, or their slow twins in plain Burn operations
+    #[arg(long, value_enum, default_value = "fused")]
+    pub kernels: KernelsFlag,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A hub name, name:file.gguf, name:Q4_K_M, a folder or a .gguf file
+    #[arg(short, long)]
+    pub model: String,
+    #[command(flatten)]
+    device: DeviceFlags,
+    /// Quantise while loading: q8_0 or q4_0
+    #[arg(long, value_name = "TYPE")]
+    quant: Option<Quant>,
+    /// Tokens in a sequence [default: the model's own, up to 32768, or what fits]
+    #[arg(long, value_name = "TOKENS")]
+    pub context: Option<usize>,
+    /// The most GPU memory to use, such as 6GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    gpu_memory: Option<u64>,
+    /// A Jinja file, or chatml, llama2, llama3 or mistral
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+}
+
+impl ModelFlags {
+    pub fn load(&self) -> portfire_engine::Result<Engine> {
+        let mut options = Options::default();
+        options.device = self.device.device;
+        options.kernels = self.device.kernels.into();
+        options.quant = self.quant;
+        options.context = self.context;
+        options.gpu_memory = self.gpu_memory;
+        options.chat_template = self.chat_template.clone();
+        Engine::load(&self.model, &options)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (defaults come from the model)")]
+pub struct SamplingFlags {
+    /// The longest reply [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 is greedy
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Draw from the K most likely tokens; 0 is no limit
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from the most likely tokens that hold this share of the probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Draw from tokens at least this many times as likely as the best
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Make the draws repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's stop tokens
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl SamplingFlags {
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.max_tokens = self.max_tokens;
+        settings.temperature = self.temperature;
+        settings.top_k = self.top_k;
+        settings.top_p = self.top_p;
+        settings.min_p = self.min_p;
+        settings.seed = self.seed;
+        settings.stop = self.stop.clone();
+        settings.ignore_eos = self.ignore_eos;
+        settings
+    }
+}
+
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = match unit.to_ascii_lowercase().as_str() {
+        "mib" | "m" => 1 << 20,
+        "gib" | "g" => 1 << 30,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        _ => 0,
+    };
+    match number.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 && scale > 0 => Ok((number * f64::from(scale)) as u64),
+        _ => Err("give a size with its unit, such as 6GiB, 7.5GB or 900MiB".into()),
+    }
+}
+
+/// All of `source` as text, as it reads without a byte-order mark and Windows's line ends.
+pub fn read_text(source: impl Read, name: &str) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "{name} is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+    let text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}

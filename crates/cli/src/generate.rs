@@ -1,0 +1,108 @@
+//! `portfire generate`.
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+use portfire_engine::{Engine, FinishReason, LogProb};
+use portfire_text::Message;
+use serde::Serialize;
+
+use crate::flags::{ModelFlags, SamplingFlags, read_text};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("input").required(true))]
+pub struct Arguments {
+    /// Raw text to continue; - reads standard input
+    #[arg(long, group = "input", value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// One user turn, through the chat template; - reads standard input
+    #[arg(long, group = "input", value_name = "TEXT", allow_hyphen_values = true)]
+    chat: Option<String>,
+    /// The prompt as token ids, such as 1,2,3; needs no tokenizer
+    #[arg(long, group = "input", value_name = "IDS", value_delimiter = ',')]
+    token_ids: Vec<u32>,
+    /// A system message, with --chat
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["prompt", "token_ids"], allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// With --json, the K most likely tokens at each position
+    #[arg(long, value_name = "K", requires = "json")]
+    logprobs: Option<usize>,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    text: Option<&'a str>,
+    prompt_tokens: &'a [u32],
+    tokens: &'a [u32],
+    finish_reason: FinishReason,
+    device: String,
+    kernels: &'a str,
+    hardware_graph: bool,
+    logprobs: Option<&'a [Vec<LogProb>]>,
+    prefill_tokens_per_second: f64,
+    decode_tokens_per_second: f64,
+}
+
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    for text in [&mut arguments.prompt, &mut arguments.chat].into_iter().flatten().filter(|text| *text == "-") {
+        *text = read_text(io::stdin(), "standard input")?;
+    }
+    let mut engine = arguments.model.load()?;
+    let prompt = prompt(&arguments, &engine)?;
+    let mut settings = arguments.sampling.settings();
+    settings.logprobs = arguments.logprobs.unwrap_or(0);
+
+    let (mut out, mut written) = (io::stdout(), Ok(()));
+    let shows_text = engine.has_tokenizer() && arguments.token_ids.is_empty();
+    let completion = engine.stream(&prompt, &settings, |text| {
+        if shows_text && !arguments.json {
+            written = write!(out, "{text}").and_then(|()| out.flush());
+        }
+        if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    written?;
+
+    if completion.finish_reason == FinishReason::Length && settings.max_tokens != Some(completion.tokens.len()) {
+        log::warn!("the reply ends because the context of {} tokens is full", engine.context());
+    }
+    if arguments.json {
+        let report = Report {
+            text: shows_text.then_some(&completion.text),
+            prompt_tokens: &prompt,
+            tokens: &completion.tokens,
+            finish_reason: completion.finish_reason,
+            device: engine.device(),
+            kernels: engine.kernels(),
+            hardware_graph: engine.has_hardware_graph(),
+            logprobs: arguments.logprobs.map(|_| &completion.logprobs[..]),
+            prefill_tokens_per_second: completion.stats.prefill_tokens_per_second(),
+            decode_tokens_per_second: completion.stats.decode_tokens_per_second(),
+        };
+        writeln!(out, "{}", serde_json::to_string(&report)?)?;
+    } else {
+        let ids = completion.tokens.iter().filter(|_| !shows_text).map(u32::to_string);
+        writeln!(out, "{}", ids.collect::<Vec<_>>().join(","))?;
+        log::info!("{}", completion.stats);
+    }
+    Ok(())
+}
+
+fn prompt(arguments: &Arguments, engine: &Engine) -> portfire_engine::Result<Vec<u32>> {
+    match (&arguments.prompt, &arguments.chat) {
+        (Some(text), _) => engine.encode(text),
+        (_, Some(text)) => {
+            let messages: Vec<Message> = arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+            engine.encode_chat(&messages)
+        }
+        _ => Ok(arguments.token_ids.clone()),
+    }
+}

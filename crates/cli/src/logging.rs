@@ -1,0 +1,40 @@
+//! Portfire's own log on standard error. `PORTFIRE_LOG=debug` adds that of Burn and CubeCL, and their panics.
+
+use std::sync::{Mutex, PoisonError};
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
+
+struct Stderr;
+
+impl Log for Stderr {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with("portfire") || log::max_level() >= LevelFilter::Debug
+    }
+
+    fn log(&self, record: &Record) {
+        if self.enabled(record.metadata()) {
+            let label = if record.level() <= Level::Warn { "warning: " } else { "" };
+            eprintln!("{label}{}", record.args());
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start() {
+    let level = std::env::var("PORTFIRE_LOG").ok().and_then(|level| level.parse().ok());
+    if log::set_logger(&Stderr).is_ok() {
+        log::set_max_level(level.unwrap_or(LevelFilter::Info));
+    }
+    // Burn reports a device's failures by panicking, and the engine turns those into errors.
+    std::panic::set_hook(Box::new(|panic| {
+        log::debug!("{panic}\n{}", std::backtrace::Backtrace::capture());
+        *LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner) = panic.to_string();
+    }));
+}
+
+pub fn last_panic() -> String {
+    LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}

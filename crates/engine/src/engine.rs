@@ -1,0 +1,166 @@
+//! A loaded model, ready for prompts.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use portfire_devices::Card;
+use portfire_sched::{Id, Sampling};
+use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
+
+use crate::error::guarded;
+use crate::reply::Reply;
+use crate::runner::Runner;
+use crate::{Completion, Error, Options, Result, Settings, load};
+
+/// Told each piece of new text; and nothing, between the chunks of a long prompt.
+type OnText<'a> = &'a mut dyn FnMut(&str) -> ControlFlow<()>;
+
+/// A model on a device, with its tokenizer and its cache. It stays on the thread that loaded it.
+pub struct Engine {
+    pub(crate) runner: Runner,
+    pub(crate) card: Card,
+    pub(crate) kernels: &'static str,
+    pub(crate) context: usize,
+    pub(crate) vocabulary: usize,
+    /// The weights and the cache.
+    pub(crate) planned_bytes: u64,
+    /// Or why there is none.
+    pub(crate) tokenizer: std::result::Result<Tokenizer, String>,
+    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) defaults: Defaults,
+}
+
+impl Engine {
+    /// Loads a hub name, `name:file.gguf`, `name:Q4_K_M`, a folder or a `.gguf` file.
+    pub fn load(model: &str, options: &Options) -> Result<Self> {
+        guarded(|| load::load(model, options, &portfire_models::load))
+    }
+
+    /// What runs the model, with its number: `cpu`, `hip:1`.
+    pub fn device(&self) -> String {
+        self.card.to_string()
+    }
+
+    /// `fused`, `plain`, or `mixed` where a layer fell back to its plain twin.
+    pub fn kernels(&self) -> &'static str {
+        self.kernels
+    }
+
+    /// Whether decode steps replay a graph that the driver recorded.
+    pub fn has_hardware_graph(&self) -> bool {
+        self.runner.executor.has_hardware_graph()
+    }
+
+    /// The most tokens in a sequence: its prompt and its reply.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.tokenizer.is_ok()
+    }
+
+    /// The tokens of a raw prompt.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer()?.encode(text)?)
+    }
+
+    /// The tokens of a conversation, up to where the assistant's reply begins.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self.template()?.encode(self.tokenizer()?, messages)?)
+    }
+
+    pub fn generate(&mut self, prompt: &[u32], settings: &Settings) -> Result<Completion> {
+        self.stream(prompt, settings, |_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`generate`](Self::generate), but hands over the text as it comes, in pieces that may be
+    /// empty. `on_text` is called after every step, and can break off.
+    pub fn stream(
+        &mut self,
+        prompt: &[u32],
+        settings: &Settings,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Completion> {
+        Ok(self.run(&[prompt], settings, &mut on_text)?.remove(0))
+    }
+
+    /// A reply to each prompt. [`Options::sequences`] of them run at once.
+    pub fn generate_all(&mut self, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Vec<Completion>> {
+        let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
+        self.run(&prompts, settings, &mut |_| ControlFlow::Continue(()))
+    }
+
+    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().map_err(|reason| Error::Text(reason.clone()))
+    }
+
+    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+        self.tokenizer()?;
+        let advice = "name one with --chat-template (chatml, llama2, llama3, mistral or a Jinja file), or use `generate --prompt`";
+        self.template.as_ref().ok_or_else(|| Error::Text(format!("this model has no chat template\n  {advice}")))
+    }
+
+    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) else { return Ok(()) };
+        let (size, last) = (self.vocabulary, self.vocabulary - 1);
+        Err(Error::Input(format!("token id {token} is outside the vocabulary of {size} tokens (0 to {last})")))
+    }
+
+    fn check(&self, prompt: &[u32]) -> Result<()> {
+        match prompt.len() {
+            0 => Err(Error::Input("the prompt is empty".into())),
+            tokens if tokens > self.context => Err(Error::PromptTooLong { tokens, context: self.context }),
+            _ => self.check_tokens(prompt),
+        }
+    }
+
+    fn run(&mut self, prompts: &[&[u32]], settings: &Settings, on_text: OnText) -> Result<Vec<Completion>> {
+        prompts.iter().try_for_each(|prompt| self.check(prompt))?;
+        if !settings.stop.is_empty() {
+            self.tokenizer()?;
+        }
+        let samplings = prompts.iter().map(|_| settings.sampling(&self.defaults)).collect::<Result<Vec<_>>>()?;
+        let mut replies = prompts.iter().zip(samplings).map(|(prompt, sampling)| self.submit(prompt, settings, sampling)).collect();
+        if let Err(error) = self.drive(&mut replies, settings, on_text) {
+            // The device may be past resetting: then the first error is still the one to report.
+            let _ = guarded(|| {
+                self.runner.reset();
+                Ok(())
+            });
+            return Err(error);
+        }
+        Ok(replies.into_values().map(|reply| reply.completion).collect())
+    }
+
+    fn submit(&mut self, prompt: &[u32], settings: &Settings, sampling: Sampling) -> (Id, Reply) {
+        // A full context still gives one token, which needs no place in the cache.
+        let max_tokens = settings.max_tokens.unwrap_or(usize::MAX).min((self.context - prompt.len()).max(1));
+        let stream = self.tokenizer.as_ref().ok().map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
+        let (id, reused) = self.runner.scheduler.submit(prompt, max_tokens, sampling);
+        (id, Reply::new(stream, prompt.len(), reused, max_tokens))
+    }
+
+    fn drive(&mut self, replies: &mut BTreeMap<Id, Reply>, settings: &Settings, on_text: OnText) -> Result<()> {
+        let stop_tokens = if settings.ignore_eos { &[] } else { &self.defaults.stop_tokens[..] };
+        let mut running: Vec<Id> = replies.keys().copied().collect();
+        loop {
+            for id in running.extract_if(.., |id| replies[id].is_finished) {
+                self.runner.scheduler.finish(id);
+            }
+            if running.is_empty() {
+                return guarded(|| self.runner.settle());
+            }
+            let mut text = String::new();
+            for drawn in guarded(|| self.runner.step(settings.logprobs))? {
+                let reply = replies.get_mut(&drawn.id).expect("only submitted sequences run");
+                let shown = reply.completion.text.len();
+                reply.push(drawn, stop_tokens)?;
+                text += &reply.completion.text[shown..];
+            }
+            if on_text(&text).is_break() {
+                replies.values_mut().filter(|reply| !reply.is_finished).for_each(Reply::cancel);
+            }
+        }
+    }
+}

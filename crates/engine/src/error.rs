@@ -1,0 +1,78 @@
+//! What can go wrong between a model's name and its reply.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's files, or its settings.
+    #[error("{0}")]
+    Model(String),
+    /// The tokenizer or the chat template.
+    #[error("{0}")]
+    Text(String),
+    /// A device that is absent, cannot be used or has failed.
+    #[error("{0}")]
+    Device(String),
+    /// The model and its cache do not fit.
+    #[error("{0}")]
+    Memory(String),
+    /// An option, a setting or a prompt that is out of range.
+    #[error("{0}")]
+    Input(String),
+    #[error("the prompt has {tokens} tokens, but the context holds {context}\n  shorten the prompt, or raise --context")]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error(
+        "the model's logits are not finite\n  its weights may be damaged, or its activations too large for f16; \
+         --kernels plain computes in f32"
+    )]
+    NonFinite,
+}
+
+impl From<portfire_formats::Error> for Error {
+    fn from(error: portfire_formats::Error) -> Self {
+        Self::Model(error.to_string())
+    }
+}
+
+impl From<portfire_nn::Error> for Error {
+    fn from(error: portfire_nn::Error) -> Self {
+        Self::Model(error.to_string())
+    }
+}
+
+impl From<portfire_text::Error> for Error {
+    fn from(error: portfire_text::Error) -> Self {
+        Self::Text(error.to_string())
+    }
+}
+
+impl From<portfire_devices::Error> for Error {
+    fn from(error: portfire_devices::Error) -> Self {
+        Self::Device(error.to_string())
+    }
+}
+
+/// Burn reports a device's failures by panicking. This makes them errors.
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        Err(device_failure(text.unwrap_or("no reason was given")))
+    })
+}
+
+pub(crate) fn device_failure(cause: impl ToString) -> Error {
+    let cause = cause.to_string();
+    let lower = cause.to_lowercase();
+    Error::Device(if lower.contains("rocwmma") {
+        "this model multiplies f16 tensors with Burn's own `matmul`, which needs rocWMMA on AMD cards\n  \
+         cast them to f32 first, or use `Linear`, which needs no more than the HIP runtime"
+            .into()
+    } else if ["out of memory", "outofmemory", "can't allocate"].iter().any(|sign| lower.contains(sign)) {
+        "the device ran out of memory\n  close other programs that use it, or lower --context or --gpu-memory".into()
+    } else {
+        format!("the device failed: {}", cause.trim())
+    })
+}

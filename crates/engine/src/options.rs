@@ -1,0 +1,139 @@
+//! How a model is loaded, and how its tokens are drawn.
+
+use std::hash::{BuildHasher, RandomState};
+use std::str::FromStr;
+
+use portfire_formats::DType;
+use portfire_nn::Kernels;
+use portfire_sched::Sampling;
+use portfire_text::Defaults;
+
+use crate::{DeviceChoice, Error, Result};
+
+/// A block type to quantise weights to while they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quant {
+    Q8_0,
+    Q4_0,
+}
+
+impl Quant {
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::Q8_0 => DType::Q8_0,
+            Self::Q4_0 => DType::Q4_0,
+        }
+    }
+}
+
+impl FromStr for Quant {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "q8_0" => Ok(Self::Q8_0),
+            "q4_0" => Ok(Self::Q4_0),
+            _ => Err(Error::Input(format!("cannot quantise to `{name}` while loading; the types are q8_0 and q4_0"))),
+        }
+    }
+}
+
+/// How to load a model. Start from `Options::default()` and set what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    pub device: DeviceChoice,
+    pub quant: Option<Quant>,
+    pub kernels: Kernels,
+    /// Tokens in a sequence. By default the model's own length, up to 32,768, or what fits in memory.
+    pub context: Option<usize>,
+    /// A cap, in bytes, on what the weights and the cache may take of a GPU.
+    pub gpu_memory: Option<u64>,
+    /// A Jinja file, or a built-in name: `chatml`, `llama2`, `llama3` or `mistral`.
+    pub chat_template: Option<String>,
+    /// Sequences that run at once. Each has a context's worth of cache.
+    pub sequences: usize,
+    /// Tokens in one step: a longer prompt is prefilled in chunks of this size.
+    pub step_tokens: usize,
+    /// Whether to record a decode step once and replay it. Without, each kernel is launched on its own.
+    pub graphs: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: DeviceChoice::Auto,
+            quant: None,
+            kernels: Kernels::Fused,
+            context: None,
+            gpu_memory: None,
+            chat_template: None,
+            sequences: 1,
+            step_tokens: 512,
+            graphs: true,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("the context", self.context.unwrap_or(1), 1 << 24),
+            ("the number of sequences", self.sequences, 1024),
+            ("the number of tokens in a step", self.step_tokens, 16_384),
+        ];
+        match counts.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
+            Some((name, value, most)) => Err(Error::Input(format!("{name} must be from 1 to {most}, not {value}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// How to generate. What is left unset comes from the model's `generation_config.json`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// By default, as many as the context holds.
+    pub max_tokens: Option<usize>,
+    /// 0 is greedy.
+    pub temperature: Option<f32>,
+    /// 0 is no limit.
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    /// By default, another each time.
+    pub seed: Option<u64>,
+    /// Texts that end the reply, and are left out of it.
+    pub stop: Vec<String>,
+    /// Go on past the model's own stop tokens.
+    pub ignore_eos: bool,
+    /// How many of the most likely tokens to report at each position.
+    pub logprobs: usize,
+}
+
+impl Settings {
+    /// Always the most likely token.
+    pub fn greedy() -> Self {
+        Self { temperature: Some(0.0), ..Self::default() }
+    }
+
+    pub(crate) fn sampling(&self, defaults: &Defaults) -> Result<Sampling> {
+        // Where a model says nothing: a little cooler than its raw distribution.
+        let temperature = self.temperature.or(defaults.temperature).unwrap_or(0.8);
+        let (top_p, min_p) = (self.top_p.or(defaults.top_p).unwrap_or(1.0), self.min_p.or(defaults.min_p).unwrap_or(0.0));
+        for (name, value, most) in [("the temperature", temperature, 1000.0), ("top-p", top_p, 1.0), ("min-p", min_p, 1.0)] {
+            if !(0.0..=most).contains(&value) {
+                return Err(Error::Input(format!("{name} must be from 0 to {most}, not {value}")));
+            }
+        }
+        Ok(Sampling {
+            // Any colder, and its inverse could overflow.
+            temperature: if temperature < 1e-6 { 0.0 } else { temperature },
+            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
+            top_p,
+            min_p,
+            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! Perplexity by the method of `llama-perplexity`: the text is cut into windows, each is run from an empty
+//! cache, and the tokens of each window's second half are scored.
+
+use portfire_sched::{Batch, PAGE, Span, Token, log_sum_exp};
+
+use crate::error::{device_failure, guarded};
+use crate::{Engine, Error, Result};
+
+/// Rows of logits to hold at once.
+const MAX_ROWS: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Perplexity {
+    /// Tokens scored.
+    pub tokens: usize,
+    /// The sum of their negative log-likelihoods, and of those squared.
+    sum: f64,
+    squares: f64,
+}
+
+impl Perplexity {
+    pub fn value(&self) -> f64 {
+        (self.sum / self.tokens as f64).exp()
+    }
+
+    pub fn standard_error(&self) -> f64 {
+        let count = self.tokens as f64;
+        let variance = self.squares / count - (self.sum / count).powi(2);
+        self.value() * (variance.max(0.0) / (count - 1.0).max(1.0)).sqrt()
+    }
+}
+
+/// Scores `text` in windows of the engine's context. A last part that fills no window is left out.
+/// `on_window` is told how many windows are done, and of how many.
+pub fn measure(engine: &mut Engine, text: &str, mut on_window: impl FnMut(usize, usize)) -> Result<Perplexity> {
+    let (tokens, beginning, length) = (engine.encode(text)?, engine.encode("")?, engine.context);
+    engine.check_tokens(&tokens)?;
+    if length < 4 || tokens.len() < length {
+        return Err(Error::Input(format!(
+            "the text has {} tokens, and a window takes {length}\n  give a longer text, or another --context of 4 or more",
+            tokens.len()
+        )));
+    }
+    engine.runner.scheduler.forget_prefixes();
+    let mut perplexity = Perplexity::default();
+    for (index, window) in tokens.chunks_exact(length).enumerate() {
+        // Where the tokenizer begins a text with a token of its own, each window begins with it too.
+        let window = [&beginning, &window[beginning.len()..]].concat();
+        guarded(|| score(engine, &window, &mut perplexity))?;
+        on_window(index + 1, tokens.len() / length);
+    }
+    Ok(perplexity)
+}
+
+fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Result<()> {
+    let rows = engine.runner.limits().rows.min(MAX_ROWS);
+    for (start, chunk) in (0..).step_by(rows).zip(window.chunks(rows)) {
+        let tokens = chunk.iter().copied().map(Token::Known).collect();
+        let pages = (0..(start + chunk.len()).div_ceil(PAGE) as u32).collect();
+        let logits = engine.runner.executor.score(&Batch { spans: vec![Span { start, tokens, pages, ..Span::filler(0) }] });
+        if start + chunk.len() <= window.len() / 2 {
+            continue;
+        }
+        let logits: Vec<f32> = logits.try_into_data().map_err(device_failure)?.try_into_vec().map_err(device_failure)?;
+        let predictions = logits.chunks(engine.vocabulary).zip(&window[start + 1..]);
+        for (row, &next) in predictions.skip((window.len() / 2).saturating_sub(start)) {
+            let loss = f64::from(log_sum_exp(row) - row[next as usize]);
+            if !loss.is_finite() {
+                return Err(Error::NonFinite);
+            }
+            perplexity.tokens += 1;
+            perplexity.sum += loss;
+            perplexity.squares += loss * loss;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Progress lines on standard error. They show only on a terminal, and leave nothing behind.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub fn loading(bytes: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("loading {wide_bar} {binary_bytes}/{binary_total_bytes}");
+    ProgressBar::new(bytes as u64).with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn waiting(message: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
+}

@@ -1,0 +1,40 @@
+//! Running the kernels' self-test on a chosen device.
+
+use portfire_devices::Card;
+use portfire_nn::selftest::cases;
+use portfire_nn::{Kernels, Placement};
+
+use crate::error::guarded;
+use crate::{DeviceChoice, Result, device};
+
+pub struct SelfTest {
+    pub card: Card,
+    placement: Placement,
+}
+
+pub struct Verdict {
+    pub name: String,
+    pub tolerance: f64,
+    /// The case's error, or why it could not run.
+    pub error: Result<f64>,
+}
+
+impl Verdict {
+    pub fn passed(&self) -> bool {
+        self.error.as_ref().is_ok_and(|&error| error <= self.tolerance)
+    }
+}
+
+impl SelfTest {
+    pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<Self> {
+        guarded(|| device::open(choice, kernels)).map(|(card, placement)| Self { card, placement })
+    }
+
+    /// Runs the cases whose names contain `filter`, each as the iterator reaches it.
+    pub fn run(&self, filter: &str) -> impl Iterator<Item = Verdict> {
+        cases(&self.placement).into_iter().filter(move |case| case.name.contains(filter)).map(|case| {
+            let error = guarded(|| Ok(case.error(&self.placement)));
+            Verdict { name: case.name, tolerance: case.tolerance, error }
+        })
+    }
+}
