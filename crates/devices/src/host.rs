@@ -107,3 +107,52 @@ pub fn gpu_vendors(places: &Places) -> Vec<Vendor> {
     };
     places.matching(&["sys/bus/pci/devices/*"]).iter().filter_map(|device| vendor_of(device)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fakes::Tree;
+
+    #[test]
+    fn a_parent_groups_limit_counts_and_cached_files_do_not() {
+        let tree = Tree::new(&[], &[]);
+        tree.write("proc/self/cgroup", "0::/jobs/mine\n");
+        tree.write("sys/fs/cgroup/jobs/mine/memory.max", "max\n");
+        tree.write("sys/fs/cgroup/jobs/memory.max", "1000\n");
+        tree.write("sys/fs/cgroup/jobs/memory.current", "900\n");
+        tree.write(
+            "sys/fs/cgroup/jobs/memory.stat",
+            "anon 300\nfile 600\ninactive_file 400\nactive_file 150\n",
+        );
+        assert_eq!(cgroups(&tree.places), [Cgroup { limit: 1000, held: 350 }]);
+    }
+
+    #[test]
+    fn a_container_under_version_one_has_its_group_at_the_top() {
+        let tree = Tree::new(&[], &[]);
+        tree.write("proc/self/cgroup", "5:cpu,cpuacct:/docker/a1\n4:memory:/docker/a1\n");
+        tree.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
+        tree.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "900\n");
+        tree.write("sys/fs/cgroup/memory/memory.stat", "inactive_file 7\ntotal_inactive_file 400\n");
+        assert_eq!(cgroups(&tree.places), [Cgroup { limit: 1000, held: 500 }]);
+    }
+
+    #[test]
+    fn only_gpus_count_among_pci_devices() {
+        // A Radeon, its audio, an Instinct, an NVIDIA card with no display, Intel's NPU, a server's console.
+        let devices = [
+            ("0x1002", "0x030000", Some(Vendor::Amd)),
+            ("0x1002", "0x040300", None),
+            ("0x1002", "0x120000", Some(Vendor::Amd)),
+            ("0x10de", "0x030200", Some(Vendor::Nvidia)),
+            ("0x8086", "0x120000", None),
+            ("0x1a03", "0x030000", None),
+        ];
+        for (vendor, class, expected) in devices {
+            let tree = Tree::new(&[], &[]);
+            tree.write("sys/bus/pci/devices/0000:03:00.0/vendor", &format!("{vendor}\n"));
+            tree.write("sys/bus/pci/devices/0000:03:00.0/class", &format!("{class}\n"));
+            assert_eq!(gpu_vendors(&tree.places), expected.as_slice(), "{vendor} {class}");
+        }
+    }
+}

@@ -7,6 +7,8 @@ mod amd;
 mod card;
 mod choice;
 mod error;
+#[cfg(test)]
+mod fakes;
 mod host;
 mod nvidia;
 mod places;

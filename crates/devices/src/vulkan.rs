@@ -8,6 +8,8 @@ use ash::vk;
 use crate::probe::{Listing, Vendor, text};
 use crate::{Backend, Card, Kind, Problem};
 
+pub const INSTALL: &str = "install the Vulkan loader and the card's Vulkan driver (on Debian, libvulkan1 and \
+    mesa-vulkan-drivers); on Linux this user must be able to open /dev/dri/renderD*";
 const UPDATE: &str = "update the graphics driver (Mesa, for AMD and Intel on Linux)";
 
 static VULKAN: OnceLock<Result<Vulkan, Problem>> = OnceLock::new();
@@ -91,12 +93,7 @@ fn problem(adapter: &Adapter, kind_index: usize) -> Option<Problem> {
 
 impl Vulkan {
     fn start() -> Result<Self, Problem> {
-        let problem = |what: String| {
-            Problem::new(
-                what,
-                "install the Vulkan loader and the card's Vulkan driver (libvulkan1 and mesa-vulkan-drivers on Debian)",
-            )
-        };
+        let problem = |what: String| Problem::new(what, INSTALL);
         // SAFETY: this loads the system's Vulkan loader, which is kept beside the instance.
         let loader =
             unsafe { ash::Entry::load() }.map_err(|_| problem("the Vulkan loader was not found".into()))?;
@@ -237,5 +234,33 @@ impl Vulkan {
         // SAFETY: the device is of this instance, and knows the call and the structure.
         unsafe { self.instance.get_physical_device_memory_properties2(device, &mut all) };
         (size, budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]).min(size))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn adapter(kind: Kind) -> Adapter {
+        let (name, driver, version) = (String::new(), String::new(), vk::API_VERSION_1_3);
+        Adapter { name, kind: Some(kind), version, driver, memory: 0, hidden: None, lacks: Vec::new() }
+    }
+
+    #[test]
+    fn each_kind_counts_from_zero_without_those_that_wgpu_hides() {
+        let cards = cards(&[
+            adapter(Kind::Integrated),
+            Adapter { hidden: Some("hidden"), ..adapter(Kind::Discrete) },
+            Adapter { lacks: vec!["f16 arithmetic", "16-bit storage"], ..adapter(Kind::Discrete) },
+            adapter(Kind::Discrete),
+            adapter(Kind::Software),
+            adapter(Kind::Software),
+        ]);
+        let usable = cards.iter().filter(|card| card.problem.is_none());
+        assert_eq!(
+            usable.map(|card| (card.index, card.kind_index)).collect::<Vec<_>>(),
+            [(0, 0), (3, 1), (4, 0)]
+        );
+        assert_eq!(cards[2].problem.as_ref().unwrap().what, "it lacks f16 arithmetic, 16-bit storage");
     }
 }

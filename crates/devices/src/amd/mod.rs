@@ -1,6 +1,8 @@
 //! AMD cards, through HIP's own calls.
 
 mod install;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -43,13 +45,7 @@ pub fn list(places: &Places) -> Listing {
     // SAFETY: the pointer is to a live integer.
     let status = unsafe { hip::hipGetDeviceCount(&mut count) };
     if status != 0 || count < 1 {
-        let has_kfd = cfg!(target_os = "linux") && !places.path("dev/dxg").exists();
-        let access = if has_kfd {
-            File::options().read(true).write(true).open(places.path("dev/kfd")).err()
-        } else {
-            None
-        };
-        return Err(no_card(status, access.map(|error| error.kind())));
+        return Err(no_card(status, kfd_failure(places)));
     }
     // SAFETY: the pointer is to a live integer.
     unsafe { hip::hipRuntimeGetVersion(&mut version) };
@@ -77,15 +73,8 @@ fn load(install: &Install) -> Result<(), Problem> {
     let problem =
         |what: &str| Problem::new(format!("the ROCm in {} {what}", install.folder.display()), INSTALL);
     // A name may give the major version alone, or none.
-    if install
-        .runtime
-        .version
-        .iter()
-        .zip(&OLDEST)
-        .map(|(has, needs)| has.cmp(needs))
-        .find(|order| order.is_ne())
-        .is_some_and(|order| order.is_lt())
-    {
+    let named = install.runtime.version.len().min(OLDEST.len());
+    if install.runtime.version[..named] < OLDEST[..named] {
         return Err(problem(&format!("is too old (HIP {})", dotted(&install.runtime.version))));
     }
     let compiler = install.compiler.as_ref().ok_or_else(|| problem("lacks its compiler library, hiprtc"))?;
@@ -98,12 +87,20 @@ fn dotted(version: &[u32]) -> String {
     version.iter().map(u32::to_string).collect::<Vec<_>>().join(".")
 }
 
+/// Windows, and Linux within it, reach the card another way.
+fn kfd_failure(places: &Places) -> Option<io::ErrorKind> {
+    if places.windows || places.path("dev/dxg").exists() {
+        return None;
+    }
+    File::options().read(true).write(true).open(places.path("dev/kfd")).err().map(|error| error.kind())
+}
+
 /// `kfd` is how opening the kernel driver's device failed, if it did.
 fn no_card(status: hip::hipError_t, kfd: Option<io::ErrorKind>) -> Problem {
     const INSUFFICIENT_DRIVER: hip::hipError_t = 35;
     match (kfd, status) {
         (Some(io::ErrorKind::NotFound), _) => Problem::new(
-            "ROCm finds no card, and there is no /dev/kfd",
+            "ROCm finds no card (there is no /dev/kfd)",
             "load the amdgpu kernel driver; give a container `--device /dev/kfd --device /dev/dri`",
         ),
         (Some(io::ErrorKind::PermissionDenied), _) => Problem::new(

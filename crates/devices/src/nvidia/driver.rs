@@ -14,7 +14,7 @@ pub type Failure = c_uint;
 pub const OUT_OF_MEMORY: Failure = 2;
 pub const STUB_LIBRARY: Failure = 34;
 pub const NO_DEVICE: Failure = 100;
-const NOT_FOUND: Failure = 500;
+pub const NOT_FOUND: Failure = 500;
 pub const DRIVER_MISMATCH: Failure = 803;
 
 // Values of `CUdevice_attribute`.
@@ -25,20 +25,16 @@ const CAPABILITY_MINOR: c_uint = 76;
 /// Calls a function of a library that returns zero for success.
 macro_rules! call {
     ($library:expr, $name:ident($($argument:expr => $type:ty),*)) => {
-        match $library.get::<unsafe extern "C" fn($($type),*) -> std::ffi::c_uint>(stringify!($name).as_bytes()) {
-            Ok(function) => $crate::nvidia::driver::checked(Some(function($($argument),*))),
-            Err(_) => $crate::nvidia::driver::checked(None),
+        match $library.get::<unsafe extern "C" fn($($type),*) -> Failure>(stringify!($name).as_bytes()) {
+            Ok(function) => match function($($argument),*) {
+                0 => Ok(()),
+                failure => Err(failure),
+            },
+            Err(_) => Err($crate::nvidia::driver::NOT_FOUND),
         }
     };
 }
 pub(super) use call;
-
-pub fn checked(status: Option<c_uint>) -> Result<(), Failure> {
-    match status {
-        Some(0) => Ok(()),
-        failure => Err(failure.unwrap_or(NOT_FOUND)),
-    }
-}
 
 pub struct Driver(Library);
 

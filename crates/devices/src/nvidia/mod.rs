@@ -2,6 +2,8 @@
 
 mod compiler;
 mod driver;
+#[cfg(test)]
+mod tests;
 mod toolkit;
 
 use std::env;
@@ -106,11 +108,21 @@ fn driver_problem(failure: Failure) -> Problem {
 /// Tells CubeCL where the headers are, if it would not find them. It has no other way to be told.
 pub fn announce_headers() {
     static ANNOUNCED: Once = Once::new();
-    if let Some(Ok((_, Headers::Under(root)))) = TOOLS.get() {
-        // SAFETY: Rust's own access to the environment is locked. C code that reads it on another thread at
-        // this moment is not, which is why `choose` asks to be called early.
-        ANNOUNCED.call_once(|| unsafe { env::set_var("CUDA_PATH", root) });
-    }
+    let Some(Ok((_, headers))) = TOOLS.get() else { return };
+    ANNOUNCED.call_once(|| {
+        if !headers.complete {
+            log::warn!(
+                "the CUDA headers in {} lack crt/mma.h: the fused kernels do without it, but Burn's own matrix \
+                 product does not\n  install the CUDA toolkit, or for CUDA 13 the Python package nvidia-cuda-crt",
+                headers.root.display()
+            );
+        }
+        if !headers.known_to_cubecl {
+            // SAFETY: Rust's own access to the environment is locked. C code that reads it on another thread
+            // at this moment is not, which is why `choose` asks to be called early.
+            unsafe { env::set_var("CUDA_PATH", &headers.root) };
+        }
+    });
 }
 
 pub fn free_memory(index: usize) -> Option<u64> {

@@ -1,6 +1,7 @@
 //! Finding NVRTC and CUDA's headers.
 
-use std::env;
+use std::cmp::Reverse;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::places::{LibraryFile, Places, distinct, under};
@@ -40,37 +41,44 @@ pub fn toolkits(places: &Places) -> Vec<Toolkit> {
     distinct(folders.concat()).into_iter().filter_map(toolkit_in).collect()
 }
 
-/// Where the headers are that kernels include.
+/// The headers that kernels include.
 #[derive(Debug, PartialEq)]
-pub enum Headers {
-    WhereCubeclLooks,
-    /// `CUDA_PATH` must be set to this.
-    Under(PathBuf),
+pub struct Headers {
+    /// The folder that holds `include`.
+    pub root: PathBuf,
+    pub known_to_cubecl: bool,
+    /// Whether they serve Burn's own matrix product too. Python's runtime package alone does not.
+    pub complete: bool,
 }
 
-/// Of several sets of headers, the one nearest to `compiler` is taken, as most likely of its release.
+/// Prefers a complete set, then the one that CubeCL finds, then the nearest to `compiler`, which is most
+/// likely of its release.
 pub fn headers(places: &Places, compiler: &Path) -> Option<Headers> {
-    let has_headers = |root: &PathBuf| HEADERS.iter().all(|name| root.join("include").join(name).is_file());
-    if cubecl_root(places).as_ref().is_some_and(has_headers) {
-        return Some(Headers::WhereCubeclLooks);
-    }
-    let beside = compiler.ancestors().skip(2).take(2).map(Path::to_owned);
-    let nearness = |root: &PathBuf| root.iter().zip(compiler).take_while(|(a, b)| a == b).count();
+    let cubecl = cubecl_root(places);
+    let has = |root: &Path, header| root.join("include").join(header).is_file();
+    let beside = compiler.ancestors().skip(2).take(2).filter(|root| root.is_absolute()).map(Path::to_owned);
+    let roots = cubecl.clone().into_iter().chain(beside).chain(roots(places));
     // CubeCL panics on a path that is not Unicode.
-    let usable = beside.chain(roots(places)).filter(has_headers).filter(|root| root.to_str().is_some());
-    usable.min_by_key(|root| std::cmp::Reverse(nearness(root))).map(Headers::Under)
+    let usable = roots.filter(|root| has(root, "cuda_fp16.h") && root.to_str().is_some());
+    let sets = usable.map(|root| Headers {
+        known_to_cubecl: cubecl.as_ref() == Some(&root),
+        complete: has(&root, "crt/mma.h"),
+        root,
+    });
+    sets.min_by_key(|set| {
+        let nearness = set.root.iter().zip(compiler).take_while(|(a, b)| a == b).count();
+        Reverse((set.complete, set.known_to_cubecl, nearness))
+    })
 }
-
-const HEADERS: [&str; 2] = ["cuda_runtime.h", "cuda_fp16.h"];
 
 /// The one folder in which `cubecl-cuda` looks for `include`.
 fn cubecl_root(places: &Places) -> Option<PathBuf> {
-    if let Some(path) = places.variables.get(std::ffi::OsStr::new("CUDA_PATH")).and_then(|path| path.to_str())
-    {
-        return Some(path.into());
+    match places.variables.get(OsStr::new("CUDA_PATH")).and_then(|path| path.to_str()) {
+        Some(path) => Some(path.into()),
+        None if places.windows => None,
+        None => {
+            let distribution = places.path("usr/bin/nvcc").exists().then(|| places.path("usr"));
+            places.matching(&["usr/local/cuda", "opt/cuda"]).into_iter().next().or(distribution)
+        }
     }
-    let usual = places.matching(&["usr/local/cuda", "opt/cuda"]).into_iter().next();
-    usual
-        .or_else(|| places.path("usr/bin/nvcc").exists().then(|| places.path("usr")))
-        .filter(|_| env::consts::OS == "linux")
 }

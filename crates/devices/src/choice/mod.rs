@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::probe::{Machine, ThisMachine, Vendor};
-use crate::{Backend, Card, Error, Kind, Problem, Request, host, nvidia};
+use crate::probe::{Listing, Machine, ThisMachine, Vendor};
+use crate::{Backend, Card, Error, Kind, Problem, Request, host, nvidia, vulkan};
 
 /// The device for `request`, with the libraries that CubeCL needs for it in place. For `auto`, each GPU that
 /// is present but unusable is logged as a warning.
@@ -55,40 +55,55 @@ pub(crate) fn automatic(machine: &impl Machine) -> Card {
 
 fn named(machine: &impl Machine, backend: Backend, index: Option<usize>) -> Result<Card, Problem> {
     let cards = machine.list(backend)?;
-    let index = index.or_else(|| best(cards.clone()).map(|card| card.index)).unwrap_or(0);
-    let Some(card) = cards.iter().find(|card| card.index == index) else {
-        let names: Vec<_> = cards.iter().map(|card| format!("{card} ({})", card.name)).collect();
-        return Err(Problem::new("there is no such device", format!("use {}", names.join(" or "))));
+    let wanted = match index {
+        Some(index) => cards.iter().find(|card| card.index == index).cloned(),
+        None => best(cards.clone()),
     };
-    card.problem.clone().map_or_else(|| Ok(card.clone()), Err)
+    if let Some(card) = wanted {
+        return card.problem.clone().map_or(Ok(card), Err);
+    }
+    let usable = cards.iter().filter(|card| card.problem.is_none());
+    let names: Vec<_> = usable.map(|card| format!("{card} ({})", card.name)).collect();
+    match cards.into_iter().find_map(|card| card.problem) {
+        Some(problem) if names.is_empty() => Err(problem),
+        _ => Err(Problem::new("there is no such device", format!("use {}", names.join(" or ")))),
+    }
 }
 
-/// What keeps `backends` from the GPUs that are fitted. A missing runtime with no card to serve is no obstacle.
+/// What keeps `backends` from the GPUs that are fitted. A missing runtime with no card to serve is no
+/// obstacle.
 pub(crate) fn obstacles(machine: &impl Machine, backends: &[Backend]) -> Vec<Problem> {
-    let listings: Vec<_> = backends.iter().map(|&backend| (backend, machine.list(backend))).collect();
+    let listings: Vec<_> = backends.iter().map(|&backend| (backend, gpus(machine, backend))).collect();
+    let cards: Vec<_> = listings.iter().flat_map(|(_, listing)| listing.iter().flatten()).collect();
     let vendors = machine.vendors();
-    let mut cards = listings.iter().flat_map(|(_, listing)| listing.iter().flatten());
-    let has_gpu = cards.any(|card| card.kind < Kind::Processor && card.problem.is_none());
+    let unserved = |backend| match backend {
+        Backend::Cuda if vendors.contains(&Vendor::Nvidia) => Some("an NVIDIA GPU"),
+        Backend::Hip if vendors.contains(&Vendor::Amd) => Some("an AMD GPU"),
+        Backend::Vulkan if !vendors.is_empty() && cards.iter().all(|card| card.problem.is_some()) => {
+            Some("a GPU")
+        }
+        _ => None,
+    };
+    let missing_runtimes = listings.iter().filter_map(|(backend, listing)| {
+        let Problem { what, fix } = listing.as_ref().err()?;
+        Some(Problem::new(format!("this machine has {}, but {what}", unserved(*backend)?), fix))
+    });
+    missing_runtimes.chain(cards.iter().filter_map(|card| card_problem(card))).collect()
+}
 
-    let mut problems = Vec::new();
-    for (backend, listing) in listings {
-        let (subject, problem) = match (backend, listing) {
-            (_, Ok(cards)) => {
-                problems
-                    .extend(cards.iter().filter(|card| card.kind != Kind::Software).filter_map(card_problem));
-                continue;
-            }
-            (Backend::Cuda, Err(problem)) if vendors.contains(&Vendor::Nvidia) => ("an NVIDIA GPU", problem),
-            (Backend::Hip, Err(problem)) if vendors.contains(&Vendor::Amd) => ("an AMD GPU", problem),
-            (Backend::Vulkan, Err(problem)) if !vendors.is_empty() && !has_gpu => ("a GPU", problem),
-            _ => continue,
-        };
-        problems.push(Problem::new(format!("this machine has {subject}, but {}", problem.what), problem.fix));
+fn gpus(machine: &impl Machine, backend: Backend) -> Listing {
+    let mut cards = machine.list(backend)?;
+    cards.retain(|card| !matches!(card.kind, Kind::Processor | Kind::Software));
+    if cards.is_empty() && backend == Backend::Vulkan {
+        return Err(Problem::new("Vulkan offers only a software adapter", vulkan::INSTALL));
     }
-    problems
+    Ok(cards)
 }
 
 fn card_problem(card: &Card) -> Option<Problem> {
     let Problem { what, fix } = card.problem.as_ref()?;
     Some(Problem::new(format!("cannot use {card} ({}): {what}", card.name), fix))
 }
+
+#[cfg(test)]
+mod tests;
