@@ -32,8 +32,10 @@ const STRIP: usize = PANELS * LANES;
 const TASK_ACTIVATION_BYTES: usize = 192 << 10;
 /// Fewer multiplications than this are not worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 16;
-/// Several, so that a slow or late thread holds the others up only a little.
+/// A thread's share is cut into several tasks, so that a slow thread holds the others up only a little.
 const TASKS_PER_THREAD: usize = 4;
+/// But into none of fewer multiplications than this: each task waits for its streams of weights to start.
+const CUT_PRODUCTS: usize = 1 << 20;
 
 /// The rows of one or more tensors, each still in its own type.
 pub struct Matrix {
@@ -111,10 +113,7 @@ impl Matrix {
 
         let token_bytes = if quantized { size_of_val(&groups[..]) } else { size_of_val(x) } / tokens;
         let task_tokens = tile::whole_tiles(TASK_ACTIVATION_BYTES / token_bytes).min(tokens);
-        let task_strips = (rows / STRIP)
-            .div_ceil(TASKS_PER_THREAD * pool::threads())
-            .max(TASK_PRODUCTS.div_ceil(STRIP * columns * task_tokens))
-            .next_multiple_of(tile::STREAMS);
+        let task_strips = task_strips(rows.div_ceil(STRIP), STRIP * columns * task_tokens);
         let out = Disjoint::new(out);
         let mut tasks = Vec::new();
         for first_token in (0..tokens).step_by(task_tokens) {
@@ -134,6 +133,13 @@ impl Matrix {
             task => dense::multiply(self.isa, task, x, columns),
         });
     }
+}
+
+/// How many of `strips`, each of `products` multiplications, make a task.
+fn task_strips(strips: usize, products: usize) -> usize {
+    let share = strips.div_ceil(pool::threads());
+    let cuts = (share * products / CUT_PRODUCTS).clamp(1, TASKS_PER_THREAD);
+    share.div_ceil(cuts).max(TASK_PRODUCTS.div_ceil(products)).next_multiple_of(tile::STREAMS)
 }
 
 impl fmt::Debug for Matrix {
