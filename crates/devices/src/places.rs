@@ -54,7 +54,7 @@ impl Places {
         [self.named_by(&["LD_LIBRARY_PATH"]), system].concat()
     }
 
-    /// The active conda and Python environments, then those that hold this program or a command on the `PATH`.
+    /// The active conda and Python environments, then those of this program and of the `PATH`.
     pub fn environments(&self) -> Vec<PathBuf> {
         let mut commands = self.named_by(&["PATH"]);
         commands.splice(..0, self.program.as_deref().and_then(Path::parent).map(Path::to_owned));

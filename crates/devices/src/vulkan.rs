@@ -216,7 +216,7 @@ impl Vulkan {
         needs.into_iter().filter(|(_, met)| !met).map(|(need, _)| need).collect()
     }
 
-    /// The size and the free part of the heap in which CubeCL puts buffers: that of the first local memory type.
+    /// The size and the free part of the heap that CubeCL uses: that of the first local memory type.
     fn memory(&self, device: vk::PhysicalDevice) -> (u64, u64) {
         // SAFETY: the device is of this instance.
         let memory = unsafe { self.instance.get_physical_device_memory_properties(device) };

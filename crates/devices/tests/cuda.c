@@ -13,7 +13,10 @@ int cuInit(unsigned flags) { started = 1; return flags ? INVALID_VALUE : 0; }
 int cuDriverGetVersion(int *version) { *version = DRIVER; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : NOT_INITIALIZED; }
 int cuDeviceGet(int *device, int index) { *device = HANDLE; return index ? INVALID_DEVICE : 0; }
-int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Stand-in"); return device != HANDLE; }
+int cuDeviceGetName(char *name, int size, int device) {
+    snprintf(name, size, "Stand-in");
+    return device != HANDLE;
+}
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 8ull << 30; return device != HANDLE; }
 int cuDevicePrimaryCtxRetain(void **primary, int device) { *primary = &context; return device != HANDLE; }
 int cuCtxPushCurrent_v2(void *pushed) { current = pushed; return 0; }
@@ -30,6 +33,10 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
     return current == &context ? 0 : INVALID_CONTEXT;
 }
 
-int nvrtcVersion(int *major, int *minor) { *major = COMPILER / 1000; *minor = COMPILER % 1000 / 10; return 0; }
+int nvrtcVersion(int *major, int *minor) {
+    *major = COMPILER / 1000;
+    *minor = COMPILER % 1000 / 10;
+    return 0;
+}
 int nvrtcGetNumSupportedArchs(int *count) { *count = 2; return 0; }
 int nvrtcGetSupportedArchs(int *list) { list[0] = 75; list[1] = 90; return 0; }

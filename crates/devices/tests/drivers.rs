@@ -17,7 +17,8 @@ fn report() {
     let chosen = choose(&env::var(REQUEST).unwrap_or("auto".into()).parse().unwrap());
     let mut report = match chosen {
         Ok(card) => {
-            json!({"device": card.to_string(), "card": card, "kernels": card.kernels(), "free": card.free_memory()})
+            let (kernels, free) = (card.kernels(), card.free_memory());
+            json!({"device": card.to_string(), "card": card, "kernels": kernels, "free": free})
         }
         Err(error) => json!({"error": error.to_string()}),
     };

@@ -29,7 +29,11 @@ fn the_processor_is_always_there() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
     fn a_request_reads_back_as_it_prints(text in "auto|cpu|(cuda|hip|vulkan)(:(0|[1-9][0-9]{0,8}))?") {

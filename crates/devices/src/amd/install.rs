@@ -10,6 +10,8 @@ pub struct Install {
     pub folder: PathBuf,
     pub runtime: LibraryFile,
     pub compiler: Option<LibraryFile>,
+    /// What hiprtc loads by name when it compiles, which Windows does not look for beside it.
+    pub companions: Vec<LibraryFile>,
     /// Portfire's kernels need no headers, so this may not exist.
     pub include: PathBuf,
 }
@@ -33,12 +35,10 @@ pub fn installs(places: &Places) -> Vec<Install> {
 
 fn install_in(places: &Places, folder: PathBuf) -> Option<Install> {
     let runtime = places.library(&folder, "amdhip64")?;
-    Some(Install {
-        runtime,
-        compiler: places.library(&folder, "hiprtc"),
-        include: include_for(&folder),
-        folder,
-    })
+    let library = |stem| places.library(&folder, stem);
+    let companions: &[&str] = if places.windows { &["hiprtc-builtins", "amd_comgr"] } else { &[] };
+    let companions = companions.iter().copied().filter_map(library).collect();
+    Some(Install { runtime, compiler: library("hiprtc"), companions, include: include_for(&folder), folder })
 }
 
 /// Headers lie beside `lib`, which is two folders up from Debian's `lib/x86_64-linux-gnu`.

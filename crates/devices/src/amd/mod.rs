@@ -19,11 +19,11 @@ use crate::{Backend, Card, Kind, Problem};
 /// instruction that it does not know.
 const OLDEST: [u32; 2] = [6, 3];
 
-const INSTALL: &str = "install ROCm 6.3 or later (its HIP runtime and hiprtc are enough), or set ROCM_PATH to \
-    where it is; over Vulkan, ROCm adds the kernels written for AMD's WMMA and v_dot4 instructions";
+const INSTALL: &str = "install ROCm 6.3 or later (its HIP runtime and hiprtc are enough), or set \
+    ROCM_PATH to where it is; ROCm adds the WMMA and v_dot4 kernels, which Vulkan does not get";
 
 /// Each family of targets that CubeCL can open, by the start of its name, with the width of its waves and the
-/// kernels that it gets. CubeCL would take any gfx11 or gfx12, but gfx117x and gfx125x have other WMMA layouts.
+/// kernels that it gets. CubeCL would take any gfx11 or gfx12, but a later family may have another WMMA.
 const FAMILIES: [(&str, c_int, Option<&str>); 8] = [
     ("gfx120", 32, Some("RDNA4 WMMA and v_dot4")),
     ("gfx115", 32, Some("RDNA3 WMMA and v_dot4")),
@@ -79,8 +79,14 @@ fn load(install: &Install) -> Result<(), Problem> {
     }
     let compiler = install.compiler.as_ref().ok_or_else(|| problem("lacks its compiler library, hiprtc"))?;
     // SAFETY: the files have the names of HIP's libraries, and lie where the user or the system put ROCm.
-    unsafe { hip::set_libraries(&install.runtime.path, &compiler.path, &install.include) }
-        .map_err(|cause| problem(&format!("cannot be loaded: {cause}")))
+    unsafe {
+        hip::set_libraries(&install.runtime.path, &compiler.path, &install.include)
+            .map_err(|cause| problem(&format!("cannot be loaded: {cause}")))?;
+        for companion in &install.companions {
+            mem::forget(libloading::Library::new(&companion.path));
+        }
+    }
+    Ok(())
 }
 
 fn dotted(version: &[u32]) -> String {
@@ -105,7 +111,8 @@ fn no_card(status: hip::hipError_t, kfd: Option<io::ErrorKind>) -> Problem {
         ),
         (Some(io::ErrorKind::PermissionDenied), _) => Problem::new(
             "this user has no access to /dev/kfd",
-            "run `sudo usermod -aG render,video $USER` and log in again; give a container those groups with `--group-add`",
+            "run `sudo usermod -aG render,video $USER` and log in again; give a container those \
+             groups with `--group-add`",
         ),
         (Some(failure), _) => Problem::new(
             format!("/dev/kfd cannot be opened ({failure})"),
@@ -116,8 +123,8 @@ fn no_card(status: hip::hipError_t, kfd: Option<io::ErrorKind>) -> Problem {
         }
         (None, _) => Problem::new(
             format!("ROCm finds no card (HIP status {status})"),
-            "check that this ROCm supports the card, that HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES does not \
-             hide it, and that this user can open /dev/dri/renderD*; or use --device vulkan",
+            "check that this ROCm supports the card, that HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES does \
+             not hide it, and that this user can open /dev/dri/renderD*; or use --device vulkan",
         ),
     }
 }

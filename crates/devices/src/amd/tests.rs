@@ -57,6 +57,7 @@ fn windows_installs_are_found() {
         let install = installs(&tree.places).remove(0);
         assert_eq!(tree.within(&install.runtime.path), Path::new(&files[0]));
         assert_eq!(tree.within(&install.compiler.unwrap().path), Path::new(&files[1]));
+        assert_eq!(tree.within(&install.companions[0].path), Path::new(&files[2]));
     }
 }
 

@@ -109,11 +109,13 @@ fn describe(library: &Library) -> Result<([u32; 2], Vec<c_int>), Failure> {
     }
 }
 
-/// How to get a compiler and headers that suit `driver`.
+/// How to get a compiler and headers that suit a driver of this release.
 pub fn install([major, minor]: [u32; 2]) -> String {
-    let release = if cfg!(windows) { "13" } else { "12 or 13" };
+    if cfg!(windows) && major < 13 {
+        return "update NVIDIA's driver to version 580 or later, and install the CUDA 13 toolkit".into();
+    }
     format!(
-        "install a CUDA toolkit ({release}) that knows the card and is no newer than the driver's CUDA {major}.{minor}, \
-         or update the driver; set CUDA_PATH if the toolkit is in an unusual place"
+        "install the CUDA {major}.{minor} toolkit, or an older one that knows the card (the Python packages \
+         of NVRTC and the CUDA runtime will do); set CUDA_PATH if it is in an unusual place"
     )
 }

@@ -83,11 +83,11 @@ impl Driver {
         Ok(device)
     }
 
-    fn attribute(&self, device: c_int, attribute: c_uint) -> Result<c_int, Failure> {
+    fn attribute(&self, device: c_int, which: c_uint) -> Result<c_int, Failure> {
         let mut value = 0;
         // SAFETY: the signature is that of cuda.h, and the pointer is to a live integer.
         unsafe {
-            call!(self.0, cuDeviceGetAttribute(&mut value => *mut c_int, attribute => c_uint, device => c_int))
+            call!(self.0, cuDeviceGetAttribute(&mut value => *mut c_int, which => c_uint, device => c_int))
         }?;
         Ok(value)
     }
@@ -108,7 +108,7 @@ impl Driver {
         })
     }
 
-    /// This needs the card's primary context. It is kept, since CubeCL uses the same one and it is slow to make.
+    /// This needs the card's primary context. It is slow to make, so it is kept for CubeCL.
     pub fn free_memory(&self, index: c_int) -> Result<u64, Failure> {
         let device = self.device(index)?;
         let (mut context, mut free, mut total) = (ptr::null_mut(), 0, 0);

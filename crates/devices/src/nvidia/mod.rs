@@ -79,7 +79,7 @@ fn find_tools(
         return Err(Problem::new(what, "update NVIDIA's driver to version 525 or later"));
     }
     let compiler = Compiler::find(&toolkit::toolkits(places), driver, capabilities)?;
-    let headers = toolkit::headers(places, &compiler.path)
+    let headers = toolkit::headers(places, &compiler.path, compiler.version[0])
         .ok_or_else(|| Problem::new("CUDA's headers were not found", compiler::install(driver)))?;
     Ok((compiler, headers))
 }
@@ -112,8 +112,9 @@ pub fn announce_headers() {
     ANNOUNCED.call_once(|| {
         if !headers.complete {
             log::warn!(
-                "the CUDA headers in {} lack crt/mma.h: the fused kernels do without it, but Burn's own matrix \
-                 product does not\n  install the CUDA toolkit, or for CUDA 13 the Python package nvidia-cuda-crt",
+                "the CUDA headers in {} lack crt/mma.h, which Burn's own matrix product needs (the fused \
+                 kernels do not)\n  install the CUDA toolkit, or for CUDA 13 the Python package \
+                 nvidia-cuda-crt",
                 headers.root.display()
             );
         }

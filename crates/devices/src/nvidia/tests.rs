@@ -32,7 +32,7 @@ fn each_kind_of_install_gives_its_compiler_and_headers() {
         let [toolkit] = &toolkits(&tree.places)[..] else { panic!("{compiler} is not found just once") };
         assert_eq!(tree.within(&toolkit.compiler.path), Path::new(&compiler));
         assert_eq!(toolkit.builtins.as_ref().unwrap().version, [12, 8]);
-        let found = headers(&tree.places, &toolkit.compiler.path).unwrap();
+        let found = headers(&tree.places, &toolkit.compiler.path, 12).unwrap();
         assert_eq!((&*tree.within(&found.root), found.known_to_cubecl), (Path::new(root), known));
     }
 }
@@ -44,18 +44,20 @@ fn the_windows_toolkit_is_found() {
     let tree = Tree::new(&files, &[("PROGRAMFILES", "Program Files")]).on_windows();
     let compiler = toolkits(&tree.places).remove(0).compiler.path;
     assert_eq!(tree.within(&compiler), Path::new(files[0]));
-    assert_eq!(tree.within(&headers(&tree.places, &compiler).unwrap().root), Path::new(root));
+    assert_eq!(tree.within(&headers(&tree.places, &compiler, 13).unwrap().root), Path::new(root));
 }
 
 #[test]
-fn complete_headers_win_and_then_those_beside_the_compiler() {
+fn headers_are_chosen_by_release_then_completeness_then_nearness() {
     let tree = Tree::new(&[], &[]);
     let compiler = tree.places.path("usr/local/cuda-12.4/lib64/libnvrtc.so.12");
-    let root = || headers(&tree.places, &compiler).map(|found| tree.within(&found.root));
+    let root = || headers(&tree.places, &compiler, 12).map(|found| tree.within(&found.root));
     assert_eq!(root(), None);
     tree.write("usr/local/cuda-13.0/include/cuda_fp16.h", "");
     tree.write("usr/local/cuda-12.4/include/cuda_fp16.h", "");
     assert_eq!(root(), Some("usr/local/cuda-12.4".into()));
     tree.write("usr/local/cuda-13.0/include/crt/mma.h", "");
     assert_eq!(root(), Some("usr/local/cuda-13.0".into()));
+    tree.write("usr/local/cuda-12.4/include/cuda_runtime_api.h", "#define CUDART_VERSION  12040\r\n");
+    assert_eq!(root(), Some("usr/local/cuda-12.4".into()));
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::places::{LibraryFile, Places, distinct, under};
@@ -51,9 +52,9 @@ pub struct Headers {
     pub complete: bool,
 }
 
-/// Prefers a complete set, then the one that CubeCL finds, then the nearest to `compiler`, which is most
-/// likely of its release.
-pub fn headers(places: &Places, compiler: &Path) -> Option<Headers> {
+/// Prefers a set of the compiler's `major` release, then a complete one, then the one that CubeCL finds, then
+/// the nearest to the `compiler` file.
+pub fn headers(places: &Places, compiler: &Path, major: u32) -> Option<Headers> {
     let cubecl = cubecl_root(places);
     let has = |root: &Path, header| root.join("include").join(header).is_file();
     let beside = compiler.ancestors().skip(2).take(2).filter(|root| root.is_absolute()).map(Path::to_owned);
@@ -67,8 +68,14 @@ pub fn headers(places: &Places, compiler: &Path) -> Option<Headers> {
     });
     sets.min_by_key(|set| {
         let nearness = set.root.iter().zip(compiler).take_while(|(a, b)| a == b).count();
-        Reverse((set.complete, set.known_to_cubecl, nearness))
+        Reverse((major_release(&set.root) == Some(major), set.complete, set.known_to_cubecl, nearness))
     })
+}
+
+fn major_release(root: &Path) -> Option<u32> {
+    let header = fs::read_to_string(root.join("include/cuda_runtime_api.h")).ok()?;
+    let version = header.lines().find_map(|line| line.strip_prefix("#define CUDART_VERSION"))?;
+    Some(version.trim().parse::<u32>().ok()? / 1000)
 }
 
 /// The one folder in which `cubecl-cuda` looks for `include`.
