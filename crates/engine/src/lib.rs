@@ -2,7 +2,7 @@
 
 pub mod bench;
 mod chat;
-mod device;
+pub mod device;
 mod engine;
 mod error;
 mod executor;

@@ -8,6 +8,7 @@
 #![allow(clippy::too_many_arguments, clippy::collapsible_if, clippy::manual_memcpy)]
 
 mod attention;
+mod bandwidth;
 mod chunk;
 mod gpu;
 mod linear;
@@ -18,6 +19,7 @@ mod tile;
 mod vendor;
 
 pub use attention::{Batch, Cache, Heads, PAGE};
+pub use bandwidth::copy_bandwidth;
 pub use gpu::{AttentionTile, Gpu, ProductTile, Tuning};
 pub use linear::{Addends, Input, Matrix, Transform};
 pub use sample::{NON_FINITE, feed, sample};

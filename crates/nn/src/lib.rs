@@ -6,7 +6,7 @@
 mod cache;
 mod error;
 mod layers;
-mod ops;
+pub mod ops;
 mod placement;
 pub mod selftest;
 mod step;
@@ -21,7 +21,7 @@ pub use error::{Error, Result};
 pub use layers::{Attention, Embedding, GatedMlp, Linear, RmsNorm};
 pub use placement::{Kernels, Placement};
 #[cfg(feature = "gpu")]
-pub use portfire_kernels::{Gpu, NON_FINITE};
+pub use portfire_kernels::{AttentionTile, Gpu, NON_FINITE, ProductTile, Tuning, copy_bandwidth};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
 pub use step_buffer::{StepBuffer, buffer_of};

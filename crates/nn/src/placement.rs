@@ -47,6 +47,16 @@ impl Placement {
         if let Runs::Gpu(gpu) = &self.runs { Some(gpu) } else { None }
     }
 
+    /// The same card with other tile sizes.
+    #[cfg(feature = "gpu")]
+    pub fn tuned(&self, tuning: portfire_kernels::Tuning) -> Self {
+        let mut placement = self.clone();
+        if let Runs::Gpu(gpu) = &mut placement.runs {
+            gpu.tuning = tuning;
+        }
+        placement
+    }
+
     /// Runs `allocate` so that each buffer gets memory of just its size, which goes back when it is dropped.
     pub(crate) fn resident<T: Send>(&self, allocate: impl FnOnce() -> T + Send) -> T {
         match &self.runs {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use portfire_sched::{Batch, Token};
 
-use crate::Cache;
+use crate::{Cache, Placement};
 
 /// Which rows of a step get logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,15 @@ impl Step {
 }
 
 impl Cache {
+    /// A step for calling attention on its own, under any placement.
+    pub fn step_once(self: &Rc<Self>, placement: &Placement, batch: &Batch) -> Step {
+        #[cfg(feature = "gpu")]
+        if let Some(gpu) = placement.gpu() {
+            return crate::StepBuffer::new(placement, gpu, self, batch, self.pages).step(Rows::All);
+        }
+        self.step(batch, Rows::All, &placement.device).1
+    }
+
     /// The tokens and the step for `batch`, where no fused kernel runs on a card.
     pub fn step(self: &Rc<Self>, batch: &Batch, rows: Rows, device: &Device) -> (Tensor<1, Int>, Step) {
         let ints = |values: Vec<i32>| {

@@ -26,7 +26,7 @@ impl Attention {
     /// `x + attention(norm(x))`.
     pub fn residual(&self, x: Tensor<2>, norm: &RmsNorm, step: &Step) -> Tensor<2> {
         let joined = self.joined.forward_normed(x.clone(), norm);
-        let attended = ops::attend(joined, &step.cache.layers[self.cache_layer], step);
+        let attended = ops::attend(joined, self.cache_layer, step);
         self.output.fused(attended, Before::Nothing, Some(x))
     }
 }

@@ -13,9 +13,9 @@ use burn::tensor::{Int, Tensor};
 use crate::Step;
 use crate::cache::Layer;
 #[cfg(feature = "gpu")]
-pub use gpu::contiguous;
+pub(crate) use gpu::contiguous;
 pub use matrix::Matrix;
-pub use plain::PlainCache;
+pub(crate) use plain::PlainCache;
 
 /// What happens to each row before a product reads it.
 #[derive(Clone, Copy)]
@@ -101,7 +101,8 @@ pub fn lookup(tokens: Tensor<1, Int>, matrix: &Matrix) -> Tensor<2> {
     Tensor::from_dispatch(Dispatch::lookup(tokens.into_dispatch(), matrix))
 }
 
-pub fn attend(joined: Tensor<2>, layer: &Layer, step: &Step) -> Tensor<2> {
+pub fn attend(joined: Tensor<2>, cache_layer: usize, step: &Step) -> Tensor<2> {
+    let layer = &step.cache.layers[cache_layer];
     if let crate::cache::Storage::Plain(cache) = &layer.storage {
         return plain::attend(joined, &layer.shape, &mut cache.borrow_mut(), &step.batch);
     }

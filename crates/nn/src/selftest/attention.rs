@@ -5,7 +5,7 @@ use std::rc::Rc;
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use super::{Case, dot, error, noise, tensor, widen};
-use crate::{AttentionShape, Cache, Placement, Rows, Step, ops};
+use crate::{AttentionShape, Cache, Placement, ops};
 
 /// Queries, keys, weights and values are each rounded to f16, and scores are several units large.
 const TOLERANCE: f64 = 0.012;
@@ -59,17 +59,9 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, steps: &[[usize; 2]
             batch.spans.push(Span { start, tokens, pages: pages.collect(), ..Span::filler(0) });
         }
         let joined = tensor(&joined, [batch.rows(), width], placement);
-        worst = worst.max(error(ops::attend(joined, &cache.layers[0], &step(placement, &cache, &batch)), &want));
+        worst = worst.max(error(ops::attend(joined, 0, &cache.step_once(placement, &batch)), &want));
     }
     worst
-}
-
-fn step(placement: &Placement, cache: &Rc<Cache>, batch: &Batch) -> Step {
-    #[cfg(feature = "gpu")]
-    if let Some(gpu) = placement.gpu() {
-        return crate::StepBuffer::new(placement, gpu, cache, batch, cache.pages).step(Rows::All);
-    }
-    cache.step(batch, Rows::All, &placement.device).1
 }
 
 fn rotated(mut row: Vec<f64>, position: usize, shape: &AttentionShape) -> Vec<f64> {
