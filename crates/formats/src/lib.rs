@@ -12,6 +12,7 @@ mod layout;
 mod locate;
 mod safetensors;
 mod stored;
+pub mod synthetic;
 mod tensor;
 
 pub use checkpoint::Checkpoint;

@@ -145,7 +145,7 @@ fn out_of_range(dtype: DType, values: &[f32]) -> Option<f32> {
 }
 
 /// The offset of each f16 in a block, and the value that gives centred weights of unit size.
-fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
+pub(crate) fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
     match dtype {
         DType::Q4_0 => &[(0, 0.21)],
         DType::Q4_1 => &[(0, 0.2), (2, -1.5)],
@@ -160,10 +160,10 @@ fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
 }
 
 /// SplitMix64.
-struct Noise(u64);
+pub(crate) struct Noise(pub u64);
 
 impl Noise {
-    fn bits(&mut self) -> u64 {
+    pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

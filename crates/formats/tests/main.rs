@@ -7,3 +7,4 @@ mod gguf_writer;
 mod mutations;
 mod safetensors;
 mod support;
+mod synthetic;

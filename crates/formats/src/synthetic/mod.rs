@@ -1,0 +1,95 @@
+//! Full-size Llama models with random weights and no tokenizer, for timing with no download.
+
+mod plan;
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::process;
+use std::sync::{LazyLock, Mutex};
+
+use half::f16;
+use hf_hub::api::Progress;
+use indicatif::ProgressBar;
+use rayon::prelude::*;
+
+use crate::tensor::{Noise, typical_scales};
+use crate::{DType, Error, Result};
+use plan::Plan;
+
+/// The root mean square of the weights: about a trained model's, which keeps activations in range.
+const WEIGHT_SIZE: f32 = 0.02;
+/// The weights that a thread makes and writes at once.
+const PIECE_LEN: usize = 1 << 20;
+
+/// The bytes that [`write()`] will write.
+pub fn size(spec: &str) -> Result<u64> {
+    Ok(Plan::new(spec)?.size())
+}
+
+/// Writes a GGUF file with the shapes and block types of `spec`, such as `llama-2-7b:q4_0`. A spec
+/// always gives the same bytes.
+pub fn write(spec: &str, path: &Path) -> Result<()> {
+    let plan = Plan::new(spec)?;
+    // Drawn on standard error, and only on a terminal.
+    let mut bar = ProgressBar::no_length();
+    bar.init(plan.size() as usize, spec);
+    let partial = path.with_added_extension(format!("{}.partial", process::id()));
+    let written = stream(&plan, &partial, &bar).and_then(|()| fs::rename(&partial, path));
+    bar.finish_and_clear();
+    written.map_err(|cause| {
+        fs::remove_file(&partial).ok();
+        Error::io(path)(cause)
+    })
+}
+
+fn stream(plan: &Plan, path: &Path, bar: &ProgressBar) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(&plan.header)?;
+    let file = Mutex::new(file);
+    let pieces = plan.tensors.iter().flat_map(|tensor| {
+        let (step, end) = (tensor.dtype.row_bytes(PIECE_LEN), tensor.offset + tensor.bytes);
+        (tensor.offset..end).step_by(step).map(move |at| (tensor.dtype, at, (end - at).min(step as u64)))
+    });
+    // Handed out in order, so that the file grows from its start. A piece's place is its seed.
+    pieces.par_bridge().try_for_each_init(Vec::new, |piece, (dtype, at, len)| {
+        piece.resize(len as usize, 0);
+        fill(piece, dtype, Noise(Noise(at).bits()));
+        bar.inc(len);
+        let mut file = file.lock().expect("writing does not panic");
+        file.seek(SeekFrom::Start(plan.header.len() as u64 + at))?;
+        file.write_all(piece)
+    })
+}
+
+/// Only the norms are F32, and their weights are ones.
+fn fill(bytes: &mut [u8], dtype: DType, mut noise: Noise) {
+    if dtype == DType::F32 {
+        return bytes.as_chunks_mut().0.fill(1f32.to_le_bytes());
+    }
+    bytes.as_chunks_mut().0.fill_with(|| noise.bits().to_le_bytes());
+    if dtype == DType::F16 {
+        let levels = &*F16_LEVELS;
+        for weight in bytes.as_chunks_mut().0 {
+            *weight = levels[usize::from(u16::from_le_bytes(*weight)) % levels.len()];
+        }
+        return;
+    }
+    let scales: Vec<_> = typical_scales(dtype)
+        .iter()
+        .map(|&(at, unit)| (at, f16::from_f32(unit * WEIGHT_SIZE).to_bits()))
+        .collect();
+    for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
+        // Codes lean to one side, so a random sign for each block is what centres the weights.
+        let sign = u16::from(block[scales[0].0] & 1) << 15;
+        for &(at, scale) in &scales {
+            block[at..at + 2].copy_from_slice(&(scale ^ sign).to_le_bytes());
+        }
+    }
+}
+
+/// Evenly spaced weights: looking one up is much quicker than converting it.
+static F16_LEVELS: LazyLock<[[u8; 2]; 4096]> = LazyLock::new(|| {
+    let range = 12f32.sqrt() * WEIGHT_SIZE;
+    std::array::from_fn(|level| f16::from_f32((level as f32 / 4095.0 - 0.5) * range).to_le_bytes())
+});
