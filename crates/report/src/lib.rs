@@ -1,0 +1,15 @@
+//! Benchmark results as tables, JSON and plots, beside llama.cpp's.
+
+mod error;
+pub mod peer;
+mod plot;
+mod row;
+mod saved;
+mod table;
+mod text;
+
+pub use error::{Error, Result};
+pub use plot::svg;
+pub use row::{Row, Test};
+pub use saved::{json, merge, read, write};
+pub use table::markdown;
