@@ -26,7 +26,13 @@ pub fn svg(rows: &[Row]) -> String {
     let axis = engines + widest(|bar| &bar.engine);
 
     let mut canvas = Canvas { body: String::new(), right: 0.0, y: MARGIN + GAP };
-    let caption = if bars.is_empty() { "No speeds to show" } else { "Tokens per second: longer is faster" };
+    let caption = if bars.is_empty() {
+        "No speeds to show"
+    } else if bars.iter().any(|bar| bar.row.ratio(rows).is_some()) {
+        "Tokens per second, with the ratio to llama.cpp on the same card"
+    } else {
+        "Tokens per second"
+    };
     canvas.text(MARGIN, FAINT_INK, "normal", caption);
     for panel in bars.chunk_by(|a, b| a.row.model == b.row.model && a.row.work() == b.row.work()) {
         canvas.y += 1.5 * LINE;
