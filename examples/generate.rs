@@ -3,7 +3,9 @@
 use portfire::{Engine, Options, Settings};
 
 fn main() -> anyhow::Result<()> {
-    let [_, model, text] = &std::env::args().collect::<Vec<_>>()[..] else { anyhow::bail!("usage: generate MODEL TEXT") };
+    let [_, model, text] = &std::env::args().collect::<Vec<_>>()[..] else {
+        anyhow::bail!("usage: generate MODEL TEXT")
+    };
     let mut engine = Engine::load(model, &Options::default())?;
 
     let mut settings = Settings::greedy();

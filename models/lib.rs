@@ -14,7 +14,9 @@ pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
     let model_type = weights.config().model_type();
     let Some((_, load)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
         let known = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(Error::Setting(format!("the architecture `{model_type}` is not supported; these are: {known}")));
+        return Err(Error::Setting(format!(
+            "the architecture `{model_type}` is not supported; these are: {known}"
+        )));
     };
     load(weights)
 }

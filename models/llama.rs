@@ -1,7 +1,9 @@
 //! Llama 2 and 3, Mistral and SmolLM: pre-norm blocks of grouped-query attention and a gated MLP.
 
 use burn::tensor::{Int, Tensor};
-use portfire_nn::{Attention, AttentionShape, Embedding, GatedMlp, Linear, Model, Result, RmsNorm, Step, Weights};
+use portfire_nn::{
+    Attention, AttentionShape, Embedding, GatedMlp, Linear, Model, Result, RmsNorm, Step, Weights,
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -60,12 +62,14 @@ impl Model for Llama {
 
 pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
     let config: Config = weights.config().parse()?;
-    let (width, vocabulary, heads) = (config.hidden_size, config.vocab_size, config.num_attention_heads.get());
+    let (width, vocabulary, heads) =
+        (config.hidden_size, config.vocab_size, config.num_attention_heads.get());
     let norm = |weights: Weights| RmsNorm::load(&weights, width, config.rms_norm_eps.unwrap_or(1e-6));
     let frequencies = weights.config().rope_frequencies(config.head_dim.unwrap_or(width / heads))?;
 
     let block = |layer: usize| {
-        let mut shape = AttentionShape::new(heads, config.num_key_value_heads.unwrap_or(heads), frequencies.clone());
+        let mut shape =
+            AttentionShape::new(heads, config.num_key_value_heads.unwrap_or(heads), frequencies.clone());
         shape.window = weights.config().window(layer)?;
         let weights = weights.at(format_args!("model.layers.{layer}"));
         Ok(Block {

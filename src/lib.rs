@@ -12,7 +12,8 @@
 //! This crate is the public surface. The `portfire-*` crates behind it may change in any release.
 
 pub use portfire_engine::{
-    Chat, Completion, DeviceChoice, Engine, Error, FinishReason, LogProb, Options, Quant, Result, Settings, Stats,
+    Chat, Completion, DeviceChoice, Engine, Error, FinishReason, LogProb, Options, Quant, Result, Settings,
+    Stats,
 };
 pub use portfire_nn::Kernels;
 pub use portfire_text::Message;

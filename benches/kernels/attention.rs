@@ -21,8 +21,13 @@ struct Attention {
 }
 
 pub fn all() -> Vec<Box<dyn Workload>> {
-    let shapes = [(32, 1, 4096, 4096), (32, 1, 512, 512), (8, 1, 1, 32_768), (8, 32, 1, 4096), (32, 1, 1, 64)];
-    shapes.map(|(key_value_heads, sequences, tokens, keys)| Box::new(Attention { key_value_heads, sequences, tokens, keys }) as _).into()
+    let shapes =
+        [(32, 1, 4096, 4096), (32, 1, 512, 512), (8, 1, 1, 32_768), (8, 32, 1, 4096), (32, 1, 1, 64)];
+    shapes
+        .map(|(key_value_heads, sequences, tokens, keys)| {
+            Box::new(Attention { key_value_heads, sequences, tokens, keys }) as _
+        })
+        .into()
 }
 
 impl Attention {
@@ -41,7 +46,10 @@ impl Workload for Attention {
 
     fn bytes_and_operations(&self) -> (f64, f64) {
         let pairs = self.sequences * self.tokens * (2 * self.keys - self.tokens + 1) / 2;
-        ((self.sequences * self.keys * self.key_value_heads * DIM * 4) as f64, (4 * pairs * HEADS * DIM) as f64)
+        (
+            (self.sequences * self.keys * self.key_value_heads * DIM * 4) as f64,
+            (4 * pairs * HEADS * DIM) as f64,
+        )
     }
 
     fn prepare(&self, placement: &Placement, copies: usize) -> Calls {
@@ -53,7 +61,12 @@ impl Workload for Attention {
             let batch = Batch { spans };
             let joined = noise(batch.rows(), (HEADS + 2 * self.key_value_heads) * DIM, &placement.device);
             let step = cache.step_once(placement, &batch);
-            move || (0..copies).map(|layer| ops::attend(joined.clone(), layer, &step)).reduce(|first, _| first).expect("there is a copy")
+            move || {
+                (0..copies)
+                    .map(|layer| ops::attend(joined.clone(), layer, &step))
+                    .reduce(|first, _| first)
+                    .expect("there is a copy")
+            }
         };
         let depth = self.keys - self.tokens;
         for sequence in 0..self.sequences {
@@ -67,18 +80,28 @@ impl Workload for Attention {
     /// Burn's has no grouped heads: a group's queries go in as rows, which is right for decode.
     fn built_in(&self, device: &Device) -> Calls {
         let (sequences, heads) = (self.sequences, self.key_value_heads);
-        let [queries, keys] = [self.tokens * HEADS / heads, self.keys]
-            .map(|rows| noise(sequences * heads * rows, DIM, device).cast(DType::F16).reshape([sequences, heads, rows, DIM]));
+        let [queries, keys] = [self.tokens * HEADS / heads, self.keys].map(|rows| {
+            noise(sequences * heads * rows, DIM, device)
+                .cast(DType::F16)
+                .reshape([sequences, heads, rows, DIM])
+        });
         let options = AttentionModuleOptions { is_causal: self.tokens > 1, ..Default::default() };
-        Box::new(move || module::attention(queries.clone(), keys.clone(), keys.clone(), None, None, options).flatten(0, 2))
+        Box::new(move || {
+            module::attention(queries.clone(), keys.clone(), keys.clone(), None, None, options).flatten(0, 2)
+        })
     }
 
     fn variants(&self, tuning: Tuning) -> Vec<(String, Tuning)> {
-        let split = |planes_per_core| (format!("{planes_per_core} a core"), Tuning { planes_per_core, ..tuning });
+        let split =
+            |planes_per_core| (format!("{planes_per_core} a core"), Tuning { planes_per_core, ..tuning });
         let tiled = |(lane_rows, planes, pages)| {
             let attention = AttentionTile { lane_rows, planes, pages };
             (format!("{attention:?}"), Tuning { attention, ..tuning })
         };
-        if self.tokens == 1 { [8, 16, 32].map(split).into() } else { [(2, 4, 2), (2, 8, 2), (4, 4, 1), (4, 4, 2)].map(tiled).into() }
+        if self.tokens == 1 {
+            [8, 16, 32].map(split).into()
+        } else {
+            [(2, 4, 2), (2, 8, 2), (4, 4, 1), (4, 4, 2)].map(tiled).into()
+        }
     }
 }

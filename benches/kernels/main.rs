@@ -41,10 +41,14 @@ fn main() -> Result<()> {
     let plain = Placement::new(fused.device.clone(), Kernels::Plain);
     let bandwidth = copy_bandwidth(gpu, 1 << 30)?;
     println!("{}, {}: a copy moves {:.0} GB/s\n", card.description(), card.runtime, bandwidth / 1e9);
-    println!("| Work | µs | GB/s | Of the copy | TFLOP/s | {} |", if sweeps { "Tuning" } else { "Twin, µs | Burn, µs" });
+    println!(
+        "| Work | µs | GB/s | Of the copy | TFLOP/s | {} |",
+        if sweeps { "Tuning" } else { "Twin, µs | Burn, µs" }
+    );
     println!("|{}", " --- |".repeat(if sweeps { 6 } else { 7 }));
 
-    for work in products::all().into_iter().chain(attention::all()).filter(|work| work.name().contains(only)) {
+    for work in products::all().into_iter().chain(attention::all()).filter(|work| work.name().contains(only))
+    {
         let (bytes, operations) = work.bytes_and_operations();
         let row = |seconds: f64| {
             let (micros, rate, teraflops) = (seconds * 1e6, bytes / seconds, operations / seconds / 1e12);
@@ -58,9 +62,8 @@ fn main() -> Result<()> {
                 println!("{} {label} |", row(time_fused(&*work, &fused.tuned(tuning), &want)?));
             }
         } else {
-            let [twin, built_in] = [twin, work.built_in(&fused.device)].map(|mut calls| {
-                1e6 * median_seconds(&fused.device, 3, || drop(calls()))
-            });
+            let [twin, built_in] = [twin, work.built_in(&fused.device)]
+                .map(|mut calls| 1e6 * median_seconds(&fused.device, 3, || drop(calls())));
             println!("{} {twin:.0} | {built_in:.0} |", row(time_fused(&*work, &fused, &want)?));
         }
         fused.device.memory_cleanup();

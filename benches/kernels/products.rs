@@ -18,7 +18,11 @@ pub fn all() -> Vec<Box<dyn Workload>> {
     let layer = [(12_288, 4096), (4096, 4096), (22_016, 4096), (4096, 11_008)];
     let others = [DType::Q4K, DType::Q6K, DType::Q8_0, DType::F16].map(|dtype| (dtype, (4096, 11_008)));
     let matrices: Vec<_> = layer.map(|shape| (DType::Q4_0, shape)).into_iter().chain(others).collect();
-    let at = |tokens| matrices.iter().map(move |&(dtype, (rows, columns))| Box::new(Product { dtype, rows, columns, tokens }) as _);
+    let at = |tokens| {
+        matrices
+            .iter()
+            .map(move |&(dtype, (rows, columns))| Box::new(Product { dtype, rows, columns, tokens }) as _)
+    };
     [1, 32, 512].into_iter().flat_map(at).collect()
 }
 
@@ -28,7 +32,10 @@ impl Workload for Product {
     }
 
     fn bytes_and_operations(&self) -> (f64, f64) {
-        ((self.rows * self.dtype.row_bytes(self.columns)) as f64, (2 * self.tokens * self.rows * self.columns) as f64)
+        (
+            (self.rows * self.dtype.row_bytes(self.columns)) as f64,
+            (2 * self.tokens * self.rows * self.columns) as f64,
+        )
     }
 
     fn prepare(&self, placement: &Placement, copies: usize) -> Calls {
@@ -36,28 +43,38 @@ impl Workload for Product {
         let matrices: Vec<Matrix> = (0..copies).map(|_| Matrix::new(placement, &weights)).collect();
         let x = noise(self.tokens, self.columns, &placement.device);
         Box::new(move || {
-            let products = matrices.iter().map(|matrix| ops::product(x.clone(), Before::Nothing, matrix, None, None));
+            let products =
+                matrices.iter().map(|matrix| ops::product(x.clone(), Before::Nothing, matrix, None, None));
             products.reduce(|first, _| first).expect("there is a copy")
         })
     }
 
     fn built_in(&self, device: &Device) -> Calls {
-        let [x, weights] = [self.tokens, self.rows].map(|rows| noise(rows, self.columns, device).cast(tensor::DType::F16));
+        let [x, weights] =
+            [self.tokens, self.rows].map(|rows| noise(rows, self.columns, device).cast(tensor::DType::F16));
         Box::new(move || x.clone().matmul(weights.clone().transpose()))
     }
 
     fn variants(&self, tuning: Tuning) -> Vec<(String, Tuning)> {
-        let vector = |(vector_rows, vector_units)| {
-            (format!("{vector_rows} rows, {vector_units} units"), Tuning { vector_rows, vector_units, ..tuning })
+        let vector = |(vector_rows, vector_chunks)| {
+            (
+                format!("{vector_rows} rows, {vector_chunks} chunks"),
+                Tuning { vector_rows, vector_chunks, ..tuning },
+            )
         };
         let tiled = |(lane_rows, planes, tokens, planes_per_core)| {
             let tile = ProductTile { lane_rows, planes, tokens };
-            (format!("{tile:?}, {planes_per_core} a core"), Tuning { wide: tile, narrow: tile, planes_per_core, ..tuning })
+            (
+                format!("{tile:?}, {planes_per_core} a core"),
+                Tuning { wide: tile, narrow: tile, planes_per_core, ..tuning },
+            )
         };
         match self.tokens {
-            1 => [(1, 64), (1, 128), (1, 256), (2, 64), (2, 128), (2, 256), (4, 64), (4, 128)].map(vector).into(),
-            32 => [(2, 4, 32, 16), (2, 8, 32, 16), (2, 8, 32, 32), (4, 4, 32, 8), (4, 4, 32, 16), (4, 8, 32, 16)].map(tiled).into(),
-            _ => [(4, 4, 128, 16), (4, 4, 128, 32), (4, 8, 128, 32), (4, 4, 64, 16), (4, 8, 64, 16), (2, 8, 128, 16)].map(tiled).into(),
+            1 => [(1, 2), (1, 4), (1, 8), (1, 16), (2, 16)].map(vector).into(),
+            32 => [(2, 8, 32, 16), (4, 4, 32, 16), (4, 8, 32, 16)].map(tiled).into(),
+            _ => [(4, 4, 128, 16), (4, 4, 128, 32), (4, 8, 128, 32), (4, 4, 64, 16), (4, 8, 64, 16)]
+                .map(tiled)
+                .into(),
         }
     }
 }

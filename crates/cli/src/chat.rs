@@ -112,7 +112,9 @@ impl Conversation {
         IS_REPLYING.store(false, Ordering::Relaxed);
         let completion = completion?;
         written.and_then(|()| writeln!(out))?;
-        if completion.finish_reason == FinishReason::Length && settings.max_tokens != Some(completion.tokens.len()) {
+        if completion.finish_reason == FinishReason::Length
+            && settings.max_tokens != Some(completion.tokens.len())
+        {
             log::warn!("the reply ends because the context of {} tokens is full", engine.context());
         }
         self.stats = Some(completion.stats);
@@ -122,7 +124,12 @@ impl Conversation {
     fn show_stats(&self) -> Result<()> {
         let stats = self.stats.unwrap_or_default();
         writeln!(io::stdout(), "{stats}")?;
-        log::info!("{} tokens prefilled, {} reused from the cache, {} decoded", stats.prefilled, stats.reused, stats.decoded);
+        log::info!(
+            "{} tokens prefilled, {} reused from the cache, {} decoded",
+            stats.prefilled,
+            stats.reused,
+            stats.decoded
+        );
         Ok(())
     }
 

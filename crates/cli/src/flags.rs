@@ -130,7 +130,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 pub fn read_text(source: impl Read, name: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
-    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "{name} is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        "{name} is longer than the limit of {} MiB",
+        MAX_TEXT_BYTES >> 20
+    );
     let text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

@@ -53,7 +53,8 @@ struct Report<'a> {
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
-    for text in [&mut arguments.prompt, &mut arguments.chat].into_iter().flatten().filter(|text| *text == "-") {
+    for text in [&mut arguments.prompt, &mut arguments.chat].into_iter().flatten().filter(|text| *text == "-")
+    {
         *text = read_text(io::stdin(), "standard input")?;
     }
     let mut engine = arguments.model.load()?;
@@ -71,7 +72,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     })?;
     written?;
 
-    if completion.finish_reason == FinishReason::Length && settings.max_tokens != Some(completion.tokens.len()) {
+    if completion.finish_reason == FinishReason::Length
+        && settings.max_tokens != Some(completion.tokens.len())
+    {
         log::warn!("the reply ends because the context of {} tokens is full", engine.context());
     }
     if arguments.json {
@@ -100,7 +103,8 @@ fn prompt(arguments: &Arguments, engine: &Engine) -> portfire_engine::Result<Vec
     match (&arguments.prompt, &arguments.chat) {
         (Some(text), _) => engine.encode(text),
         (_, Some(text)) => {
-            let messages: Vec<Message> = arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+            let messages: Vec<Message> =
+                arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
             engine.encode_chat(&messages)
         }
         _ => Ok(arguments.token_ids.clone()),

@@ -36,6 +36,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Check every kernel against its reference on one device
     Selftest(selftest::Arguments),
+    #[command(hide = true)]
+    BenchWorker { job: String },
 }
 
 /// Runs a command line, whose first word is the program's name, and gives its exit status.
@@ -47,13 +49,20 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
+        Command::BenchWorker { job } => bench::work(&job),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Selftest(arguments) => selftest::run(arguments),
     }));
     match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("internal fault: {}", logging::last_panic()))) {
         Ok(()) => 0,
         // The reader has all that it wants, as `head` does.
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => 0,
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             1

@@ -20,13 +20,21 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let test = SelfTest::open(&arguments.device.device, arguments.device.kernels.into())?;
     let (card, mut out) = (&test.card, io::stdout());
-    writeln!(out, "portfire {} on {card}: {}, {}", env!("CARGO_PKG_VERSION"), card.description(), card.runtime)?;
+    writeln!(
+        out,
+        "portfire {} on {card}: {}, {}",
+        env!("CARGO_PKG_VERSION"),
+        card.description(),
+        card.runtime
+    )?;
     let (mut passed, mut failed) = (0, 0);
     for verdict in test.run(&arguments.only) {
         let (count, mark) = if verdict.passed() { (&mut passed, "ok") } else { (&mut failed, "FAILED") };
         *count += 1;
         match &verdict.error {
-            Ok(error) => writeln!(out, "{mark:6} {error:7.1e} of {:7.1e}  {}", verdict.tolerance, verdict.name)?,
+            Ok(error) => {
+                writeln!(out, "{mark:6} {error:7.1e} of {:7.1e}  {}", verdict.tolerance, verdict.name)?
+            }
             Err(error) => writeln!(out, "{mark:6} {}: {error}", verdict.name)?,
         }
     }

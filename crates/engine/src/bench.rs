@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use portfire_devices::Card;
+use portfire_devices::{Backend, Card};
+use portfire_sched::PAGE;
 
 use crate::{Completion, Engine, Error, Result, Settings};
 
@@ -31,8 +32,10 @@ impl Work {
 /// Tokens per second in each of `repeats` runs, after one to warm up. The runs must all give the same tokens.
 pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>> {
     let (fresh, max_tokens) = if work.test == Test::Prefill { (work.tokens, 1) } else { (1, work.tokens) };
-    let prompts: Vec<Vec<u32>> = (0..work.batch).map(|sequence| prompt(engine, sequence, work.depth + fresh)).collect();
-    let settings = |max_tokens| Settings { max_tokens: Some(max_tokens), ignore_eos: true, ..Settings::greedy() };
+    let prompts: Vec<Vec<u32>> =
+        (0..work.batch).map(|sequence| prompt(engine, sequence, work.depth + fresh)).collect();
+    let settings =
+        |max_tokens| Settings { max_tokens: Some(max_tokens), ignore_eos: true, ..Settings::greedy() };
 
     let mut first: Option<Vec<Vec<u32>>> = None;
     let mut rates = Vec::new();
@@ -42,13 +45,17 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>>
         if work.depth == 0 {
             engine.runner.scheduler.forget_prefixes();
         } else {
-            engine.generate_all(&prompts.iter().map(|prompt| &prompt[..work.depth]).collect::<Vec<_>>(), &settings(1))?;
+            engine.generate_all(
+                &prompts.iter().map(|prompt| &prompt[..work.depth]).collect::<Vec<_>>(),
+                &settings(1),
+            )?;
         }
         let start = Instant::now();
         let completions = engine.generate_all(&prompts, &settings(max_tokens))?;
         rates.push((work.tokens * work.batch) as f64 / start.elapsed().as_secs_f64());
 
-        let is_whole = |reply: &Completion| reply.stats.prefilled == fresh && reply.tokens.len() == max_tokens;
+        let is_whole =
+            |reply: &Completion| reply.stats.prefilled == fresh && reply.tokens.len() == max_tokens;
         if !completions.iter().all(is_whole) {
             return Err(Error::Input(format!("the engine's context is too short for {work:?}")));
         }
@@ -70,7 +77,73 @@ pub fn card(engine: &Engine) -> &Card {
     &engine.card
 }
 
-/// The bytes of the weights and the cache.
-pub fn planned_bytes(engine: &Engine) -> u64 {
-    engine.planned_bytes
+/// The context that [`probe`] needs.
+pub const PROBE_CONTEXT: usize = 42;
+
+/// The log-probabilities of the most likely tokens after a fixed prompt, and after one token more: a
+/// prefill step and a decode step, to compare with another device's.
+pub fn probe(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
+    let prompt = prompt(engine, 0, PROBE_CONTEXT - 1);
+    let settings = Settings { max_tokens: Some(1), ignore_eos: true, logprobs: 1000, ..Settings::greedy() };
+    let mut positions = Vec::new();
+    for length in [prompt.len() - 1, prompt.len()] {
+        let best = engine.generate(&prompt[..length], &settings)?.logprobs.concat();
+        positions.push(best.iter().map(|best| (best.token, best.logprob.max(f32::MIN))).collect());
+    }
+    Ok(positions)
+}
+
+/// The least that a decode step reads, on average over `work`: the weights once, and each sequence's cache.
+pub fn step_bytes(engine: &Engine, work: Work) -> f64 {
+    let pages = (work.batch * (work.depth + work.tokens / 2)) as f64 / PAGE as f64;
+    (engine.needs.weights - engine.needs.looked_up) as f64 + pages * engine.needs.page as f64
+}
+
+/// On a card, what the allocator holds of it. On the CPU, the process's largest resident size, under Linux.
+pub fn peak_memory(engine: &Engine) -> Option<u64> {
+    if engine.card.backend != Backend::Cpu {
+        return engine
+            .runner
+            .executor
+            .parts()
+            .placement
+            .device
+            .memory_pool_usage()
+            .map(|usage| usage.bytes_reserved);
+    }
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+    kibibytes.trim().parse::<u64>().ok().map(|kibibytes| kibibytes << 10)
+}
+
+/// Bytes read plus bytes written in a second, by a copy that is too large for any cache.
+pub fn bandwidth(engine: &Engine) -> Result<Option<f64>> {
+    let size = (engine.card.free_memory() / 4).min(1 << 30) as usize;
+    if size < 128 << 20 {
+        return Ok(None);
+    }
+    #[cfg(feature = "gpu")]
+    {
+        use portfire_nn::{Kernels, Placement, copy_bandwidth};
+        let fused = Placement::new(engine.runner.executor.parts().placement.device.clone(), Kernels::Fused);
+        if let Some(gpu) = fused.gpu() {
+            return copy_bandwidth(gpu, size).map(Some).map_err(crate::error::device_failure);
+        }
+    }
+    Ok(Some(host_bandwidth(size.min(512 << 20))))
+}
+
+fn host_bandwidth(size: usize) -> f64 {
+    let (from, mut to) = (vec![1u8; size], vec![2u8; size]);
+    let share = size.div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
+    let mut copy = || {
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            for (from, to) in from.chunks(share).zip(to.chunks_mut(share)) {
+                scope.spawn(|| to.copy_from_slice(from));
+            }
+        });
+        2.0 * size as f64 / start.elapsed().as_secs_f64()
+    };
+    (0..4).map(|_| copy()).fold(0.0, f64::max)
 }

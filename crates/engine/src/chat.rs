@@ -36,7 +36,8 @@ impl Chat {
         let room_for_reply = settings.max_tokens.unwrap_or(usize::MAX).min(engine.context() / 4);
         let mut dropped = 0;
         let prompt = loop {
-            let messages: Vec<Message> = self.system.iter().chain(&self.turns[dropped..]).chain([&question]).cloned().collect();
+            let messages: Vec<Message> =
+                self.system.iter().chain(&self.turns[dropped..]).chain([&question]).cloned().collect();
             let prompt = engine.encode_chat(&messages)?;
             if prompt.len() + room_for_reply <= engine.context() || dropped == self.turns.len() {
                 break prompt;

@@ -33,7 +33,9 @@ pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<(Card, Placement)
 pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<(Card, Placement)> {
     let cpu = DeviceChoice::Named { backend: Backend::Cpu, index: None };
     if ![DeviceChoice::Auto, cpu].contains(choice) {
-        let message = format!("this build has no GPU support, so it cannot use `{choice}`\n  build with the `gpu` feature");
+        let message = format!(
+            "this build has no GPU support, so it cannot use `{choice}`\n  build with the `gpu` feature"
+        );
         return Err(crate::Error::Device(message));
     }
     Ok((portfire_devices::choose(&cpu)?, Placement::new(Device::flex(), kernels)))

@@ -8,6 +8,7 @@ use portfire_sched::{Id, Sampling};
 use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
 
 use crate::error::guarded;
+use crate::memory::Needs;
 use crate::reply::Reply;
 use crate::runner::Runner;
 use crate::{Completion, Error, Options, Result, Settings, load};
@@ -22,8 +23,7 @@ pub struct Engine {
     pub(crate) kernels: &'static str,
     pub(crate) context: usize,
     pub(crate) vocabulary: usize,
-    /// The weights and the cache.
-    pub(crate) planned_bytes: u64,
+    pub(crate) needs: Needs,
     /// Or why there is none.
     pub(crate) tokenizer: std::result::Result<Tokenizer, String>,
     pub(crate) template: Option<ChatTemplate>,
@@ -86,7 +86,11 @@ impl Engine {
     }
 
     /// A reply to each prompt. [`Options::sequences`] of them run at once.
-    pub fn generate_all(&mut self, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Vec<Completion>> {
+    pub fn generate_all(
+        &mut self,
+        prompts: &[impl AsRef<[u32]>],
+        settings: &Settings,
+    ) -> Result<Vec<Completion>> {
         let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
         self.run(&prompts, settings, &mut |_| ControlFlow::Continue(()))
     }
@@ -98,13 +102,19 @@ impl Engine {
     pub(crate) fn template(&self) -> Result<&ChatTemplate> {
         self.tokenizer()?;
         let advice = "name one with --chat-template (chatml, llama2, llama3, mistral or a Jinja file), or use `generate --prompt`";
-        self.template.as_ref().ok_or_else(|| Error::Text(format!("this model has no chat template\n  {advice}")))
+        self.template
+            .as_ref()
+            .ok_or_else(|| Error::Text(format!("this model has no chat template\n  {advice}")))
     }
 
     pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) else { return Ok(()) };
+        let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) else {
+            return Ok(());
+        };
         let (size, last) = (self.vocabulary, self.vocabulary - 1);
-        Err(Error::Input(format!("token id {token} is outside the vocabulary of {size} tokens (0 to {last})")))
+        Err(Error::Input(format!(
+            "token id {token} is outside the vocabulary of {size} tokens (0 to {last})"
+        )))
     }
 
     fn check(&self, prompt: &[u32]) -> Result<()> {
@@ -120,8 +130,13 @@ impl Engine {
         if !settings.stop.is_empty() {
             self.tokenizer()?;
         }
-        let samplings = prompts.iter().map(|_| settings.sampling(&self.defaults)).collect::<Result<Vec<_>>>()?;
-        let mut replies = prompts.iter().zip(samplings).map(|(prompt, sampling)| self.submit(prompt, settings, sampling)).collect();
+        let samplings =
+            prompts.iter().map(|_| settings.sampling(&self.defaults)).collect::<Result<Vec<_>>>()?;
+        let mut replies = prompts
+            .iter()
+            .zip(samplings)
+            .map(|(prompt, sampling)| self.submit(prompt, settings, sampling))
+            .collect();
         if let Err(error) = self.drive(&mut replies, settings, on_text) {
             // The device may be past resetting: then the first error is still the one to report.
             let _ = guarded(|| {
@@ -136,12 +151,21 @@ impl Engine {
     fn submit(&mut self, prompt: &[u32], settings: &Settings, sampling: Sampling) -> (Id, Reply) {
         // A full context still gives one token, which needs no place in the cache.
         let max_tokens = settings.max_tokens.unwrap_or(usize::MAX).min((self.context - prompt.len()).max(1));
-        let stream = self.tokenizer.as_ref().ok().map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
+        let stream = self
+            .tokenizer
+            .as_ref()
+            .ok()
+            .map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
         let (id, reused) = self.runner.scheduler.submit(prompt, max_tokens, sampling);
         (id, Reply::new(stream, prompt.len(), reused, max_tokens))
     }
 
-    fn drive(&mut self, replies: &mut BTreeMap<Id, Reply>, settings: &Settings, on_text: OnText) -> Result<()> {
+    fn drive(
+        &mut self,
+        replies: &mut BTreeMap<Id, Reply>,
+        settings: &Settings,
+        on_text: OnText,
+    ) -> Result<()> {
         let stop_tokens = if settings.ignore_eos { &[] } else { &self.defaults.stop_tokens[..] };
         let mut running: Vec<Id> = replies.keys().copied().collect();
         loop {

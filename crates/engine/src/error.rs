@@ -22,7 +22,9 @@ pub enum Error {
     /// An option, a setting or a prompt that is out of range.
     #[error("{0}")]
     Input(String),
-    #[error("the prompt has {tokens} tokens, but the context holds {context}\n  shorten the prompt, or raise --context")]
+    #[error(
+        "the prompt has {tokens} tokens, but the context holds {context}\n  shorten the prompt, or raise --context"
+    )]
     PromptTooLong { tokens: usize, context: usize },
     #[error(
         "the model's logits are not finite\n  its weights may be damaged, or its activations too large for f16; \
@@ -58,7 +60,10 @@ impl From<portfire_devices::Error> for Error {
 /// Burn reports a device's failures by panicking. This makes them errors.
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or_else(|| panic.downcast_ref::<&str>().copied());
         Err(device_failure(text.unwrap_or("no reason was given")))
     })
 }
@@ -71,7 +76,8 @@ pub(crate) fn device_failure(cause: impl ToString) -> Error {
          cast them to f32 first, or use `Linear`, which needs no more than the HIP runtime"
             .into()
     } else if ["out of memory", "outofmemory", "can't allocate"].iter().any(|sign| lower.contains(sign)) {
-        "the device ran out of memory\n  close other programs that use it, or lower --context or --gpu-memory".into()
+        "the device ran out of memory\n  close other programs that use it, or lower --context or --gpu-memory"
+            .into()
     } else {
         format!("the device failed: {}", cause.trim())
     })

@@ -1,5 +1,6 @@
 //! From a model's name to an engine: measure, plan, load, warm up.
 
+use std::num::NonZeroUsize;
 use std::rc::Rc;
 
 use portfire_devices::{Backend, Card};
@@ -25,7 +26,8 @@ pub fn load(name: &str, options: &Options, build: Build) -> Result<Engine> {
     let checkpoint = Checkpoint::open(name)?;
     // Token ids need no tokenizer, so a broken one is an error only where it is used.
     let tokenizer = match Tokenizer::load(&checkpoint) {
-        Ok(tokenizer) => tokenizer.ok_or_else(|| "this model has no tokenizer\n  give it token ids, with --token-ids".into()),
+        Ok(tokenizer) => tokenizer
+            .ok_or_else(|| "this model has no tokenizer\n  give it token ids, with --token-ids".into()),
         Err(error) => Err(error.to_string()),
     };
     let template = ChatTemplate::load(&checkpoint, options.chat_template.as_deref())?;
@@ -45,7 +47,9 @@ pub fn load(name: &str, options: &Options, build: Build) -> Result<Engine> {
     let kernels = match options.kernels {
         Kernels::Plain => "plain",
         _ if cache.has_plain_layer() => {
-            log::warn!("this model's heads are too long for the fused attention: it runs as its slower plain twin");
+            log::warn!(
+                "this model's heads are too long for the fused attention: it runs as its slower plain twin"
+            );
             "mixed"
         }
         _ => "fused",
@@ -53,15 +57,18 @@ pub fn load(name: &str, options: &Options, build: Build) -> Result<Engine> {
     let vocabulary = model.vocabulary();
     let parts = Parts { model: model.into(), cache, placement, scratch_page: pages as u32 };
     let executor = executor::new(parts, options, context)?;
-    let runner = Runner::new(executor, Limits { pages, rows: options.step_tokens, sequences: options.sequences });
-    let planned_bytes = needs.weights + needs.cache(context);
-    Ok(Engine { runner, card, kernels, context, vocabulary, planned_bytes, tokenizer, template, defaults })
+    let runner =
+        Runner::new(executor, Limits { pages, rows: options.step_tokens, sequences: options.sequences });
+    Ok(Engine { runner, card, kernels, context, vocabulary, needs, tokenizer, template, defaults })
 }
 
 /// A tensor that the model left out is a part of the network that it would silently skip.
 fn check_use(checkpoint: &Checkpoint, ledger: &Ledger) -> Result<()> {
     if ledger.unquantized > 0 {
-        log::warn!("{} tensors keep their type, since their rows are not whole blocks of 32", ledger.unquantized);
+        log::warn!(
+            "{} tensors keep their type, since their rows are not whole blocks of 32",
+            ledger.unquantized
+        );
     }
     let unused: Vec<&str> = checkpoint.names().filter(|name| !ledger.used.contains(*name)).collect();
     let Some(first) = unused.first() else { return Ok(()) };
@@ -79,14 +86,29 @@ fn needs(ledger: &Ledger, vocabulary: usize, card: &Card, placement: &Placement,
     let step = 2 * options.step_tokens * ledger.widest + 4 * options.sequences * vocabulary;
     let (page, max_pages) = Cache::measure(placement, &ledger.attention);
     let workspace = (step * size_of::<f32>() + slack) as u64;
-    Needs { weights: ledger.bytes as u64, workspace, page: page as u64, max_pages, sequences: options.sequences }
+    Needs {
+        weights: ledger.bytes as u64,
+        looked_up: ledger.looked_up as u64,
+        workspace,
+        page: page as u64,
+        max_pages,
+        sequences: options.sequences,
+    }
 }
 
 fn plan_context(checkpoint: &Checkpoint, needs: &Needs, card: &Card, options: &Options) -> Result<usize> {
-    let trained = checkpoint.config().get("max_position_embeddings")?.unwrap_or(ASSUMED_LENGTH);
+    let trained =
+        checkpoint.config().get("max_position_embeddings")?.map_or(ASSUMED_LENGTH, NonZeroUsize::get);
     if let Some(context) = options.context.filter(|&context| context > trained) {
-        log::warn!("a context of {context} is longer than the {trained} tokens that this model was trained for");
+        log::warn!(
+            "a context of {context} is longer than the {trained} tokens that this model was trained for"
+        );
     }
     let cap = options.gpu_memory.filter(|_| card.backend != Backend::Cpu);
-    needs.context(options.context, trained, card.free_memory().min(cap.unwrap_or(u64::MAX)), &card.to_string())
+    needs.context(
+        options.context,
+        trained,
+        card.free_memory().min(cap.unwrap_or(u64::MAX)),
+        &card.to_string(),
+    )
 }

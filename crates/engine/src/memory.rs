@@ -14,6 +14,8 @@ const SHORTEST_DEFAULT: usize = 512;
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
     pub weights: u64,
+    /// Of the weights, tables of which a step reads only a few rows.
+    pub looked_up: u64,
     /// A step's activations and logits, with the allocator's slack.
     pub workspace: u64,
     /// One page of the cache, over all layers.
@@ -29,12 +31,18 @@ impl Needs {
         context.div_ceil(PAGE) * self.sequences
     }
 
-    pub fn cache(&self, context: usize) -> u64 {
+    fn cache(&self, context: usize) -> u64 {
         (self.pages(context) as u64 + 1).saturating_mul(self.page)
     }
 
     /// The context to run with: the one `asked` for, or else the model's `trained` one, shrunk to fit.
-    pub fn context(&self, asked: Option<usize>, trained: usize, available: u64, device: &str) -> Result<usize> {
+    pub fn context(
+        &self,
+        asked: Option<usize>,
+        trained: usize,
+        available: u64,
+        device: &str,
+    ) -> Result<usize> {
         let left = available.saturating_sub(self.weights + self.workspace);
         let pages = (left / self.page.max(1)).min(self.max_pages as u64).saturating_sub(1);
         let fits = (pages as usize / self.sequences).saturating_mul(PAGE);
@@ -43,7 +51,10 @@ impl Needs {
             return Ok(wanted);
         }
         if asked.is_none() && fits >= SHORTEST_DEFAULT {
-            log::warn!("the context is {fits} tokens, not {wanted}, to fit in {} on {device}", HumanBytes(available));
+            log::warn!(
+                "the context is {fits} tokens, not {wanted}, to fit in {} on {device}",
+                HumanBytes(available)
+            );
             return Ok(fits);
         }
         let context = asked.unwrap_or(wanted.min(SHORTEST_DEFAULT));
@@ -62,7 +73,14 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    const NEEDS: Needs = Needs { weights: 900 * MIB, workspace: 100 * MIB, page: MIB, max_pages: 5000, sequences: 1 };
+    const NEEDS: Needs = Needs {
+        weights: 900 * MIB,
+        looked_up: 0,
+        workspace: 100 * MIB,
+        page: MIB,
+        max_pages: 5000,
+        sequences: 1,
+    };
 
     #[test]
     fn the_default_context_is_the_models_own_or_what_fits() {

@@ -34,7 +34,9 @@ impl FromStr for Quant {
         match name.to_ascii_lowercase().as_str() {
             "q8_0" => Ok(Self::Q8_0),
             "q4_0" => Ok(Self::Q4_0),
-            _ => Err(Error::Input(format!("cannot quantise to `{name}` while loading; the types are q8_0 and q4_0"))),
+            _ => Err(Error::Input(format!(
+                "cannot quantise to `{name}` while loading; the types are q8_0 and q4_0"
+            ))),
         }
     }
 }
@@ -84,7 +86,9 @@ impl Options {
             ("the number of tokens in a step", self.step_tokens, 16_384),
         ];
         match counts.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {
-            Some((name, value, most)) => Err(Error::Input(format!("{name} must be from 1 to {most}, not {value}"))),
+            Some((name, value, most)) => {
+                Err(Error::Input(format!("{name} must be from 1 to {most}, not {value}")))
+            }
             None => Ok(()),
         }
     }
@@ -121,8 +125,11 @@ impl Settings {
     pub(crate) fn sampling(&self, defaults: &Defaults) -> Result<Sampling> {
         // Where a model says nothing: a little cooler than its raw distribution.
         let temperature = self.temperature.or(defaults.temperature).unwrap_or(0.8);
-        let (top_p, min_p) = (self.top_p.or(defaults.top_p).unwrap_or(1.0), self.min_p.or(defaults.min_p).unwrap_or(0.0));
-        for (name, value, most) in [("the temperature", temperature, 1000.0), ("top-p", top_p, 1.0), ("min-p", min_p, 1.0)] {
+        let (top_p, min_p) =
+            (self.top_p.or(defaults.top_p).unwrap_or(1.0), self.min_p.or(defaults.min_p).unwrap_or(0.0));
+        for (name, value, most) in
+            [("the temperature", temperature, 1000.0), ("top-p", top_p, 1.0), ("min-p", min_p, 1.0)]
+        {
             if !(0.0..=most).contains(&value) {
                 return Err(Error::Input(format!("{name} must be from 0 to {most}, not {value}")));
             }

@@ -32,7 +32,11 @@ impl Perplexity {
 
 /// Scores `text` in windows of the engine's context. A last part that fills no window is left out.
 /// `on_window` is told how many windows are done, and of how many.
-pub fn measure(engine: &mut Engine, text: &str, mut on_window: impl FnMut(usize, usize)) -> Result<Perplexity> {
+pub fn measure(
+    engine: &mut Engine,
+    text: &str,
+    mut on_window: impl FnMut(usize, usize),
+) -> Result<Perplexity> {
     let (tokens, beginning, length) = (engine.encode(text)?, engine.encode("")?, engine.context);
     engine.check_tokens(&tokens)?;
     if length < 4 || tokens.len() < length {
@@ -57,11 +61,15 @@ fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Re
     for (start, chunk) in (0..).step_by(rows).zip(window.chunks(rows)) {
         let tokens = chunk.iter().copied().map(Token::Known).collect();
         let pages = (0..(start + chunk.len()).div_ceil(PAGE) as u32).collect();
-        let logits = engine.runner.executor.score(&Batch { spans: vec![Span { start, tokens, pages, ..Span::filler(0) }] });
+        let logits = engine
+            .runner
+            .executor
+            .score(&Batch { spans: vec![Span { start, tokens, pages, ..Span::filler(0) }] });
         if start + chunk.len() <= window.len() / 2 {
             continue;
         }
-        let logits: Vec<f32> = logits.try_into_data().map_err(device_failure)?.try_into_vec().map_err(device_failure)?;
+        let logits: Vec<f32> =
+            logits.try_into_data().map_err(device_failure)?.try_into_vec().map_err(device_failure)?;
         let predictions = logits.chunks(engine.vocabulary).zip(&window[start + 1..]);
         for (row, &next) in predictions.skip((window.len() / 2).saturating_sub(start)) {
             let loss = f64::from(log_sum_exp(row) - row[next as usize]);

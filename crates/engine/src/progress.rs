@@ -6,7 +6,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub fn loading(bytes: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("loading {wide_bar} {binary_bytes}/{binary_total_bytes}");
-    ProgressBar::new(bytes as u64).with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(bytes as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_finish(ProgressFinish::AndClear)
 }
 
 pub fn waiting(message: &'static str) -> ProgressBar {

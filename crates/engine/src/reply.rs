@@ -72,7 +72,12 @@ fn rate(tokens: usize, time: Duration) -> f64 {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "prefill: {:.1} tok/s, decode: {:.1} tok/s", self.prefill_tokens_per_second(), self.decode_tokens_per_second())
+        write!(
+            f,
+            "prefill: {:.1} tok/s, decode: {:.1} tok/s",
+            self.prefill_tokens_per_second(),
+            self.decode_tokens_per_second()
+        )
     }
 }
 
@@ -94,7 +99,14 @@ impl Reply {
             finish_reason: FinishReason::Length,
             stats: Stats { reused, prefilled: prompt_tokens - reused, ..Stats::default() },
         };
-        Self { completion, is_finished: max_tokens == 0, stream, max_tokens, submitted: Instant::now(), first_token: None }
+        Self {
+            completion,
+            is_finished: max_tokens == 0,
+            stream,
+            max_tokens,
+            submitted: Instant::now(),
+            first_token: None,
+        }
     }
 
     pub fn push(&mut self, drawn: Drawn, stop_tokens: &[u32]) -> Result<()> {
@@ -110,7 +122,11 @@ impl Reply {
                 return self.finish(FinishReason::Stop);
             }
         }
-        if self.completion.tokens.len() == self.max_tokens { self.finish(FinishReason::Length) } else { Ok(()) }
+        if self.completion.tokens.len() == self.max_tokens {
+            self.finish(FinishReason::Length)
+        } else {
+            Ok(())
+        }
     }
 
     /// Ends the reply at the text that has been handed over.

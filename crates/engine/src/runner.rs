@@ -45,8 +45,10 @@ impl Runner {
             let Some(id) = id.filter(|&id| self.scheduler.is_running(id)) else { continue };
             let token = outcome.tokens[span].ok_or(Error::NonFinite)?;
             self.scheduler.accept(id, token);
-            let best = (logprobs > 0).then(|| most_likely(&outcome.logits[span * vocabulary..][..vocabulary], logprobs));
-            let logprobs = best.into_iter().flatten().map(|(token, logprob)| LogProb { token, logprob }).collect();
+            let best = (logprobs > 0)
+                .then(|| most_likely(&outcome.logits[span * vocabulary..][..vocabulary], logprobs));
+            let logprobs =
+                best.into_iter().flatten().map(|(token, logprob)| LogProb { token, logprob }).collect();
             drawn.push(Drawn { id, token, logprobs });
         }
         Ok(drawn)

@@ -1,6 +1,6 @@
 //! A model's settings and weights, whichever format holds them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::gguf::{self, Metadata};
 use crate::hub::Hub;
@@ -13,7 +13,7 @@ use crate::{Config, Error, RawTensor, Result, TensorInfo, safetensors};
 pub struct Checkpoint {
     config: Config,
     tensors: Tensors,
-    folder: Option<PathBuf>,
+    location: Location,
     metadata: Option<Metadata>,
 }
 
@@ -25,14 +25,14 @@ impl Checkpoint {
     }
 
     pub(crate) fn at(location: Location) -> Result<Self> {
-        match location {
+        match &location {
             Location::Gguf(path) => {
-                let (config, tensors, metadata) = gguf::open(&path)?;
-                Ok(Self { config, tensors, folder: None, metadata: Some(metadata) })
+                let (config, tensors, metadata) = gguf::open(path)?;
+                Ok(Self { config, tensors, location, metadata: Some(metadata) })
             }
             Location::Safetensors(folder) => {
-                let (config, tensors) = safetensors::open(&folder)?;
-                Ok(Self { config, tensors, folder: Some(folder), metadata: None })
+                let (config, tensors) = safetensors::open(folder)?;
+                Ok(Self { config, tensors, location, metadata: None })
             }
         }
     }
@@ -58,7 +58,12 @@ impl Checkpoint {
     /// Where the tokenizer, the chat template and `generation_config.json` lie. A GGUF file has no
     /// folder: it carries those itself, and the files beside it may be another model's.
     pub fn folder(&self) -> Option<&Path> {
-        self.folder.as_deref()
+        if let Location::Safetensors(folder) = &self.location { Some(folder) } else { None }
+    }
+
+    /// The GGUF file, or the first of its parts.
+    pub fn gguf_path(&self) -> Option<&Path> {
+        if let Location::Gguf(path) = &self.location { Some(path) } else { None }
     }
 
     /// The keys and values of a GGUF file.

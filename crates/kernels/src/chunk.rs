@@ -9,57 +9,64 @@ pub type Halves = Vector<f16, Const<2>>;
 
 /// Two values as a word of f16.
 #[cube]
-pub fn narrow(low: f32, high: f32) -> u32 {
+fn narrow(low: f32, high: f32) -> u32 {
     let mut pair = Vector::<f32, Const<2>>::new(low);
     pair.insert(1usize, high);
     u32::reinterpret(Halves::cast_from(pair))
 }
 
-/// `values[at..at + 8]` as f16.
+/// Eight values as f16.
 #[cube]
-pub fn pack(values: &Array<f32>, #[comptime] at: usize) -> Chunk {
-    let mut chunk = Chunk::new(0u32);
-    #[unroll]
-    for word in 0..4usize {
-        chunk.insert(word, narrow(values[at + 2 * word], values[at + 2 * word + 1]));
-    }
+pub fn pack(eight: &Eight) -> Chunk {
+    let mut chunk = Chunk::new(narrow(eight.low.extract(0usize), eight.low.extract(1usize)));
+    chunk.insert(1usize, narrow(eight.low.extract(2usize), eight.low.extract(3usize)));
+    chunk.insert(2usize, narrow(eight.high.extract(0usize), eight.high.extract(1usize)));
+    chunk.insert(3usize, narrow(eight.high.extract(2usize), eight.high.extract(3usize)));
     chunk
 }
 
 /// The eight f16 of `chunk`.
 #[cube]
-pub fn unpack(chunk: Chunk) -> Array<f32> {
-    let mut values = Array::<f32>::new(8usize);
-    #[unroll]
-    for word in 0..4usize {
-        let pair = Vector::<f32, Const<2>>::cast_from(Halves::reinterpret(chunk.extract(word)));
-        values[2 * word] = pair.extract(0usize);
-        values[2 * word + 1] = pair.extract(1usize);
-    }
-    values
+pub fn unpack(chunk: Chunk) -> Eight {
+    Eight { low: widen(chunk, 0usize), high: widen(chunk, 2usize) }
 }
 
-/// `sum` plus the dot product of eight values with `low` and `high`.
 #[cube]
-pub fn dot8(values: &Array<f32>, low: Floats, high: Floats, sum: f32) -> f32 {
-    let mut sum = sum;
-    #[unroll]
-    for i in 0..4usize {
-        sum = fma(values[i], low.extract(i), sum);
-        sum = fma(values[i + 4], high.extract(i), sum);
-    }
-    sum
+fn widen(chunk: Chunk, #[comptime] word: usize) -> Floats {
+    let mut words = Vector::<u32, Const<2>>::new(chunk.extract(word));
+    words.insert(1usize, chunk.extract(comptime!(word + 1)));
+    Floats::cast_from(Vector::<f16, Const<4>>::reinterpret(words))
 }
 
-/// `values[at..at + 4]` as one vector.
+/// Eight values, as two vectors: compilers take far longer over the same work done value by value.
+#[derive(CubeType)]
+pub struct Eight {
+    pub low: Floats,
+    pub high: Floats,
+}
+
 #[cube]
-pub fn floats(values: &Array<f32>, #[comptime] at: usize) -> Floats {
-    let mut vector = Floats::new(0.0f32);
-    #[unroll]
-    for i in 0..4usize {
-        vector.insert(i, values[at + i]);
+impl Eight {
+    /// `values[at..at + 8]`.
+    pub fn read(values: &[f32], #[comptime] at: usize) -> Eight {
+        let mut low = Floats::new(values[at]);
+        let mut high = Floats::new(values[at + 4]);
+        #[unroll]
+        for i in 1..4usize {
+            low.insert(i, values[at + i]);
+            high.insert(i, values[at + 4 + i]);
+        }
+        Eight { low, high }
     }
-    vector
+
+    pub fn dot(&self, other: &Eight) -> f32 {
+        self.low.dot(other.low) + self.high.dot(other.high)
+    }
+
+    /// Adds the products with `other` to four sums, which between them make a dot product.
+    pub fn add_products(&self, other: &Eight, sums: Floats) -> Floats {
+        fma(self.high, other.high, fma(self.low, other.low, sums))
+    }
 }
 
 /// `count` registers that hold `value`.

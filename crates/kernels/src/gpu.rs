@@ -50,6 +50,8 @@ pub struct Tuning {
     /// Weight rows for each team of the matrix-vector product, and the units in its cube.
     pub vector_rows: usize,
     pub vector_units: usize,
+    /// Chunks of weights that each of its lanes has in flight.
+    pub vector_chunks: usize,
     /// For batches that fill its tokens, and for smaller ones.
     pub wide: ProductTile,
     pub narrow: ProductTile,
@@ -65,10 +67,18 @@ impl Tuning {
         let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
         let (wide, narrow, attention) = match isa {
             Isa::Nvidia => (product(4, 4, 128), product(4, 4, 32), attention(2, 8, 2)),
-            Isa::Rdna3 | Isa::Rdna4 => (product(2, 8, 64), product(1, 4, 32), attention(1, 8, 1)),
-            Isa::AmdDot | Isa::Portable => (product(2, 4, 32), product(1, 4, 32), attention(1, 2, 1)),
+            Isa::Rdna3 | Isa::Rdna4 => (product(2, 4, 64), product(1, 4, 32), attention(1, 8, 1)),
+            Isa::AmdDot | Isa::Portable => (product(2, 2, 32), product(1, 4, 32), attention(1, 2, 1)),
         };
-        Self { vector_rows: 2, vector_units: 128, wide, narrow, attention, planes_per_core: 16 }
+        Self {
+            vector_rows: 1,
+            vector_units: 128,
+            vector_chunks: 4,
+            wide,
+            narrow,
+            attention,
+            planes_per_core: 16,
+        }
     }
 }
 

@@ -24,21 +24,28 @@ const NOTHING: f32 = -3e38;
 pub fn sample(gpu: &Gpu, logits: &Handle, rows: usize, vocabulary: usize, settings: &Handle, out: &Handle) {
     assert!(vocabulary <= 1 << 24, "token ids must be exact as f32");
     let most = gpu.client.properties().hardware.max_units_per_cube.min(1024) as usize;
-    let plan = Plan { vocabulary, units: most.min(vocabulary.next_power_of_two().max(64)), team: gpu.target.team };
-    let (logits, settings) = (slice::<f32>(logits, rows * vocabulary), slice::<u32>(settings, rows * SETTINGS));
+    let plan =
+        Plan { vocabulary, units: most.min(vocabulary.next_power_of_two().max(64)), team: gpu.target.team };
+    let (logits, settings) =
+        (slice::<f32>(logits, rows * vocabulary), slice::<u32>(settings, rows * SETTINGS));
     let (grid, cube) = (cubes(rows, 1, 1), units(plan.units));
     // SAFETY: there is a cube for each row, and reads are clamped to it.
-    unsafe { draw_token::launch_unchecked(&gpu.client, grid, cube, logits, settings, slice::<u32>(out, rows), plan) };
+    unsafe {
+        draw_token::launch_unchecked(&gpu.client, grid, cube, logits, settings, slice::<u32>(out, rows), plan)
+    };
 }
 
 /// The step's `tokens` ids, where `-1 - i` stands for `sampled[i]`: a token that the host has yet to see.
 pub fn feed(gpu: &Gpu, ids: &Handle, tokens: usize, sampled: &Handle, rows: usize) -> Handle {
     const UNITS: usize = 64;
     let out = gpu.floats(tokens);
-    let (ids, sampled, fed) = (slice::<i32>(ids, tokens), slice::<i32>(sampled, rows), slice::<i32>(&out, tokens));
+    let (ids, sampled, fed) =
+        (slice::<i32>(ids, tokens), slice::<i32>(sampled, rows), slice::<i32>(&out, tokens));
     let (grid, cube) = (cubes(tokens.div_ceil(UNITS), 1, 1), units(UNITS));
     // SAFETY: both indices are bounded by the counts passed beside them.
-    unsafe { feed_tokens::launch_unchecked(&gpu.client, grid, cube, ids, sampled, fed, tokens as u32, rows as u32) };
+    unsafe {
+        feed_tokens::launch_unchecked(&gpu.client, grid, cube, ids, sampled, fed, tokens as u32, rows as u32)
+    };
     out
 }
 
@@ -117,7 +124,14 @@ fn largest(logits: &[f32], #[comptime] plan: Plan) -> (f32, u32) {
 
 /// The sum of `exp((logit - top) * sharpness)` over logits from `floor` up, or above it if `strictly`.
 #[cube]
-fn mass(logits: &[f32], floor: f32, #[comptime] strictly: bool, top: f32, sharpness: f32, #[comptime] plan: Plan) -> f32 {
+fn mass(
+    logits: &[f32],
+    floor: f32,
+    #[comptime] strictly: bool,
+    top: f32,
+    sharpness: f32,
+    #[comptime] plan: Plan,
+) -> f32 {
     let mut sum = 0.0f32;
     for pass in 0..comptime!(plan.passes()) {
         let values = load(logits, pass, plan);
@@ -163,7 +177,15 @@ fn gumbel(key: u32, token: usize) -> f32 {
 
 /// The best noisy score among logits from `floor` up and above `rejected`.
 #[cube]
-fn draw(logits: &[f32], floor: f32, rejected: f32, top: f32, sharpness: f32, key: u32, #[comptime] plan: Plan) -> u32 {
+fn draw(
+    logits: &[f32],
+    floor: f32,
+    rejected: f32,
+    top: f32,
+    sharpness: f32,
+    key: u32,
+    #[comptime] plan: Plan,
+) -> u32 {
     let mut best = f32::new(NOTHING);
     let mut token = 0usize;
     for pass in 0..comptime!(plan.passes()) {
@@ -185,7 +207,8 @@ fn draw(logits: &[f32], floor: f32, rejected: f32, top: f32, sharpness: f32, key
 fn draw_token(logits: &[f32], rules: &[u32], out: &mut [u32], #[comptime] plan: Plan) {
     let row = CUBE_POS_X as usize;
     let (temperature, top_k) = (f32::reinterpret(rules[SETTINGS * row]), rules[SETTINGS * row + 1]);
-    let (top_p, min_p) = (f32::reinterpret(rules[SETTINGS * row + 2]), f32::reinterpret(rules[SETTINGS * row + 3]));
+    let (top_p, min_p) =
+        (f32::reinterpret(rules[SETTINGS * row + 2]), f32::reinterpret(rules[SETTINGS * row + 3]));
     let key = rules[SETTINGS * row + 4];
 
     let (top, best) = largest(logits, plan);

@@ -25,7 +25,14 @@ impl Stage {
     }
 
     /// Starts copy number `index`. No unit may use `shared[to]` until `finish`.
-    pub fn start(&mut self, #[comptime] index: usize, source: &[Chunk], from: usize, shared: &mut [Chunk], to: usize) {
+    pub fn start(
+        &mut self,
+        #[comptime] index: usize,
+        source: &[Chunk],
+        from: usize,
+        shared: &mut [Chunk],
+        to: usize,
+    ) {
         if comptime!(self.direct) {
             start_copy(source, from, shared, to);
         } else {

@@ -35,7 +35,12 @@ pub fn across_team(value: f32, #[comptime] team: usize, #[comptime] how: Fold) -
 
 /// Folds `value` over a cube of `units` units, which must all make the call.
 #[cube]
-pub fn across_cube(value: f32, #[comptime] units: usize, #[comptime] team: usize, #[comptime] how: Fold) -> f32 {
+pub fn across_cube(
+    value: f32,
+    #[comptime] units: usize,
+    #[comptime] team: usize,
+    #[comptime] how: Fold,
+) -> f32 {
     let teams = comptime!(units / team);
     let mut parts = Shared::<[f32]>::new_slice(teams);
     let unit = UNIT_POS as usize;

@@ -11,7 +11,7 @@ use cubecl::cmma::MmaDefinition;
 use cubecl::prelude::*;
 use half::f16;
 
-use crate::chunk::{Chunk, Floats, Halves, floats, dot8, unpack};
+use crate::chunk::{Chunk, Eight, Floats, Halves, unpack};
 use crate::gpu::Isa;
 use crate::team::{Fold, across};
 
@@ -46,6 +46,11 @@ impl Form {
         Self { isa, row_lanes, share, depth, row_step, sums }
     }
 
+    /// How far a lane's sum number `index` is from its first, counting on through neighbouring tiles.
+    pub fn column_offset(self, index: usize) -> usize {
+        index / 8 * 8 * self.row_lanes + index % 8
+    }
+
     /// The distance between the lanes that share a row.
     fn lane_stride(self) -> usize {
         if self.isa == Isa::Nvidia { 1 } else { self.row_step }
@@ -65,7 +70,7 @@ pub fn first_row(#[comptime] form: Form) -> usize {
 
 /// Which of the lanes that share a row's sums this is.
 #[cube]
-pub fn sum_part(#[comptime] form: Form) -> usize {
+fn sum_part(#[comptime] form: Form) -> usize {
     lane() / comptime!(form.lane_stride()) % form.row_lanes
 }
 
@@ -75,10 +80,10 @@ pub fn chunk_part(#[comptime] form: Form) -> usize {
     sum_part(form) % form.share
 }
 
-/// The column of this lane's sum number `index`, counting on through neighbouring tiles.
+/// The column of this lane's first sum.
 #[cube]
-pub fn column(#[comptime] index: usize, #[comptime] form: Form) -> usize {
-    sum_part(form) * 8 + comptime!(index / 8 * 8 * form.row_lanes + index % 8)
+pub fn first_column(#[comptime] form: Form) -> usize {
+    sum_part(form) * 8
 }
 
 /// Folds `value` over the lanes that share a row.
@@ -87,9 +92,9 @@ pub fn across_row(value: f32, #[comptime] form: Form, #[comptime] how: Fold) -> 
     across(value, comptime!(form.row_lanes), comptime!(form.lane_stride()), how)
 }
 
-/// Makes one run of this lane's sums row `row` of a left operand.
+/// Makes one run of this lane's sums the next row of a left operand.
 #[cube]
-pub fn set_left(left: &mut Array<Chunk>, #[comptime] row: usize, run: Chunk, #[comptime] form: Form) {
+pub fn push_row(left: &mut Sequence<Chunk>, run: Chunk, #[comptime] form: Form) {
     if comptime!(form.isa == Isa::Rdna3) {
         let mut other = run;
         #[unroll]
@@ -97,10 +102,10 @@ pub fn set_left(left: &mut Array<Chunk>, #[comptime] row: usize, run: Chunk, #[c
             other.insert(word, plane_shuffle_xor(run.extract(word), 16u32));
         }
         let is_first = sum_part(form) == 0;
-        left[2 * row] = select(is_first, run, other);
-        left[2 * row + 1] = select(is_first, other, run);
+        left.push(select(is_first, run, other));
+        left.push(select(is_first, other, run));
     } else {
-        left[row] = run;
+        left.push(run);
     }
 }
 
@@ -122,150 +127,179 @@ impl Shape {
     pub fn row_sums(self) -> usize {
         self.tiles * self.form.sums
     }
-}
 
-/// Adds a product to `sums`, which is `[row][sum]`. `left` is `[row][depth]`, and `right[at]` is
-/// this lane's first chunk of column 0.
-#[cube]
-pub fn multiply(left: &Array<Chunk>, right: &[Chunk], at: usize, sums: &mut Array<f32>, #[comptime] shape: Shape) {
-    #[unroll]
-    for tile in 0..comptime!(shape.tiles) {
-        let at = at + comptime!(tile * COLUMNS * shape.column_stride);
-        let first = comptime!(tile * shape.form.sums);
-        match comptime!(shape.form.isa) {
-            Isa::Nvidia => on_tensor_cores(left, right, at, sums, first, shape),
-            Isa::Rdna3 | Isa::Rdna4 => on_wmma(left, right, at, sums, first, shape),
-            Isa::AmdDot | Isa::Portable => on_each_lane(left, right, at, sums, first, shape),
+    /// Sums in a fragment: two of each of two rows on NVIDIA, and a run elsewhere.
+    fn fragment(self) -> usize {
+        if self.form.isa == Isa::Nvidia { 4 } else { 8 }
+    }
+
+    /// The fragment that holds a sum, and its place there.
+    fn place(self, row: usize, index: usize) -> (usize, usize) {
+        if self.form.isa == Isa::Nvidia {
+            (row / 2 * self.row_sums() / 2 + index / 2, row % 2 * 2 + index % 2)
+        } else {
+            ((row * self.row_sums() + index) / 8, index % 8)
         }
     }
 }
 
-/// 16×8×16, with the rows as A. A lane gets columns `2t` and `2t + 1` of each of four products.
+type Fragment = Array<Vector<f32, Const<1>>>;
+
+/// A lane's sums, `Shape::row_sums` for each of its rows, kept as the instructions' own fragments.
+#[derive(CubeType)]
+pub struct Sums {
+    fragments: Sequence<Fragment>,
+    #[cube(comptime)]
+    shape: Shape,
+}
+
 #[cube]
-fn on_tensor_cores(
-    left: &Array<Chunk>,
-    right: &[Chunk],
-    at: usize,
-    sums: &mut Array<f32>,
-    #[comptime] first: usize,
-    #[comptime] shape: Shape,
-) {
-    let mma = MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize);
-    let own_column = lane() / 8 * 8 + lane() / 4 % 2;
-    let at = at + own_column * shape.column_stride;
-    #[unroll]
-    for product in 0..4usize {
-        let column = right[at + comptime!(2 * product * shape.column_stride)];
+impl Sums {
+    pub fn zeros(#[comptime] shape: Shape) -> Sums {
+        let mut fragments = Sequence::<Fragment>::new();
+        let zero = Vector::new(0.0f32);
         #[unroll]
-        for pair in 0..comptime!(shape.rows / 2) {
-            let mut c = Array::<Vector<f32, Const<2>>>::new(2usize);
+        for _ in 0..comptime!(shape.rows * shape.row_sums() / shape.fragment()) {
+            let mut fragment = Fragment::new(comptime!(shape.fragment()));
             #[unroll]
-            for row in 0..2usize {
-                let sum = comptime!((2 * pair + row) * shape.row_sums() + first + 2 * product);
-                let mut two = Vector::<f32, Const<2>>::new(sums[sum]);
-                two.insert(1usize, sums[sum + 1]);
-                c[row] = two;
+            for e in 0..comptime!(shape.fragment()) {
+                fragment[e] = zero;
             }
+            fragments.push(fragment);
+        }
+        Sums { fragments, shape }
+    }
+
+    pub fn get(&self, #[comptime] row: usize, #[comptime] index: usize) -> f32 {
+        let (fragment, e) = comptime!(self.shape.place(row, index));
+        self.fragments.index(fragment)[e].extract(0usize)
+    }
+
+    pub fn set(&mut self, #[comptime] row: usize, #[comptime] index: usize, value: f32) {
+        let (fragment, e) = comptime!(self.shape.place(row, index));
+        self.fragments.index_mut(fragment)[e] = Vector::new(value);
+    }
+
+    /// Sums `8 * run..8 * run + 8` of a row: those of eight neighbouring columns.
+    pub fn run(&self, #[comptime] row: usize, #[comptime] run: usize) -> Eight {
+        let mut low = Floats::new(self.get(row, comptime!(8 * run)));
+        let mut high = Floats::new(self.get(row, comptime!(8 * run + 4)));
+        #[unroll]
+        for i in 1..4usize {
+            low.insert(i, self.get(row, comptime!(8 * run + i)));
+            high.insert(i, self.get(row, comptime!(8 * run + 4 + i)));
+        }
+        Eight { low, high }
+    }
+
+    /// Adds a product. `left` is `[row][depth]`, and `right[at]` is this lane's first chunk of column 0.
+    pub fn multiply(&mut self, left: &Sequence<Chunk>, right: &[Chunk], at: usize) {
+        match comptime!(self.shape.form.isa) {
+            Isa::Nvidia => self.on_tensor_cores(left, right, at),
+            Isa::Rdna3 | Isa::Rdna4 => self.on_wmma(left, right, at),
+            Isa::AmdDot | Isa::Portable => self.on_each_lane(left, right, at),
+        }
+    }
+
+    /// 16×8×16, with the rows as A, and half of each chunk at a time. Of each eight columns that B holds,
+    /// lane `t` of a row gets `2t` and `2t + 1`: so four products make a run.
+    fn on_tensor_cores(&mut self, left: &Sequence<Chunk>, right: &[Chunk], at: usize) {
+        let (mma, shape) =
+            (MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize), comptime!(self.shape));
+        let mut a = Sequence::<Array<Halves>>::new();
+        #[unroll]
+        for i in 0..comptime!(shape.rows) {
+            let (pair, half) = comptime!((i / 2, i % 2));
+            let mut fragment = Array::<Halves>::new(4usize);
+            #[unroll]
+            for e in 0..4usize {
+                fragment[e] = halves(*left.index(comptime!(2 * pair + e % 2)), comptime!(2 * half + e / 2));
+            }
+            a.push(fragment);
+        }
+        let at = at + (lane() / 8 * 8 + lane() / 4 % 2) * shape.column_stride;
+        #[unroll]
+        for product in 0..comptime!(4 * shape.tiles) {
+            let column =
+                right[at + comptime!((product / 4 * COLUMNS + product % 4 * 2) * shape.column_stride)];
             #[unroll]
             for half in 0..2usize {
-                let mut a = Array::<Halves>::new(4usize);
                 let mut b = Array::<Halves>::new(2usize);
+                b[0] = halves(column, comptime!(2 * half));
+                b[1] = halves(column, comptime!(2 * half + 1));
                 #[unroll]
-                for i in 0..2usize {
-                    let word = comptime!(2 * half + i);
-                    a[2 * i] = Halves::reinterpret(left[2 * pair].extract(word));
-                    a[2 * i + 1] = Halves::reinterpret(left[2 * pair + 1].extract(word));
-                    b[i] = Halves::reinterpret(column.extract(word));
+                for pair in 0..comptime!(shape.rows / 2) {
+                    let c = self.fragments.index_mut(comptime!(shape.place(2 * pair, 2 * product).0));
+                    mma.execute_inplace(a.index(comptime!(2 * pair + half)), &b, c);
                 }
-                mma.execute_inplace(&a, &b, &mut c);
-            }
-            #[unroll]
-            for i in 0..4usize {
-                let sum = comptime!((2 * pair + i / 2) * shape.row_sums() + first + 2 * product + i % 2);
-                sums[sum] = c[comptime!(i / 2)].extract(comptime!(i % 2));
             }
         }
     }
-}
 
-/// 16×16×16, with the rows as B, so that a lane's sums share a row. Sum `e` of half-wave `h` is A's row
-/// `8h + e` on RDNA4, and `2e + h` on RDNA3.
-#[cube]
-fn on_wmma(
-    left: &Array<Chunk>,
-    right: &[Chunk],
-    at: usize,
-    sums: &mut Array<f32>,
-    #[comptime] first: usize,
-    #[comptime] shape: Shape,
-) {
-    let mma = MmaDefinition::<f16, f16, f32>::new(16usize, 16usize, 16usize);
-    let depth = comptime!(shape.form.depth);
-    let a_row = lane() % 16;
-    let own_column = if comptime!(shape.form.isa == Isa::Rdna3) { a_row % 2 * 8 + a_row / 2 } else { a_row };
-    let at = at + own_column * shape.column_stride;
-    #[unroll]
-    for product in 0..2usize {
-        let mut a = Array::<Halves>::new(comptime!(4 * depth));
-        #[unroll]
-        for d in 0..depth {
-            let column = right[at + comptime!(16 * product * shape.column_stride + d * shape.chunk_stride)];
-            spread(column, &mut a, comptime!(4 * d));
-        }
+    /// 16×16×16, with the rows as B, so that a lane's sums share a row. Sum `e` of half-wave `h` is A's row
+    /// `8h + e` on RDNA4, and `2e + h` on RDNA3.
+    fn on_wmma(&mut self, left: &Sequence<Chunk>, right: &[Chunk], at: usize) {
+        let (mma, shape) =
+            (MmaDefinition::<f16, f16, f32>::new(16usize, 16usize, 16usize), comptime!(self.shape));
+        let depth = comptime!(shape.form.depth);
+        let mut b = Sequence::<Array<Halves>>::new();
         #[unroll]
         for row in 0..comptime!(shape.rows) {
-            let mut b = Array::<Halves>::new(comptime!(4 * depth));
+            let mut fragment = Array::<Halves>::new(comptime!(4 * depth));
+            #[unroll]
+            for e in 0..comptime!(4 * depth) {
+                fragment[e] = halves(*left.index(comptime!(row * depth + e / 4)), comptime!(e % 4));
+            }
+            b.push(fragment);
+        }
+        let a_row = lane() % 16;
+        let own_column =
+            if comptime!(shape.form.isa == Isa::Rdna3) { a_row % 2 * 8 + a_row / 2 } else { a_row };
+        let at = at + own_column * shape.column_stride;
+        #[unroll]
+        for product in 0..comptime!(2 * shape.tiles) {
+            let mut a = Array::<Halves>::new(comptime!(4 * depth));
             #[unroll]
             for d in 0..depth {
-                spread(left[row * depth + d], &mut b, comptime!(4 * d));
+                let column =
+                    right[at + comptime!(16 * product * shape.column_stride + d * shape.chunk_stride)];
+                #[unroll]
+                for word in 0..4usize {
+                    a[4 * d + word] = halves(column, word);
+                }
             }
-            let run = comptime!(row * shape.row_sums() + first + 8 * product);
-            let mut c = Array::<Vector<f32, Const<1>>>::new(8usize);
             #[unroll]
-            for e in 0..8usize {
-                c[e] = Vector::new(sums[run + e]);
-            }
-            mma.execute_inplace(&a, &b, &mut c);
-            #[unroll]
-            for e in 0..8usize {
-                sums[run + e] = c[e].extract(0usize);
+            for row in 0..comptime!(shape.rows) {
+                mma.execute_inplace(
+                    &a,
+                    b.index(row),
+                    self.fragments.index_mut(comptime!(shape.place(row, 8 * product).0)),
+                );
             }
         }
     }
-}
 
-#[cube]
-fn spread(chunk: Chunk, fragment: &mut Array<Halves>, #[comptime] at: usize) {
-    #[unroll]
-    for word in 0..4usize {
-        fragment[at + word] = Halves::reinterpret(chunk.extract(word));
-    }
-}
-
-/// Each lane has whole rows and talks to no other, so the size of a plane does not matter.
-#[cube]
-fn on_each_lane(
-    left: &Array<Chunk>,
-    right: &[Chunk],
-    at: usize,
-    sums: &mut Array<f32>,
-    #[comptime] first: usize,
-    #[comptime] shape: Shape,
-) {
-    let mut rows = Array::<Floats>::new(comptime!(2 * shape.rows));
-    #[unroll]
-    for row in 0..comptime!(shape.rows) {
-        let values = unpack(left[row]);
-        rows[2 * row] = floats(&values, 0usize);
-        rows[2 * row + 1] = floats(&values, 4usize);
-    }
-    #[unroll]
-    for column in 0..COLUMNS {
-        let values = unpack(right[at + comptime!(column * shape.column_stride)]);
+    /// Each lane has whole rows and talks to no other, so the size of a plane does not matter.
+    fn on_each_lane(&mut self, left: &Sequence<Chunk>, right: &[Chunk], at: usize) {
+        let shape = comptime!(self.shape);
+        let mut rows = Sequence::<Eight>::new();
         #[unroll]
         for row in 0..comptime!(shape.rows) {
-            let sum = comptime!(row * shape.row_sums() + first + column);
-            sums[sum] = dot8(&values, rows[2 * row], rows[2 * row + 1], sums[sum]);
+            rows.push(unpack(*left.index(row)));
+        }
+        #[unroll]
+        for column in 0..comptime!(shape.row_sums()) {
+            let values = unpack(right[at + comptime!(column * shape.column_stride)]);
+            #[unroll]
+            for row in 0..comptime!(shape.rows) {
+                let sum = self.get(row, column) + values.dot(rows.index(row));
+                self.set(row, column, sum);
+            }
         }
     }
+}
+
+#[cube]
+fn halves(chunk: Chunk, #[comptime] word: usize) -> Halves {
+    Halves::reinterpret(chunk.extract(word))
 }

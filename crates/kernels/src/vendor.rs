@@ -31,6 +31,18 @@ pub fn exp2(x: f32, #[comptime] isa: Isa) -> f32 {
     }
 }
 
+/// `(word & mask) | bits`. NVIDIA's compiler makes two instructions of it when both are constants.
+#[cube]
+pub fn mask_and_set(word: u32, mask: u32, bits: u32, #[comptime] isa: Isa) -> u32 {
+    if comptime!(isa == Isa::Nvidia) {
+        let result: u32;
+        gpu_asm!("lop3.b32 {}, {}, {}, {}, 0xea;", out(_) result, in(_) word, in(_) mask, in(_) bits, options(pure, nomem));
+        result
+    } else {
+        (word & mask) | bits
+    }
+}
+
 /// Starts a copy to shared memory that bypasses the registers. NVIDIA only: see `Stage`.
 #[cube]
 pub fn start_copy(source: &[Chunk], from: usize, shared: &mut [Chunk], to: usize) {

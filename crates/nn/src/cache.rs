@@ -47,7 +47,11 @@ impl AttentionShape {
 
     #[cfg(feature = "gpu")]
     fn on_card(&self) -> Option<portfire_kernels::Heads> {
-        let heads = portfire_kernels::Heads { query: self.query_heads, key_value: self.key_value_heads, dim: self.head_dim };
+        let heads = portfire_kernels::Heads {
+            query: self.query_heads,
+            key_value: self.key_value_heads,
+            dim: self.head_dim,
+        };
         (self.head_dim <= portfire_kernels::Heads::MAX_DIM).then_some(heads)
     }
 }
@@ -75,7 +79,10 @@ impl Cache {
         let storage = |shape: &AttentionShape| match &placement.runs {
             Runs::Cpu => {
                 let (query, key_value, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
-                Storage::Cpu(portfire_cpu::Cache::new(portfire_cpu::Heads { query, key_value, dim }, pages, PAGE).into())
+                Storage::Cpu(
+                    portfire_cpu::Cache::new(portfire_cpu::Heads { query, key_value, dim }, pages, PAGE)
+                        .into(),
+                )
             }
             #[cfg(feature = "gpu")]
             Runs::Gpu(gpu) if let Some(heads) = shape.on_card() => Storage::Gpu(placement.resident(|| {
@@ -83,7 +90,13 @@ impl Cache {
             })),
             _ => Storage::Plain(PlainCache::new(pages).into()),
         };
-        Self { layers: shapes.iter().map(|shape| Layer { shape: shape.clone(), storage: storage(shape) }).collect(), pages }
+        Self {
+            layers: shapes
+                .iter()
+                .map(|shape| Layer { shape: shape.clone(), storage: storage(shape) })
+                .collect(),
+            pages,
+        }
     }
 
     /// The memory that one page takes over all layers, and the most pages that the device can address.
@@ -99,7 +112,10 @@ impl Cache {
                 _ => (values * size_of::<f32>(), usize::MAX),
             }
         };
-        shapes.iter().map(layer).fold((0, usize::MAX), |(bytes, most), layer| (bytes + layer.0, most.min(layer.1)))
+        shapes
+            .iter()
+            .map(layer)
+            .fold((0, usize::MAX), |(bytes, most), layer| (bytes + layer.0, most.min(layer.1)))
     }
 
     /// Whether any layer runs as its plain twin.

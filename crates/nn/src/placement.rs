@@ -31,7 +31,9 @@ impl Placement {
         let runs = match kernels {
             Kernels::Plain => Runs::Plain,
             #[cfg(feature = "gpu")]
-            Kernels::Fused if let Some(client) = client_of(&device) => Runs::Gpu(portfire_kernels::Gpu::new(client)),
+            Kernels::Fused if let Some(client) = client_of(&device) => {
+                Runs::Gpu(portfire_kernels::Gpu::new(client))
+            }
             Kernels::Fused => Runs::Cpu,
         };
         Self { device, runs }

@@ -58,10 +58,16 @@ impl StepBuffer {
     /// Replaces the content, after the work that is already queued has read it.
     pub fn write(&self, batch: &Batch) {
         let mut pairs = batch.spans.iter().zip(&self.first.spans);
-        assert!(batch.spans.len() == self.first.spans.len() && pairs.all(|(a, b)| a.tokens.len() == b.tokens.len()));
+        assert!(
+            batch.spans.len() == self.first.spans.len()
+                && pairs.all(|(a, b)| a.tokens.len() == b.tokens.len())
+        );
         for span in &batch.spans {
             assert!(span.end() <= span.pages.len() * PAGE, "a sequence lacks pages");
-            assert!(span.pages.iter().all(|&page| (page as usize) < self.cache.pages), "a page is outside the cache");
+            assert!(
+                span.pages.iter().all(|&page| (page as usize) < self.cache.pages),
+                "a page is outside the cache"
+            );
         }
         let mut words = Vec::new();
         for (section, start) in sections(batch).into_iter().zip(self.starts) {
@@ -76,12 +82,15 @@ impl StepBuffer {
         let (sequences, tokens) = (self.first.spans.len(), self.first.rows());
         let longest = self.first.spans.iter().map(|span| span.tokens.len()).max().unwrap_or(0);
         // SAFETY: `write` lets in only batches of this shape, whose pages suffice and lie in the cache.
-        let table = unsafe { portfire_kernels::Batch::new(self.section(Section::Table), sequences, tokens, longest) };
+        let table =
+            unsafe { portfire_kernels::Batch::new(self.section(Section::Table), sequences, tokens, longest) };
         Step {
             batch: self.first.clone(),
             cache: self.cache.clone(),
             positions: self.ints(self.section(Section::Positions), tokens),
-            sampled: rows.are_some_of(&self.first).then(|| self.ints(self.section(Section::LastRows), sequences)),
+            sampled: rows
+                .are_some_of(&self.first)
+                .then(|| self.ints(self.section(Section::LastRows), sequences)),
             table: Some(table),
         }
     }
@@ -104,7 +113,13 @@ impl StepBuffer {
 
     fn ints(&self, handle: Handle, count: usize) -> Tensor<1, Int> {
         let (client, device) = (self.template.client.clone(), self.template.device.clone());
-        Tensor::from_primitive::<CubeBackend>(CubeTensor::new_contiguous(client, device, [count].into(), handle, DType::I32))
+        Tensor::from_primitive::<CubeBackend>(CubeTensor::new_contiguous(
+            client,
+            device,
+            [count].into(),
+            handle,
+            DType::I32,
+        ))
     }
 }
 
@@ -112,7 +127,9 @@ fn sections(batch: &Batch) -> [Vec<i32>; 5] {
     let sampling = batch.spans.iter().flat_map(|span| span.sampling.words(span.end())).map(u32::cast_signed);
     let (mut table, mut pages, mut row) = (Vec::new(), Vec::new(), 0);
     for span in &batch.spans {
-        table.extend([row, span.tokens.len(), span.start, 4 * batch.spans.len() + pages.len()].map(|word| word as i32));
+        table.extend(
+            [row, span.tokens.len(), span.start, 4 * batch.spans.len() + pages.len()].map(|word| word as i32),
+        );
         pages.extend_from_slice(bytemuck::cast_slice(&span.pages));
         row += span.tokens.len();
     }

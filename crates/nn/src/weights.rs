@@ -17,6 +17,8 @@ pub struct Ledger {
     pub used: BTreeSet<String>,
     /// On the device.
     pub bytes: usize,
+    /// Of those, tables of embeddings that no product reads.
+    pub looked_up: usize,
     /// The most values that a token has going into and out of any one matrix, the vocabulary's aside.
     pub widest: usize,
     /// Each attention layer, in the order of the cache.
@@ -46,7 +48,14 @@ impl Ledger {
         build: impl FnOnce(&Weights) -> Result<M>,
     ) -> Result<(Self, M)> {
         let ledger = RefCell::default();
-        let model = build(&Weights { prefix: String::new(), checkpoint, placement, quant, ledger: &ledger, progress: None })?;
+        let model = build(&Weights {
+            prefix: String::new(),
+            checkpoint,
+            placement,
+            quant,
+            ledger: &ledger,
+            progress: None,
+        })?;
         Ok((ledger.into_inner(), model))
     }
 
@@ -112,6 +121,17 @@ impl<'a> Weights<'a> {
         Ok(matrix)
     }
 
+    /// A matrix whose rows are looked up. With tied embeddings, the output layer reads all of it too.
+    pub(crate) fn table(&self, rows: usize, columns: usize) -> Result<Matrix> {
+        let before = self.ledger.borrow().bytes;
+        let table = self.matrix(&[("weight".into(), rows)], columns)?;
+        if self.config().get("tie_word_embeddings")? != Some(true) {
+            let mut ledger = self.ledger.borrow_mut();
+            ledger.looked_up += ledger.bytes - before;
+        }
+        Ok(table)
+    }
+
     /// Notes that a token has `values` in flight at once.
     pub(crate) fn note_width(&self, values: usize) {
         let mut ledger = self.ledger.borrow_mut();
@@ -136,7 +156,11 @@ impl<'a> Weights<'a> {
     fn claim(&self, name: &str, shape: &[usize]) -> Result<DType> {
         let info = self.checkpoint.info(name).ok_or_else(|| Error::Missing(name.into()))?;
         if info.shape != shape {
-            return Err(Error::Shape { name: name.into(), found: info.shape.clone(), expected: shape.into() });
+            return Err(Error::Shape {
+                name: name.into(),
+                found: info.shape.clone(),
+                expected: shape.into(),
+            });
         }
         if shape.contains(&0) {
             return Err(Error::Setting(format!("tensor `{name}` is empty: its shape is {shape:?}")));

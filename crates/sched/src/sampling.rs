@@ -36,7 +36,8 @@ impl Sampling {
         }
         let (floor, key) = (self.floor(logits, top), self.key(position));
         let candidates = (0..).zip(logits).filter(|&(_, &logit)| logit >= floor);
-        let scores = candidates.map(|(token, logit)| ((logit - top) / self.temperature + gumbel(key, token), token));
+        let scores =
+            candidates.map(|(token, logit)| ((logit - top) / self.temperature + gumbel(key, token), token));
         scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, token)| token)
     }
 
@@ -115,7 +116,10 @@ mod tests {
         }
         for (count, weight) in counts.into_iter().zip(weights) {
             let (got, want) = (count as f32 / DRAWS as f32, weight / weights.iter().sum::<f32>());
-            assert!((got - want).abs() < 0.01 && (want > 0.0 || count == 0), "{counts:?} against {weights:?}");
+            assert!(
+                (got - want).abs() < 0.01 && (want > 0.0 || count == 0),
+                "{counts:?} against {weights:?}"
+            );
         }
     }
 

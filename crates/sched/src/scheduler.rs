@@ -103,7 +103,8 @@ impl Scheduler {
     fn advance(&mut self, index: usize, end: usize, span: usize) -> Span {
         let sequence = &mut self.sequences[index];
         let start = std::mem::replace(&mut sequence.cached, end);
-        let token = |at| sequence.tokens.get(at).map_or(Token::Drawn(sequence.span), |&known| Token::Known(known));
+        let token =
+            |at| sequence.tokens.get(at).map_or(Token::Drawn(sequence.span), |&known| Token::Known(known));
         let tokens = (start..end).map(token).collect();
         let draws = end == sequence.length();
         if draws {
@@ -129,7 +130,9 @@ impl Scheduler {
 
     /// Ends a sequence. Its pages stay in the cache until others need them.
     pub fn finish(&mut self, id: Id) {
-        for Sequence { mut tokens, cached, pages, .. } in self.sequences.extract_if(.., |sequence| sequence.id == id) {
+        for Sequence { mut tokens, cached, pages, .. } in
+            self.sequences.extract_if(.., |sequence| sequence.id == id)
+        {
             tokens.truncate(cached);
             self.pages.keep(Prefix { tokens, pages });
         }

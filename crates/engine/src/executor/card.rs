@@ -91,12 +91,17 @@ impl Executor for OnCard {
     fn start(&mut self, batch: &Batch, wants_logits: bool) -> Result<Pending> {
         let logits = self.queue(batch)?;
         // The copy is queued here, ahead of the next step, which writes the same buffers.
-        let read = self.reader.read_async([self.drawn.clone()].into_iter().chain(wants_logits.then_some(logits)).collect());
+        let read = self
+            .reader
+            .read_async([self.drawn.clone()].into_iter().chain(wants_logits.then_some(logits)).collect());
         Ok(Box::new(|| {
             let buffers = cubecl::future::block_on(read).map_err(device_failure)?;
             let drawn = bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[0]);
             let tokens = drawn.into_iter().map(|token| (token != NON_FINITE).then_some(token)).collect();
-            Ok(Outcome { tokens, logits: buffers.get(1).map(|bytes| bytemuck::pod_collect_to_vec(bytes)).unwrap_or_default() })
+            Ok(Outcome {
+                tokens,
+                logits: buffers.get(1).map(|bytes| bytemuck::pod_collect_to_vec(bytes)).unwrap_or_default(),
+            })
         }))
     }
 

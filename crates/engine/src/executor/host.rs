@@ -14,10 +14,12 @@ impl Executor for OnHost {
     fn start(&mut self, batch: &Batch, _wants_logits: bool) -> Result<Pending> {
         let parts = &self.0;
         let (tokens, step) = parts.cache.step(batch, Rows::Last, &parts.placement.device);
-        let logits = parts.logits(tokens, &step, batch.spans.len()).try_into_data().map_err(device_failure)?;
+        let logits =
+            parts.logits(tokens, &step, batch.spans.len()).try_into_data().map_err(device_failure)?;
         let logits: Vec<f32> = logits.convert::<f32>().try_into_vec().map_err(device_failure)?;
         let rows = logits.chunks(parts.model.vocabulary());
-        let tokens = batch.spans.iter().zip(rows).map(|(span, row)| span.sampling.draw(row, span.end())).collect();
+        let tokens =
+            batch.spans.iter().zip(rows).map(|(span, row)| span.sampling.draw(row, span.end())).collect();
         Ok(Box::new(|| Ok(Outcome { tokens, logits })))
     }
 

@@ -11,7 +11,7 @@ use half::f16;
 use super::merge::{self, Partials, Splitting, UNITS, partials_argument};
 use super::rotate::{Fresh, fresh_argument};
 use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Span, first_visible};
-use crate::chunk::{Chunk, Floats, dot8, filled, floats, unpack};
+use crate::chunk::{Chunk, Eight, Floats, unpack};
 use crate::gpu::{Target, cubes, units};
 use crate::team::{Fold, across_team};
 use crate::tile::LANES;
@@ -35,7 +35,18 @@ pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch, out: &Handle) {
     // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
     // passed twice, but the one slot that is written is hidden from every read.
     unsafe {
-        decode_attention::launch_unchecked(&gpu.client, grid, units(UNITS), fresh, keys, values, table, partials, cache.window, plan)
+        decode_attention::launch_unchecked(
+            &gpu.client,
+            grid,
+            units(UNITS),
+            fresh,
+            keys,
+            values,
+            table,
+            partials,
+            cache.window,
+            plan,
+        )
     };
     merge::launch(cache, &buffers, batch, splits, out);
 }
@@ -115,7 +126,8 @@ fn decode_attention(
         let is_visible = key < span.start && key >= first_visible(span.start, window);
         absorb(&mut running, &newest, keys, values, page, is_visible, plan);
     }
-    let first_partial = (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
+    let first_partial =
+        (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
     merge_teams(&running, partials, first_partial, plan);
 }
 
@@ -128,11 +140,15 @@ fn as_cached(value: f32) -> f32 {
 /// The first team of the first split starts from the new token; the others from nothing.
 #[cube]
 fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
-    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let (queries, dim, team, lane_dims) =
+        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
     let lane = UNIT_POS as usize % team;
     let is_first = CUBE_POS_Y == 0 && (UNIT_POS as usize) < team;
-    let mut running =
-        Running { maxima: Array::new(queries), totals: Array::new(queries), sums: Array::new(comptime!(queries * lane_dims)) };
+    let mut running = Running {
+        maxima: Array::new(queries),
+        totals: Array::new(queries),
+        sums: Array::new(comptime!(queries * lane_dims)),
+    };
     #[unroll]
     for q in 0..queries {
         let mut score = 0.0f32;
@@ -159,22 +175,27 @@ fn absorb(
     is_visible: bool,
     #[comptime] plan: Plan,
 ) {
-    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let (queries, dim, team, lane_dims) =
+        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
     let (slot, lane) = (UNIT_POS as usize % PAGE, UNIT_POS as usize % team);
 
-    let mut weights = filled(queries, 0.0);
+    let mut products = Array::<Floats>::new(queries);
+    #[unroll]
+    for q in 0..queries {
+        products[q] = Floats::new(0.0f32);
+    }
     #[unroll]
     for chunk in 0..comptime!(dim / 8) {
         let key = unpack(keys[page + chunk * PAGE + slot]);
         #[unroll]
         for q in 0..queries {
-            let at = comptime!(q * dim + 8 * chunk);
-            weights[q] = dot8(&key, four(newest, at), four(newest, comptime!(at + 4)), weights[q]);
+            products[q] = key.add_products(&Eight::read(newest, comptime!(q * dim + 8 * chunk)), products[q]);
         }
     }
+    let mut weights = Array::<f32>::new(queries);
     #[unroll]
     for q in 0..queries {
-        let score = select(is_visible, weights[q], HIDDEN);
+        let score = select(is_visible, products[q].vector_sum(), HIDDEN);
         let largest = across_team(score, team, Fold::Max).max(running.maxima[q]);
         let decay = exp2(running.maxima[q] - largest, comptime!(plan.target.isa));
         weights[q] = exp2(score - largest, comptime!(plan.target.isa));
@@ -190,37 +211,37 @@ fn absorb(
     let first_value = page + (slot - lane) / 8 * dim + lane;
     #[unroll]
     for run in 0..comptime!(team / 8) {
-        let mut shared = Array::<f32>::new(comptime!(8 * queries));
+        let mut run_weights = Sequence::<Eight>::new();
         #[unroll]
-        for i in 0..comptime!(8 * queries) {
-            shared[i] = plane_shuffle(weights[comptime!(i / 8)], first_lane + comptime!((8 * run + i % 8) as u32));
+        for q in 0..queries {
+            run_weights.push(from_eight_lanes(weights[q], first_lane + comptime!(8 * run as u32)));
         }
         #[unroll]
         for i in 0..lane_dims {
             let value = unpack(values[first_value + comptime!(run * dim + i * team)]);
             #[unroll]
             for q in 0..queries {
-                let (low, high) = (floats(&shared, comptime!(8 * q)), floats(&shared, comptime!(8 * q + 4)));
-                running.sums[q * lane_dims + i] = dot8(&value, low, high, running.sums[q * lane_dims + i]);
+                running.sums[q * lane_dims + i] += value.dot(run_weights.index(q));
             }
         }
     }
 }
 
 #[cube]
-fn four(values: &[f32], #[comptime] at: usize) -> Floats {
-    let mut vector = Floats::new(0.0f32);
+fn from_eight_lanes(value: f32, first_lane: u32) -> Eight {
+    let mut values = Array::<f32>::new(8usize);
     #[unroll]
-    for i in 0..4usize {
-        vector.insert(i, values[at + i]);
+    for i in 0..8usize {
+        values[i] = plane_shuffle(value, first_lane + i as u32);
     }
-    vector
+    Eight::read(values.as_slice(), 0usize)
 }
 
 /// Writes the cube's partial result for each query, the first at `first_partial`.
 #[cube]
 fn merge_teams(running: &Running, partials: &mut Partials, first_partial: usize, #[comptime] plan: Plan) {
-    let (queries, dim, team, lane_dims) = comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let (queries, dim, team, lane_dims) =
+        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
     let teams = comptime!(UNITS / team);
     let mut sums = Shared::<[f32]>::new_slice(comptime!(queries * teams * dim));
     let mut maxima = Shared::<[f32]>::new_slice(comptime!(queries * teams));
@@ -242,7 +263,16 @@ fn merge_teams(running: &Running, partials: &mut Partials, first_partial: usize,
     sync_cube();
     for at in range_stepped(unit, comptime!(queries * dim), UNITS) {
         let (q, column) = (at / dim, at % dim);
-        let part = merge::merge_shared(&maxima, &totals, &sums, q * teams, column, teams, dim, comptime!(plan.target.isa));
+        let part = merge::merge_shared(
+            &maxima,
+            &totals,
+            &sums,
+            q * teams,
+            column,
+            teams,
+            dim,
+            comptime!(plan.target.isa),
+        );
         partials.store(first_partial + q * CUBE_COUNT_Y as usize, column, &part, dim);
     }
 }

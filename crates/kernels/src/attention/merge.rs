@@ -25,7 +25,8 @@ pub struct Splitting {
 #[cube]
 impl Splitting {
     pub fn new(position: usize, window: u32, splits: u32) -> Splitting {
-        let (first_step, end_step) = (first_visible(position, window) / UNITS, (position + UNITS - 1) / UNITS);
+        let (first_step, end_step) =
+            (first_visible(position, window) / UNITS, (position + UNITS - 1) / UNITS);
         let count = (end_step - first_step).max(1);
         let steps = (count + splits as usize - 1) / splits as usize;
         Splitting { first_step, end_step, steps, live: (count + steps - 1) / steps }
@@ -107,7 +108,20 @@ pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, ou
     let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
     let (partials, table, isa) = (partials_argument(buffers), batch.argument(), gpu.target.isa);
     // SAFETY: `buffers` has a part for each split, and only real dimensions are written.
-    unsafe { merge_splits::launch_unchecked(&gpu.client, grid, cube, partials, table, out, cache.window, splits as u32, heads, isa) };
+    unsafe {
+        merge_splits::launch_unchecked(
+            &gpu.client,
+            grid,
+            cube,
+            partials,
+            table,
+            out,
+            cache.window,
+            splits as u32,
+            heads,
+            isa,
+        )
+    };
 }
 
 #[cube(launch_unchecked)]

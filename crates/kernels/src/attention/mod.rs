@@ -135,7 +135,14 @@ pub struct Cache {
 
 impl Cache {
     /// `frequencies` are in radians. A query sees `window` keys, its own among them.
-    pub fn new(gpu: &Gpu, heads: Heads, pages: usize, frequencies: &[f64], scale: f32, window: Option<usize>) -> Self {
+    pub fn new(
+        gpu: &Gpu,
+        heads: Heads,
+        pages: usize,
+        frequencies: &[f64],
+        scale: f32,
+        window: Option<usize>,
+    ) -> Self {
         assert!(heads.dim <= Heads::MAX_DIM && heads.dim == 2 * frequencies.len());
         assert!(heads.query.is_multiple_of(heads.key_value) && pages <= Self::max_pages(gpu, heads));
         let chunks = pages * heads.key_value * heads.page_chunks();
@@ -167,7 +174,9 @@ impl Cache {
             let grid = cubes(self.chunks.div_ceil(UNITS).min(4096), 1, 1);
             let chunks = slice::<u32>(buffer, 4 * self.chunks);
             // SAFETY: writes stop at `self.chunks`.
-            unsafe { zero::launch_unchecked(&self.gpu.client, grid, units(UNITS), chunks, self.chunks as u32) };
+            unsafe {
+                zero::launch_unchecked(&self.gpu.client, grid, units(UNITS), chunks, self.chunks as u32)
+            };
         }
     }
 

@@ -12,18 +12,32 @@ use crate::chunk::{Chunk, filled, pack};
 use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
 use crate::stage::Stage;
 use crate::team::Fold;
-use crate::tile::{self, COLUMNS, Form, LANES, Shape};
+use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
 use crate::vendor::exp2;
 
 pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let plan = Plan::new(gpu, heads);
-    let grid = cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
+    let grid =
+        cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
     let queries = slice::<u32>(queries, batch.tokens * heads.query * heads.padded_dim() / 2);
     let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
     let ([keys, values], table, cube) = (cache.as_chunks(), batch.argument(), units(plan.units()));
     // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
-    unsafe { prefill_attention::launch_unchecked(&gpu.client, grid, cube, queries, keys, values, table, out, cache.window, plan) };
+    unsafe {
+        prefill_attention::launch_unchecked(
+            &gpu.client,
+            grid,
+            cube,
+            queries,
+            keys,
+            values,
+            table,
+            out,
+            cache.window,
+            plan,
+        )
+    };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -75,7 +89,13 @@ impl Plan {
     /// On NVIDIA, four lanes read the same column of four chunks together: padding parts their banks.
     fn shape(self, columns: usize) -> Shape {
         let chunk_stride = columns + if self.form.share == 4 { 2 } else { 0 };
-        Shape { form: self.form, rows: self.tile.lane_rows, tiles: columns / COLUMNS, column_stride: 1, chunk_stride }
+        Shape {
+            form: self.form,
+            rows: self.tile.lane_rows,
+            tiles: columns / COLUMNS,
+            column_stride: 1,
+            chunk_stride,
+        }
     }
 
     fn scores(self) -> Shape {
@@ -88,8 +108,13 @@ impl Plan {
 
     /// Chunks of shared memory for keys, values and queries.
     fn staged(self) -> (usize, usize, usize) {
-        let queries = if self.shares_queries() { self.units() * self.tile.lane_rows * self.query_chunks() } else { 0 };
-        (self.heads.padded_dim() / 8 * self.scores().chunk_stride, self.keys() / 8 * self.outputs().chunk_stride, queries)
+        let queries =
+            if self.shares_queries() { self.units() * self.tile.lane_rows * self.query_chunks() } else { 0 };
+        (
+            self.heads.padded_dim() / 8 * self.scores().chunk_stride,
+            self.keys() / 8 * self.outputs().chunk_stride,
+            queries,
+        )
     }
 
     fn shared_bytes(self) -> usize {
@@ -118,7 +143,12 @@ fn stage_pages(
     let mut stage = Stage::new(comptime!(plan.tile.pages * copies), comptime!(plan.form.isa));
     #[unroll]
     for page in 0..comptime!(plan.tile.pages) {
-        let start = span.page_start(table, (first_key / PAGE + page).min(last_page), CUBE_POS_X as usize, comptime!(plan.heads));
+        let start = span.page_start(
+            table,
+            (first_key / PAGE + page).min(last_page),
+            CUBE_POS_X as usize,
+            comptime!(plan.heads),
+        );
         #[unroll]
         for i in 0..copies {
             // Where the units do not divide a page, some chunks are copied twice.
@@ -131,12 +161,26 @@ fn stage_pages(
 }
 
 #[cube]
-fn stage_keys(keys: &[Chunk], table: &[u32], span: &Span, first_key: usize, staged: &mut [Chunk], #[comptime] plan: Plan) -> Stage {
+fn stage_keys(
+    keys: &[Chunk],
+    table: &[u32],
+    span: &Span,
+    first_key: usize,
+    staged: &mut [Chunk],
+    #[comptime] plan: Plan,
+) -> Stage {
     stage_pages(keys, table, span, first_key, staged, PAGE, comptime!(plan.scores().chunk_stride), PAGE, plan)
 }
 
 #[cube]
-fn stage_values(values: &[Chunk], table: &[u32], span: &Span, first_key: usize, staged: &mut [Chunk], #[comptime] plan: Plan) -> Stage {
+fn stage_values(
+    values: &[Chunk],
+    table: &[u32],
+    span: &Span,
+    first_key: usize,
+    staged: &mut [Chunk],
+    #[comptime] plan: Plan,
+) -> Stage {
     let (dim, stride) = comptime!((plan.heads.padded_dim(), plan.outputs().chunk_stride));
     stage_pages(values, table, span, first_key, staged, dim, stride, comptime!(PAGE / 8 * stride), plan)
 }
@@ -151,7 +195,8 @@ fn prefill_attention(
     window: u32,
     #[comptime] plan: Plan,
 ) {
-    let (heads, form, rows, group) = comptime!((plan.heads, plan.form, plan.tile.lane_rows, plan.heads.group()));
+    let (heads, form, rows, group) =
+        comptime!((plan.heads, plan.form, plan.tile.lane_rows, plan.heads.group()));
     let (key_chunks, value_chunks, query_chunks) = comptime!(plan.staged());
     let mut staged_keys = Shared::<[Chunk]>::new_slice(key_chunks);
     let mut staged_values = Shared::<[Chunk]>::new_slice(value_chunks);
@@ -170,7 +215,8 @@ fn prefill_attention(
     let first_step = first_visible(first_position, window) / step;
     let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, plan);
 
-    let lane_row = cube_row + UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(form);
+    let lane_row =
+        cube_row + UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(form);
     let own_chunks = comptime!(plan.query_chunks());
     let mut positions = Array::<usize>::new(rows);
     let mut held_queries = Array::<Chunk>::new(comptime!(rows * own_chunks));
@@ -190,7 +236,7 @@ fn prefill_attention(
         }
     }
     let mut softmax = Softmax { maxima: filled(rows, LOWEST), totals: filled(rows, 0.0) };
-    let mut sums = filled(comptime!(rows * plan.outputs().row_sums()), 0.0);
+    let mut sums = Sums::zeros(comptime!(plan.outputs()));
     first_stage.finish(&mut staged_keys);
 
     for i in first_step..last_position / step + 1 {
@@ -208,7 +254,7 @@ fn prefill_attention(
         stage.finish(&mut staged_keys);
     }
 
-    let row_sums = comptime!(plan.outputs().row_sums());
+    let (row_sums, first_dim) = (comptime!(plan.outputs().row_sums()), tile::first_column(form));
     #[unroll]
     for r in 0..rows {
         let inverse = 1.0 / tile::across_row(softmax.totals[r], form, Fold::Sum);
@@ -217,9 +263,9 @@ fn prefill_attention(
             let at = head_of(&span, row, heads) * heads.dim;
             #[unroll]
             for i in 0..row_sums {
-                let dim = tile::column(i, form);
+                let dim = first_dim + comptime!(form.column_offset(i));
                 if comptime!(heads.dim == heads.padded_dim()) || dim < heads.dim {
-                    out[at + dim] = sums[r * row_sums + i] * inverse;
+                    out[at + dim] = sums.get(r, i) * inverse;
                 }
             }
         }
@@ -239,37 +285,40 @@ fn head_of(span: &Span, row: usize, #[comptime] heads: Heads) -> usize {
 }
 
 #[cube]
-fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan: Plan) -> Array<f32> {
+fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan: Plan) -> Sums {
     let (form, shape, own_chunks) = comptime!((plan.form, plan.scores(), plan.query_chunks()));
-    let mut scores = filled(comptime!(shape.rows * shape.row_sums()), 0.0);
+    let mut scores = Sums::zeros(shape);
     #[unroll]
     for product in 0..comptime!(own_chunks / form.depth) {
-        let mut left = Array::<Chunk>::new(comptime!(shape.rows * form.depth));
+        let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for i in 0..comptime!(shape.rows * form.depth) {
             let own = comptime!(i / form.depth * own_chunks + product * form.depth + i % form.depth);
-            left[i] = if comptime!(plan.shares_queries()) {
+            left.push(if comptime!(plan.shares_queries()) {
                 staged[comptime!(own * plan.units()) + UNIT_POS as usize]
             } else {
                 held[own]
-            };
+            });
         }
         let chunk = tile::chunk_part(form) + comptime!(product * form.row_lanes);
-        tile::multiply(&left, keys, chunk * shape.chunk_stride, &mut scores, shape);
+        scores.multiply(&left, keys, chunk * shape.chunk_stride);
     }
     scores
 }
 
 #[cube]
-fn hide(scores: &mut Array<f32>, positions: &Array<usize>, first_key: usize, window: u32, #[comptime] plan: Plan) {
+fn hide(scores: &mut Sums, positions: &Array<usize>, first_key: usize, window: u32, #[comptime] plan: Plan) {
     let count = comptime!(plan.scores().row_sums());
+    let own_key = (first_key + tile::first_column(comptime!(plan.form))) as i32;
     #[unroll]
     for r in 0..comptime!(plan.tile.lane_rows) {
-        let first = first_visible(positions[r], window);
+        let (first, last) =
+            (first_visible(positions[r], window) as i32 - own_key, positions[r] as i32 - own_key);
         #[unroll]
         for i in 0..count {
-            let key = first_key + tile::column(i, comptime!(plan.form));
-            scores[r * count + i] = select(key >= first && key <= positions[r], scores[r * count + i], HIDDEN);
+            let offset = comptime!(plan.form.column_offset(i) as i32);
+            let score = select(first <= offset && last >= offset, scores.get(r, i), HIDDEN);
+            scores.set(r, i, score);
         }
     }
 }
@@ -284,27 +333,29 @@ struct Softmax {
 #[cube]
 impl Softmax {
     /// Turns `scores` into weights, and rescales `sums` to match.
-    fn absorb(&mut self, scores: &mut Array<f32>, sums: &mut Array<f32>, #[comptime] plan: Plan) {
-        let (count, row_sums, isa) = comptime!((plan.scores().row_sums(), plan.outputs().row_sums(), plan.form.isa));
+    fn absorb(&mut self, scores: &mut Sums, sums: &mut Sums, #[comptime] plan: Plan) {
+        let (count, row_sums, isa) =
+            comptime!((plan.scores().row_sums(), plan.outputs().row_sums(), plan.form.isa));
         #[unroll]
         for r in 0..comptime!(plan.tile.lane_rows) {
             let mut largest = self.maxima[r];
             #[unroll]
             for i in 0..count {
-                largest = largest.max(scores[r * count + i]);
+                largest = largest.max(scores.get(r, i));
             }
             let largest = tile::across_row(largest, comptime!(plan.form), Fold::Max);
             let decay = exp2(self.maxima[r] - largest, isa);
             let mut total = self.totals[r] * decay;
             #[unroll]
             for i in 0..count {
-                let weight = exp2(scores[r * count + i] - largest, isa);
-                scores[r * count + i] = weight;
+                let weight = exp2(scores.get(r, i) - largest, isa);
+                scores.set(r, i, weight);
                 total += weight;
             }
             #[unroll]
             for i in 0..row_sums {
-                sums[r * row_sums + i] *= decay;
+                let sum = sums.get(r, i) * decay;
+                sums.set(r, i, sum);
             }
             self.maxima[r] = largest;
             self.totals[r] = total;
@@ -313,16 +364,16 @@ impl Softmax {
 }
 
 #[cube]
-fn add_values(weights: &Array<f32>, values: &[Chunk], sums: &mut Array<f32>, #[comptime] plan: Plan) {
+fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] plan: Plan) {
     let (form, shape, count) = comptime!((plan.form, plan.outputs(), plan.scores().row_sums()));
     #[unroll]
     for run in 0..comptime!(count / 8) {
-        let mut left = Array::<Chunk>::new(comptime!(shape.rows * form.depth));
+        let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for r in 0..comptime!(shape.rows) {
-            tile::set_left(&mut left, r, pack(weights, comptime!(r * count + 8 * run)), form);
+            tile::push_row(&mut left, pack(&weights.run(r, run)), form);
         }
         let chunk = tile::chunk_part(form) + comptime!(run * form.row_lanes);
-        tile::multiply(&left, values, chunk * shape.chunk_stride, sums, shape);
+        sums.multiply(&left, values, chunk * shape.chunk_stride);
     }
 }

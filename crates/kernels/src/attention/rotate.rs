@@ -51,7 +51,8 @@ impl Fresh {
 
     /// `head` counts on from the queries through the keys to the values.
     fn read(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        let at = row * comptime!(heads.joined_width()) + head * heads.dim + select(pair.is_real, pair.first, 0);
+        let at =
+            row * comptime!(heads.joined_width()) + head * heads.dim + select(pair.is_real, pair.first, 0);
         let (first, second) = (self.joined[at], self.joined[at + comptime!(heads.dim / 2)]);
         (select(pair.is_real, first, 0.0), select(pair.is_real, second, 0.0))
     }
@@ -75,9 +76,18 @@ impl Fresh {
     }
 
     /// Stores value `dim` of a token's key and value, in the page that starts at chunk `page`.
-    pub fn store(&mut self, page: usize, slot: usize, dim: usize, key: f32, value: f32, #[comptime] heads: Heads) {
+    pub fn store(
+        &mut self,
+        page: usize,
+        slot: usize,
+        dim: usize,
+        key: f32,
+        value: f32,
+        #[comptime] heads: Heads,
+    ) {
         self.keys[(page + dim / 8 * PAGE + slot) * 8 + dim % 8] = f16::cast_from(key);
-        self.values[(page + slot / 8 * comptime!(heads.padded_dim()) + dim) * 8 + slot % 8] = f16::cast_from(value);
+        self.values[(page + slot / 8 * comptime!(heads.padded_dim()) + dim) * 8 + slot % 8] =
+            f16::cast_from(value);
     }
 }
 
@@ -89,10 +99,13 @@ pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch) -> Handle {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let count = batch.tokens * heads.query * heads.padded_dim();
     let queries = gpu.client.empty(count * size_of::<f16>());
-    let grid = cubes(batch.longest.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, batch.sequences);
+    let grid =
+        cubes(batch.longest.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, batch.sequences);
     let (fresh, out) = (fresh_argument(cache, joined, batch), slice::<f16>(&queries, count));
     // SAFETY: `Batch` vouches for its rows and pages.
-    unsafe { rotate::launch_unchecked(&gpu.client, grid, units(TOKENS * 16), fresh, batch.argument(), out, heads) };
+    unsafe {
+        rotate::launch_unchecked(&gpu.client, grid, units(TOKENS * 16), fresh, batch.argument(), out, heads)
+    };
     queries
 }
 

@@ -9,7 +9,8 @@ use portfire_formats::DType;
 
 use super::layout::{Layout, ROUND};
 use crate::chunk::{Chunk, Halves};
-use crate::gpu::slice;
+use crate::gpu::{Isa, slice};
+use crate::vendor::mask_and_set;
 
 /// One buffer of rows, seen at three widths.
 #[derive(CubeLaunch, CubeType)]
@@ -83,7 +84,12 @@ pub fn load_block(
 
 /// The unsigned codes of weights `4 * index..4 * index + 4`.
 #[cube]
-pub fn quad(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] index: usize, #[comptime] layout: Layout) -> u32 {
+pub fn quad(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] index: usize,
+    #[comptime] layout: Layout,
+) -> u32 {
     let at = comptime!(slot * layout.registers());
     if comptime!(layout.chunks == 2) {
         blocks[at + index]
@@ -101,14 +107,21 @@ pub fn quad(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] index: usi
 
 /// A weight is `scale * (code - zero) + minimum`. Only Q6_K has another scale in a block's second half.
 #[cube]
-pub fn scale(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] half: usize, #[comptime] layout: Layout) -> f32 {
+pub fn scale(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] half: usize,
+    #[comptime] layout: Layout,
+) -> f32 {
     let end = comptime!((slot + 1) * layout.registers());
     let short = blocks[end - 2];
     let shared = f16_at(blocks[end - 1], 0usize);
     match comptime!(layout.dtype) {
         DType::Q4_1 | DType::Q5_1 => shared,
         DType::Q4K | DType::Q5K => shared * f32::cast_from(short & 255u32),
-        DType::Q6K => shared * f32::cast_from(i32::reinterpret(short << comptime!(24 - 8 * half as u32)) >> 24i32),
+        DType::Q6K => {
+            shared * f32::cast_from(i32::reinterpret(short << comptime!(24 - 8 * half as u32)) >> 24i32)
+        }
         _ => f16_at(short, 0usize),
     }
 }
@@ -121,33 +134,67 @@ pub fn minimum(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] layout:
 }
 
 #[cube]
-fn f16_at(word: u32, #[comptime] half: usize) -> f32 {
+pub fn f16_at(word: u32, #[comptime] half: usize) -> f32 {
     f32::cast_from(Halves::reinterpret(word).extract(half))
 }
 
-/// Weights `8 * index..8 * index + 8` as f16.
+/// Weights `8 * index..8 * index + 8` of a block of f16.
 #[cube]
-pub fn dequantize(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] index: usize, #[comptime] layout: Layout) -> Chunk {
+pub fn dense_chunk(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] index: usize,
+    #[comptime] layout: Layout,
+) -> Chunk {
+    let at = comptime!(slot * layout.registers() + 4 * index);
+    let mut chunk = Chunk::new(blocks[at]);
+    #[unroll]
+    for word in 1..4usize {
+        chunk.insert(word, blocks[at + word]);
+    }
+    chunk
+}
+
+/// Weights `8 * index..8 * index + 8` of a quantised block, as f16.
+///
+/// 0x6400 is 1024 as an f16, whose lowest bit is worth 1: a code needs no conversion, only those bits set.
+/// In 0x5400, which is 64, the same holds of a code four bits up, which saves a shift.
+#[cube]
+pub fn dequantize(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] index: usize,
+    #[comptime] layout: Layout,
+    #[comptime] isa: Isa,
+) -> Chunk {
+    let scale = Halves::new(f16::cast_from(scale(blocks, slot, comptime!(index / 2), layout)));
+    let mut offset = Halves::new(f16::new(0.0));
+    if comptime!(layout.has_minimum()) {
+        offset = Halves::new(f16::cast_from(minimum(blocks, slot, layout)));
+    }
+    let is_nibbles = comptime!(layout.chunks == 1 && layout.high_words == 0);
     let mut chunk = Chunk::new(0u32);
-    if comptime!(layout.is_dense()) {
+    #[unroll]
+    for half in 0..2usize {
+        let (mask, bits, base) = comptime!(match (is_nibbles, half) {
+            (true, 0) => (0x000f_000fu32, 0x6400_6400u32, 1024.0f32),
+            (true, _) => (0x00f0_00f0, 0x5400_5400, 64.0),
+            (false, _) => (0x00ff_00ff, 0x6400_6400, 1024.0),
+        });
+        let codes = if is_nibbles {
+            blocks[comptime!(slot * layout.registers() + index)]
+        } else {
+            quad(blocks, slot, comptime!(2 * index + half), layout)
+        };
+        let zero = Halves::new(f16::new(comptime!(base + layout.zero as f32)));
         #[unroll]
-        for word in 0..4usize {
-            chunk.insert(word, blocks[comptime!(slot * layout.registers() + 4 * index + word)]);
-        }
-    } else {
-        let scale = Halves::new(f16::cast_from(scale(blocks, slot, comptime!(index / 2), layout)));
-        // 0x6400 is 1024 as an f16, where the lowest bit is worth 1: a code needs no conversion.
-        let offset = Halves::new(f16::new(comptime!(1024.0 + layout.zero as f32)));
-        #[unroll]
-        for word in 0..4usize {
-            let codes = quad(blocks, slot, comptime!(2 * index + word / 2), layout) >> comptime!(8 * (word as u32 % 2));
-            let codes = Halves::reinterpret((codes & 0x00ff_00ffu32) | 0x6400_6400u32) - offset;
-            let weights = if comptime!(layout.has_minimum()) {
-                fma(codes, scale, Halves::new(f16::cast_from(minimum(blocks, slot, layout))))
-            } else {
-                codes * scale
-            };
-            chunk.insert(word, u32::reinterpret(weights));
+        for pair in 0..2usize {
+            let centred =
+                Halves::reinterpret(mask_and_set(codes >> comptime!(8 * pair as u32), mask, bits, isa))
+                    - zero;
+            let weights =
+                if comptime!(layout.has_minimum()) { fma(centred, scale, offset) } else { centred * scale };
+            chunk.insert(comptime!(2 * half + pair), u32::reinterpret(weights));
         }
     }
     chunk

@@ -113,7 +113,8 @@ impl Layout {
 
     fn put(self, group: &Group, block: usize, row: &mut [u8]) {
         let mut write = |at: usize, bytes: &[u8]| row[at..at + bytes.len()].copy_from_slice(bytes);
-        let quads: [u32; 8] = std::array::from_fn(|q| u32::from_le_bytes(QUAD_ORDER.map(|i| group.codes[4 * q + i])));
+        let quads: [u32; 8] =
+            std::array::from_fn(|q| u32::from_le_bytes(QUAD_ORDER.map(|i| group.codes[4 * q + i])));
         if self.chunks == 2 {
             write(self.chunk_at(block, 0), bytemuck::cast_slice(&quads[..4]));
             write(self.chunk_at(block, 1), bytemuck::cast_slice(&quads[4..]));

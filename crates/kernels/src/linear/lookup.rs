@@ -4,9 +4,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::Part;
-use super::block::{Rows, dequantize, load_block, minimum, new_blocks, quad, scale};
+use super::block::{Rows, f16_at, load_block, minimum, new_blocks, quad, scale};
 use super::layout::{BLOCK, Layout, QUAD_ORDER};
-use crate::chunk::unpack;
 use crate::gpu::{Gpu, cubes, slice, units};
 
 const UNITS: usize = 64;
@@ -17,11 +16,20 @@ pub fn launch(gpu: &Gpu, part: &Part, ids: &Handle, tokens: usize, columns: usiz
     let (ids, out) = (slice::<u32>(ids, tokens), slice::<f32>(out, tokens * columns));
     let (first, layout) = (part.first as u32, part.layout);
     // SAFETY: only rows of this part are read, and only columns of the token's row are written.
-    unsafe { lookup::launch_unchecked(&gpu.client, grid, cube, part.argument(), ids, out, first, columns, layout) };
+    unsafe {
+        lookup::launch_unchecked(&gpu.client, grid, cube, part.argument(), ids, out, first, columns, layout)
+    };
 }
 
 #[cube(launch_unchecked)]
-fn lookup(weights: &Rows, ids: &[u32], out: &mut [f32], first: u32, #[comptime] columns: usize, #[comptime] layout: Layout) {
+fn lookup(
+    weights: &Rows,
+    ids: &[u32],
+    out: &mut [f32],
+    first: u32,
+    #[comptime] columns: usize,
+    #[comptime] layout: Layout,
+) {
     let (token, block) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * UNITS + UNIT_POS as usize);
     let id = ids[token];
     if id >= first && id - first < weights.count && block < layout.blocks {
@@ -41,11 +49,13 @@ fn lookup(weights: &Rows, ids: &[u32], out: &mut [f32], first: u32, #[comptime] 
 #[cube]
 fn weight(blocks: &Array<u32>, #[comptime] i: usize, #[comptime] layout: Layout) -> f32 {
     if comptime!(layout.is_dense()) {
-        let values = unpack(dequantize(blocks, 0usize, comptime!(i / 8), layout));
-        values[comptime!(i % 8)]
+        f16_at(blocks[comptime!(i / 2)], comptime!(i % 2))
     } else {
-        let code = (quad(blocks, 0usize, comptime!(i / 4), layout) >> comptime!(8 * QUAD_ORDER[i % 4] as u32)) & 255u32;
-        let scaled = scale(blocks, 0usize, comptime!(i / 16), layout) * (f32::cast_from(code) - comptime!(layout.zero as f32));
+        let code = (quad(blocks, 0usize, comptime!(i / 4), layout)
+            >> comptime!(8 * QUAD_ORDER[i % 4] as u32))
+            & 255u32;
+        let scaled = scale(blocks, 0usize, comptime!(i / 16), layout)
+            * (f32::cast_from(code) - comptime!(layout.zero as f32));
         if comptime!(layout.has_minimum()) { scaled + minimum(blocks, 0usize, layout) } else { scaled }
     }
 }

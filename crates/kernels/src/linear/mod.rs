@@ -82,7 +82,8 @@ impl Matrix {
             for tensor in tensors {
                 let (from, to) = (start.max(tensor_start), (start + rows).min(tensor_start + tensor.rows()));
                 if from < to {
-                    let out = &mut bytes[(from - start) * layout.row_bytes()..(to - start) * layout.row_bytes()];
+                    let out =
+                        &mut bytes[(from - start) * layout.row_bytes()..(to - start) * layout.row_bytes()];
                     layout.repack(tensor, from - tensor_start, out);
                 }
                 tensor_start += tensor.rows();
@@ -99,14 +100,22 @@ impl Matrix {
         let (gpu, tokens) = (&self.gpu, input.tokens);
         let values = gpu.floats(tokens * self.rows);
         let is_few = tokens <= vector::MAX_TOKENS;
-        let room =
-            if is_few { tokens.next_power_of_two() } else { tokens.next_multiple_of(tiled::tile_for(gpu, tokens).tokens) };
+        let room = if is_few {
+            tokens.next_power_of_two()
+        } else {
+            tokens.next_multiple_of(tiled::tile_for(gpu, tokens).tokens)
+        };
         let encoding = |part: &Part| if is_few { vector::encoding(part.layout) } else { Encoding::Halves };
         let launch = if is_few { vector::launch } else { tiled::launch };
         for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
             let x = input.encoded(gpu, encoding(&parts[0]), room);
             for part in parts {
-                launch(gpu, part, &x, Destination { values: &values, addends, tokens, width: self.rows, first: part.first });
+                launch(
+                    gpu,
+                    part,
+                    &x,
+                    Destination { values: &values, addends, tokens, width: self.rows, first: part.first },
+                );
             }
         }
         values

@@ -27,7 +27,13 @@ impl Destination<'_> {
         let whole = |handle| slice::<f32>(handle, self.tokens * self.width);
         let bias = self.addends.bias.map(|bias| slice::<f32>(bias, self.width));
         let residual = self.addends.residual.map(whole);
-        OutputLaunch::new(whole(self.values), bias.into(), residual.into(), self.width as u32, self.first as u32)
+        OutputLaunch::new(
+            whole(self.values),
+            bias.into(),
+            residual.into(),
+            self.width as u32,
+            self.first as u32,
+        )
     }
 
     /// Stores the sum of `splits` partial results, each of `rows` values for a token.
@@ -37,7 +43,17 @@ impl Destination<'_> {
         let parts = slice::<f32>(parts, splits * self.tokens * rows);
         let (grid, cube) = (cubes(rows.div_ceil(UNITS), self.tokens, 1), units(UNITS));
         // SAFETY: there is a cube row for each token, and units past `rows` do nothing.
-        unsafe { sum_splits::launch_unchecked(&gpu.client, grid, cube, parts, self.argument(), splits as u32, rows as u32) };
+        unsafe {
+            sum_splits::launch_unchecked(
+                &gpu.client,
+                grid,
+                cube,
+                parts,
+                self.argument(),
+                splits as u32,
+                rows as u32,
+            )
+        };
     }
 }
 

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::layout::{QUAD_ORDER, padded_blocks};
-use crate::chunk::{Chunk, filled, floats, pack};
+use crate::chunk::{Chunk, Eight, filled, pack};
 use crate::gpu::{Gpu, cubes, slice, units};
 use crate::team::{Fold, across_cube, across_team};
 
@@ -14,7 +14,10 @@ const UNITS: usize = 256;
 #[derive(Clone, Copy)]
 pub enum Transform<'a> {
     None,
-    RmsNorm { weight: &'a Handle, epsilon: f32 },
+    RmsNorm {
+        weight: &'a Handle,
+        epsilon: f32,
+    },
     /// The row is `[gate, up]`, and becomes `silu(gate) * up`.
     SiluGate,
 }
@@ -58,7 +61,9 @@ impl Input<'_> {
         let (grid, cube) = (cubes(self.tokens, self.width.div_ceil(8 * UNITS), 1), units(UNITS));
         let values = slice::<f32>(&out, count);
         // SAFETY: reads and writes stop at the end of each row, and the slices hold every row.
-        unsafe { transform::launch_unchecked(&gpu.client, grid, cube, vector, source, values, gpu.target.team) };
+        unsafe {
+            transform::launch_unchecked(&gpu.client, grid, cube, vector, source, values, gpu.target.team)
+        };
         out
     }
 
@@ -71,7 +76,18 @@ impl Input<'_> {
         let (grid, cube) = (cubes(self.tokens, (4 * blocks).div_ceil(UNITS), 1), units(UNITS));
         let chunks = slice::<u32>(&out, words);
         // SAFETY: reads stop at the end of each row, and writes at its last block.
-        unsafe { encode::launch_unchecked(&gpu.client, grid, cube, vector, source, chunks, encoding, gpu.target.team) };
+        unsafe {
+            encode::launch_unchecked(
+                &gpu.client,
+                grid,
+                cube,
+                vector,
+                source,
+                chunks,
+                encoding,
+                gpu.target.team,
+            )
+        };
         out
     }
 
@@ -165,7 +181,12 @@ fn transform<N: Size>(source: &Source<N>, out: &mut [f32], #[comptime] team: usi
 }
 
 #[cube(launch_unchecked)]
-fn encode<N: Size>(source: &Source<N>, out: &mut [Chunk], #[comptime] encoding: Encoding, #[comptime] team: usize) {
+fn encode<N: Size>(
+    source: &Source<N>,
+    out: &mut [Chunk],
+    #[comptime] encoding: Encoding,
+    #[comptime] team: usize,
+) {
     let blocks = comptime!(padded_blocks(source.width));
     let row = CUBE_POS_X as usize * comptime!(blocks * encoding.chunks_per_block());
     let values = read(source, own_chunk(), team);
@@ -173,13 +194,14 @@ fn encode<N: Size>(source: &Source<N>, out: &mut [Chunk], #[comptime] encoding: 
     match encoding {
         Encoding::Halves => {
             if block < blocks {
-                out[row + own_chunk()] = pack(&values, 0usize);
+                out[row + own_chunk()] = pack(&Eight::read(values.as_slice(), 0usize));
             }
         }
         Encoding::Floats => {
+            let eight = Eight::read(values.as_slice(), 0usize);
             if block < blocks {
-                out[row + 2 * quarter * blocks + block] = Chunk::reinterpret(floats(&values, 0usize));
-                out[row + (2 * quarter + 1) * blocks + block] = Chunk::reinterpret(floats(&values, 4usize));
+                out[row + 2 * quarter * blocks + block] = Chunk::reinterpret(eight.low);
+                out[row + (2 * quarter + 1) * blocks + block] = Chunk::reinterpret(eight.high);
             }
         }
         Encoding::Bytes => {

@@ -7,22 +7,24 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::Part;
-use super::block::{Rows, dequantize, load_block, load_chunk, new_blocks};
+use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
 use super::layout::{Layout, ROUND};
 use super::output::{Addends, Destination, Output};
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, Floats};
 use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
 use crate::stage::Stage;
-use crate::tile::{self, COLUMNS, Form, LANES, Shape};
+use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
 
 /// A token's chunks in one round.
 const ROUND_CHUNKS: usize = 4 * ROUND;
+/// Tokens whose residuals a unit asks for at once.
+const BURST: usize = 16;
 /// A split is worth its partial sums only if it has this many rounds.
 const MIN_SPLIT_ROUNDS: usize = 4;
 
 pub fn tile_for(gpu: &Gpu, tokens: usize) -> ProductTile {
     let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow);
-    let fits = Plan::staged_chunks(Form::of(gpu.target.isa), wide) * 2 * 16 <= gpu.shared_memory();
+    let fits = Plan::shared_chunks(Form::of(gpu.target.isa), wide) * 16 <= gpu.shared_memory();
     if fits && tokens > 2 * narrow.tokens { wide } else { narrow }
 }
 
@@ -44,7 +46,17 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
         // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and
         // tokens are written, in a layer of `out` for each split.
         unsafe {
-            matrix_matrix::launch_unchecked(&gpu.client, grid, cube, part.argument(), x, out.argument(), tokens, rounds, plan)
+            matrix_matrix::launch_unchecked(
+                &gpu.client,
+                grid,
+                cube,
+                part.argument(),
+                x,
+                out.argument(),
+                tokens,
+                rounds,
+                plan,
+            )
         };
     };
     if splits == 1 {
@@ -86,6 +98,12 @@ impl Plan {
         tile.tokens * Self::token_stride(form)
     }
 
+    /// For the tokens' two halves, and afterwards for the sums on their way out.
+    fn shared_chunks(form: Form, tile: ProductTile) -> usize {
+        (2 * Self::staged_chunks(form, tile))
+            .max(tile.planes * tile.lane_rows * form.row_step * (tile.tokens / 4 + 1))
+    }
+
     fn shape(self) -> Shape {
         let (form, rows, tiles) = (self.form, self.tile.lane_rows, self.tile.tokens / COLUMNS);
         Shape { form, rows, tiles, column_stride: Self::token_stride(form), chunk_stride: 1 }
@@ -99,7 +117,13 @@ fn staged_at(chunk: usize) -> usize {
 }
 
 #[cube]
-fn stage_round(x: &[Chunk], round: usize, staged: &mut [Chunk], half: usize, #[comptime] plan: Plan) -> Stage {
+fn stage_round(
+    x: &[Chunk],
+    round: usize,
+    staged: &mut [Chunk],
+    half: usize,
+    #[comptime] plan: Plan,
+) -> Stage {
     let tokens_at_once = comptime!(plan.units() / ROUND_CHUNKS);
     let (row_chunks, stride) = comptime!((plan.layout.blocks * 4, Plan::token_stride(plan.form)));
     let (token, chunk) = (UNIT_POS as usize / ROUND_CHUNKS, UNIT_POS as usize % ROUND_CHUNKS);
@@ -115,31 +139,37 @@ fn stage_round(x: &[Chunk], round: usize, staged: &mut [Chunk], half: usize, #[c
     stage
 }
 
+/// This lane's first row.
+#[cube]
+fn row_in_cube(#[comptime] plan: Plan) -> usize {
+    UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(comptime!(plan.form))
+}
+
 #[cube(launch_unchecked)]
-fn matrix_matrix(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, split_rounds: u32, #[comptime] plan: Plan) {
+fn matrix_matrix(
+    weights: &Rows,
+    x: &[Chunk],
+    out: &mut Output,
+    tokens: u32,
+    split_rounds: u32,
+    #[comptime] plan: Plan,
+) {
     let (layout, form, shape) = comptime!((plan.layout, plan.form, plan.shape()));
     let half_size = comptime!(Plan::staged_chunks(form, plan.tile));
-    let mut staged = Shared::<[Chunk]>::new_slice(comptime!(2 * half_size));
+    let mut staged = Shared::<[Chunk]>::new_slice(comptime!(Plan::shared_chunks(form, plan.tile)));
 
-    let plane = CUBE_POS_Y as usize * plan.tile.planes + UNIT_POS as usize / LANES;
-    let first_row = plane * comptime!(plan.plane_rows()) + tile::first_row(form);
-    let first_token = CUBE_POS_X as usize * plan.tile.tokens;
+    let first_row = CUBE_POS_Y as usize * comptime!(plan.cube_rows()) + row_in_cube(plan);
     let first_round = (CUBE_POS_Z * split_rounds) as usize;
     let end_round = (first_round + split_rounds as usize).min(comptime!(layout.blocks / ROUND));
 
     let first_stage = stage_round(x, first_round, &mut staged, 0, plan);
     let mut rows = Array::<usize>::new(comptime!(shape.rows));
     let mut blocks = new_blocks(comptime!(shape.rows), layout);
-    let mut sums = Array::<f32>::new(comptime!(shape.rows * shape.row_sums()));
+    let mut sums = Sums::zeros(shape);
     #[unroll]
     for r in 0..comptime!(shape.rows) {
         rows[r] = (first_row + comptime!(r * form.row_step)).min(weights.count as usize - 1);
         load_block(weights, rows[r], first_round * ROUND + tile::chunk_part(form), &mut blocks, r, layout);
-        #[unroll]
-        for i in 0..comptime!(shape.row_sums()) {
-            let token = (first_token + tile::column(i, form)).min(tokens as usize - 1);
-            sums[comptime!(r * shape.row_sums() + i)] = out.addend(token, rows[r]);
-        }
     }
     first_stage.finish(&mut staged);
 
@@ -150,19 +180,74 @@ fn matrix_matrix(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, spl
         for pass in 0..comptime!(ROUND / form.share) {
             let block = pass * form.share + tile::chunk_part(form);
             let next = (round * ROUND + block + form.share).min(layout.blocks - 1);
-            add_block(weights, &rows, next, &mut blocks, &staged, half + staged_at(4 * block), &mut sums, plan);
+            add_block(
+                weights,
+                &rows,
+                next,
+                &mut blocks,
+                &staged,
+                half + staged_at(4 * block),
+                &mut sums,
+                plan,
+            );
         }
         stage.finish(&mut staged);
     }
 
+    store(&sums, &mut staged, out, tokens as usize, weights.count as usize, plan);
+}
+
+/// Turns the sums round in shared memory, so that neighbouring units write neighbouring values.
+#[cube]
+fn store(
+    sums: &Sums,
+    shared: &mut [Chunk],
+    out: &mut Output,
+    tokens: usize,
+    rows: usize,
+    #[comptime] plan: Plan,
+) {
+    let (form, shape, cube_rows, quads) =
+        comptime!((plan.form, plan.shape(), plan.cube_rows(), plan.tile.tokens / 4));
+    let first = row_in_cube(plan) * (quads + 1) + tile::first_column(form) / 4;
     #[unroll]
-    for i in 0..comptime!(shape.row_sums()) {
-        let token = first_token + tile::column(i, form);
+    for r in 0..comptime!(shape.rows) {
         #[unroll]
-        for r in 0..comptime!(shape.rows) {
-            let row = first_row + comptime!(r * form.row_step);
-            if token < tokens as usize && row < weights.count as usize {
-                out.store((CUBE_POS_Z * tokens) as usize + token, row, sums[comptime!(r * shape.row_sums() + i)]);
+        for run in 0..comptime!(shape.row_sums() / 8) {
+            let (at, eight) = (
+                first + comptime!(r * form.row_step * (quads + 1) + 2 * run * form.row_lanes),
+                sums.run(r, run),
+            );
+            shared[at] = Chunk::reinterpret(eight.low);
+            shared[at + 1] = Chunk::reinterpret(eight.high);
+        }
+    }
+    sync_cube();
+    for i in range_stepped(
+        UNIT_POS as usize,
+        comptime!(cube_rows * plan.tile.tokens / BURST),
+        comptime!(plan.units()),
+    ) {
+        let (own_row, own_token) = (i % cube_rows, i / cube_rows * BURST);
+        let row = CUBE_POS_Y as usize * cube_rows + own_row;
+        let token = CUBE_POS_X as usize * plan.tile.tokens + own_token;
+        if row < rows && token < tokens {
+            let mut values = Sequence::<f32>::new();
+            #[unroll]
+            for quad in 0..comptime!(BURST / 4) {
+                let four = Floats::reinterpret(shared[own_row * (quads + 1) + own_token / 4 + quad]);
+                #[unroll]
+                for e in 0..4usize {
+                    values.push(
+                        four.extract(e) + out.addend((token + comptime!(4 * quad + e)).min(tokens - 1), row),
+                    );
+                }
+            }
+            #[unroll]
+            for e in 0..BURST {
+                if token + e < tokens {
+                    out.store(CUBE_POS_Z as usize * tokens + token + e, row, *values.index(e));
+                }
             }
         }
     }
@@ -177,16 +262,16 @@ fn add_block(
     blocks: &mut Array<u32>,
     staged: &[Chunk],
     at: usize,
-    sums: &mut Array<f32>,
+    sums: &mut Sums,
     #[comptime] plan: Plan,
 ) {
     let (layout, depth, shape) = comptime!((plan.layout, plan.form.depth, plan.shape()));
     let mut current = new_blocks(comptime!(shape.rows), layout);
-    #[unroll]
-    for i in 0..comptime!(shape.rows * layout.registers()) {
-        current[i] = blocks[i];
-    }
     if comptime!(!layout.is_dense()) {
+        #[unroll]
+        for i in 0..comptime!(shape.rows * layout.registers()) {
+            current[i] = blocks[i];
+        }
         #[unroll]
         for r in 0..comptime!(shape.rows) {
             load_block(weights, rows[r], next, blocks, r, layout);
@@ -194,16 +279,18 @@ fn add_block(
     }
     #[unroll]
     for step in 0..comptime!(4 / depth) {
-        let mut left = Array::<Chunk>::new(comptime!(shape.rows * depth));
+        let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for i in 0..comptime!(shape.rows * depth) {
             let (r, chunk) = comptime!((i / depth, step * depth + i % depth));
-            left[i] = dequantize(&current, r, chunk, layout);
-            // Two whole blocks of f16 would not fit the registers: replace each chunk as it is used.
             if comptime!(layout.is_dense()) {
+                // Two whole blocks of f16 would not fit the registers: replace each chunk as it is used.
+                left.push(dense_chunk(&*blocks, r, chunk, layout));
                 load_chunk(weights, rows[r], next, chunk, blocks, r, layout);
+            } else {
+                left.push(dequantize(&current, r, chunk, layout, comptime!(plan.form.isa)));
             }
         }
-        tile::multiply(&left, staged, at + comptime!(step * depth), sums, shape);
+        sums.multiply(&left, staged, at + comptime!(step * depth));
     }
 }

@@ -6,18 +6,16 @@ use cubecl::server::Handle;
 use portfire_formats::DType;
 
 use super::Part;
-use super::block::{Rows, dequantize, load_block, minimum, new_blocks, quad, scale};
+use super::block::{Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
 use super::layout::Layout;
 use super::output::{Destination, Output};
 use super::prepare::Encoding;
-use crate::chunk::{Chunk, Floats, dot8, filled, unpack};
+use crate::chunk::{Chunk, Eight, Floats, filled, unpack};
 use crate::gpu::{Gpu, Target, cubes, slice, units};
 use crate::team::{Fold, across_team};
 use crate::vendor::dot4;
 
 pub const MAX_TOKENS: usize = 4;
-/// Blocks that a lane asks for before it uses the first.
-const UNROLL: usize = 4;
 
 pub fn encoding(layout: Layout) -> Encoding {
     if layout.is_dense() { Encoding::Floats } else { Encoding::Bytes }
@@ -27,15 +25,16 @@ pub fn encoding(layout: Layout) -> Encoding {
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let (layout, tokens) = (part.layout, out.tokens.next_power_of_two());
     // More tokens mean more activations to read for each weight: spread that over more rows.
-    let rows = if layout.is_dense() { 2 } else { gpu.tuning.vector_rows * tokens.min(2) };
-    let plan = Plan { layout, target: gpu.target, tokens, rows };
+    let rows = gpu.tuning.vector_rows * tokens.min(2);
+    let unroll = (gpu.tuning.vector_chunks / layout.chunks / rows).max(1);
+    let plan = Plan { layout, target: gpu.target, tokens, rows, unroll };
     let cube_rows = gpu.tuning.vector_units / gpu.target.team * rows;
     let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), 1, 1), units(gpu.tuning.vector_units));
     let x = slice::<u32>(x, tokens * layout.blocks * encoding(layout).chunks_per_block() * 4);
+    let kernel =
+        if layout.is_dense() { dense_vector::launch_unchecked } else { quantized_vector::launch_unchecked };
     // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written.
-    unsafe {
-        matrix_vector::launch_unchecked(&gpu.client, grid, cube, part.argument(), x, out.argument(), out.tokens as u32, plan)
-    };
+    unsafe { kernel(&gpu.client, grid, cube, part.argument(), x, out.argument(), out.tokens as u32, plan) };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -44,9 +43,22 @@ struct Plan {
     target: Target,
     tokens: usize,
     rows: usize,
+    /// Blocks of a row that a lane asks for before it uses the first.
+    unroll: usize,
+}
+
+// Two names, so that a profile, and the check of AMD's machine code, can tell them apart.
+#[cube(launch_unchecked)]
+fn dense_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
+    matrix_vector(weights, x, out, tokens, plan);
 }
 
 #[cube(launch_unchecked)]
+fn quantized_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
+    matrix_vector(weights, x, out, tokens, plan);
+}
+
+#[cube]
 fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
     let team = comptime!(plan.target.team);
     let lane = UNIT_POS as usize % team;
@@ -63,10 +75,18 @@ fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[c
     }
 
     let mut sums = filled(count, 0.0);
-    let unroll = comptime!((UNROLL / plan.layout.chunks / plan.tokens).max(1));
+    let unroll = comptime!(plan.unroll);
     let whole_passes = comptime!(plan.layout.blocks / team / unroll);
     for pass in 0..whole_passes {
-        add_blocks(weights, x, first_row, pass * comptime!(unroll * team) + lane, &mut sums, comptime!(unroll * team), plan);
+        add_blocks(
+            weights,
+            x,
+            first_row,
+            pass * comptime!(unroll * team) + lane,
+            &mut sums,
+            comptime!(unroll * team),
+            plan,
+        );
     }
     let done = comptime!(whole_passes * unroll * team);
     add_blocks(weights, x, first_row, done + lane, &mut sums, comptime!(plan.layout.blocks - done), plan);
@@ -107,7 +127,8 @@ fn add_blocks(
         let block = first_block + comptime!(step * team);
         #[unroll]
         for token in 0..comptime!(plan.tokens) {
-            let at = block.min(layout.blocks - 1) + comptime!(token * layout.blocks * encoding(layout).chunks_per_block());
+            let at = block.min(layout.blocks - 1)
+                + comptime!(token * layout.blocks * encoding(layout).chunks_per_block());
             #[unroll]
             for row in 0..comptime!(plan.rows) {
                 let slot = comptime!(step * plan.rows + row);
@@ -117,30 +138,44 @@ fn add_blocks(
                     quantized_product(&blocks, slot, x, at, plan)
                 };
                 let is_whole = comptime!((step + 1) * team <= span);
-                sums[comptime!(token * plan.rows + row)] += select(block < layout.blocks || is_whole, product, 0.0);
+                sums[comptime!(token * plan.rows + row)] +=
+                    select(block < layout.blocks || is_whole, product, 0.0);
             }
         }
     }
 }
 
 #[cube]
-fn dense_product(blocks: &Array<u32>, #[comptime] slot: usize, x: &[Chunk], at: usize, #[comptime] layout: Layout) -> f32 {
-    let mut sum = 0.0f32;
+fn dense_product(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    x: &[Chunk],
+    at: usize,
+    #[comptime] layout: Layout,
+) -> f32 {
+    let mut sums = Floats::new(0.0f32);
     #[unroll]
     for chunk in 0..4usize {
         let low = Floats::reinterpret(x[at + comptime!(2 * chunk * layout.blocks)]);
         let high = Floats::reinterpret(x[at + comptime!((2 * chunk + 1) * layout.blocks)]);
-        sum = dot8(&unpack(dequantize(blocks, slot, chunk, layout)), low, high, sum);
+        sums = unpack(dense_chunk(blocks, slot, chunk, layout)).add_products(&Eight { low, high }, sums);
     }
-    sum
+    sums.vector_sum()
 }
 
 #[cube]
-fn quantized_product(blocks: &Array<u32>, #[comptime] slot: usize, x: &[Chunk], at: usize, #[comptime] plan: Plan) -> f32 {
+fn quantized_product(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    x: &[Chunk],
+    at: usize,
+    #[comptime] plan: Plan,
+) -> f32 {
     let layout = comptime!(plan.layout);
     let scales = Floats::reinterpret(x[at + comptime!(2 * layout.blocks)]);
     // Codes of eight bits become signed; smaller ones already fit, and their zero is taken off below.
-    let (flip, zero) = comptime!(if layout.chunks == 2 { (0x8080_8080u32, 0.0f32) } else { (0, layout.zero as f32) });
+    let (flip, zero) =
+        comptime!(if layout.chunks == 2 { (0x8080_8080u32, 0.0f32) } else { (0, layout.zero as f32) });
     let mut dots = Array::<i32>::new(2usize);
     #[unroll]
     for half in 0..2usize {
@@ -153,7 +188,8 @@ fn quantized_product(blocks: &Array<u32>, #[comptime] slot: usize, x: &[Chunk], 
         }
         dots[half] = dot;
     }
-    let (x_scale, first_sum, second_sum) = (scales.extract(0usize), scales.extract(1usize), scales.extract(2usize));
+    let (x_scale, first_sum, second_sum) =
+        (scales.extract(0usize), scales.extract(1usize), scales.extract(2usize));
     let weight_scale = scale(blocks, slot, 0usize, layout);
     if comptime!(layout.dtype == DType::Q6K) {
         weight_scale * (x_scale * f32::cast_from(dots[0]) - first_sum * zero)

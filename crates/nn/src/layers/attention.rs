@@ -16,8 +16,10 @@ impl Attention {
     /// Takes `q_proj`, `k_proj`, `v_proj` and `o_proj`.
     pub fn load(weights: &Weights, width: usize, shape: AttentionShape) -> Result<Self> {
         shape.check()?;
-        let [queries, keys] = [shape.query_heads, shape.key_value_heads].map(|heads| heads.saturating_mul(shape.head_dim));
-        let joined = Linear::stack(weights, width, &[("q_proj.", queries), ("k_proj.", keys), ("v_proj.", keys)])?;
+        let [queries, keys] =
+            [shape.query_heads, shape.key_value_heads].map(|heads| heads.saturating_mul(shape.head_dim));
+        let joined =
+            Linear::stack(weights, width, &[("q_proj.", queries), ("k_proj.", keys), ("v_proj.", keys)])?;
         let output = Linear::load(&weights.at("o_proj"), queries, width)?;
         weights.note_width(2 * width + 3 * queries + 2 * keys);
         Ok(Self { joined, output, cache_layer: weights.cache_layer(shape) })

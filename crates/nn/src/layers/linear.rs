@@ -20,7 +20,9 @@ impl Linear {
     /// Several layers that read one input, as one product whose outputs lie side by side. Each part is
     /// the start of its tensors' names, and its number of outputs.
     pub(crate) fn stack(weights: &Weights, inputs: usize, parts: &[(&str, usize)]) -> Result<Self> {
-        let named = |suffix| parts.iter().map(|&(name, outputs)| (format!("{name}{suffix}"), outputs)).collect::<Vec<_>>();
+        let named = |suffix| {
+            parts.iter().map(|&(name, outputs)| (format!("{name}{suffix}"), outputs)).collect::<Vec<_>>()
+        };
         let matrix = weights.matrix(&named("weight"), inputs)?;
         let (biases, outputs) = (named("bias"), parts.iter().map(|part| part.1).sum());
         if !biases.iter().any(|(name, _)| weights.contains(name)) {
@@ -28,7 +30,11 @@ impl Linear {
         }
         let mut bias = Vec::with_capacity(outputs);
         for (name, outputs) in biases {
-            bias.extend(if weights.contains(&name) { weights.values(&name, &[outputs])? } else { vec![0.0; outputs] });
+            bias.extend(if weights.contains(&name) {
+                weights.values(&name, &[outputs])?
+            } else {
+                vec![0.0; outputs]
+            });
         }
         Ok(Self { matrix, bias: Some(weights.place(bias, [outputs])) })
     }
@@ -53,7 +59,7 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn load(weights: &Weights, vocabulary: usize, width: usize) -> Result<Self> {
-        Ok(Self { matrix: weights.matrix(&[("weight".into(), vocabulary)], width)? })
+        Ok(Self { matrix: weights.table(vocabulary, width)? })
     }
 
     pub fn forward(&self, tokens: Tensor<1, Int>) -> Tensor<2> {

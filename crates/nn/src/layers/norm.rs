@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 
 use crate::ops::{self, Before};
-use crate::{Kernels, Result, Weights};
+use crate::{Error, Kernels, Result, Weights};
 
 pub struct RmsNorm {
     weight: Tensor<1>,
@@ -13,7 +13,14 @@ pub struct RmsNorm {
 
 impl RmsNorm {
     pub fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        Ok(Self { weight: weights.tensor("weight", [width])?, epsilon, kernels: weights.placement().kernels() })
+        if !(0.0..f32::INFINITY).contains(&epsilon) {
+            return Err(Error::Setting(format!("a norm's epsilon cannot be {epsilon}")));
+        }
+        Ok(Self {
+            weight: weights.tensor("weight", [width])?,
+            epsilon,
+            kernels: weights.placement().kernels(),
+        })
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {

@@ -19,13 +19,19 @@ impl Fused for Flex {
             Transform::RmsNorm { weight, epsilon } => filled([rows, width], |out| {
                 portfire_cpu::rms_norm(values(&contiguous(x)), values(&contiguous(weight)), epsilon, out);
             }),
-            Transform::SiluGate => {
-                filled([rows, width / 2], |out| portfire_cpu::silu_gate(values(&contiguous(x)), width / 2, out))
-            }
+            Transform::SiluGate => filled([rows, width / 2], |out| {
+                portfire_cpu::silu_gate(values(&contiguous(x)), width / 2, out)
+            }),
         }
     }
 
-    fn product(x: Floats, transform: Transform<Self>, matrix: &Matrix, bias: Addend<Self>, residual: Addend<Self>) -> Floats {
+    fn product(
+        x: Floats,
+        transform: Transform<Self>,
+        matrix: &Matrix,
+        bias: Addend<Self>,
+        residual: Addend<Self>,
+    ) -> Floats {
         let (matrix, x) = (on_cpu(matrix), contiguous(Self::transform(x, transform)));
         filled([x.shape()[0], matrix.rows()], |out| {
             if let Some(residual) = residual.into_option() {
@@ -48,13 +54,23 @@ impl Fused for Flex {
     }
 
     fn attend(joined: Floats, layer: &Layer, step: &Step) -> Floats {
-        let Storage::Cpu(cache) = &layer.storage else { panic!("the cache is on another device than its input") };
+        let Storage::Cpu(cache) = &layer.storage else {
+            panic!("the cache is on another device than its input")
+        };
         let (shape, spans) = (&layer.shape, step.batch.spans.iter());
-        let sequences: Vec<_> =
-            spans.map(|span| Sequence { start: span.start, tokens: span.tokens.len(), pages: &span.pages }).collect();
+        let sequences: Vec<_> = spans
+            .map(|span| Sequence { start: span.start, tokens: span.tokens.len(), pages: &span.pages })
+            .collect();
         filled([joined.shape()[0], shape.query_heads * shape.head_dim], |out| {
             let joined = contiguous(joined);
-            cache.borrow_mut().attend(values(&joined), &sequences, &shape.frequencies, shape.scale, shape.window, out);
+            cache.borrow_mut().attend(
+                values(&joined),
+                &sequences,
+                &shape.frequencies,
+                shape.scale,
+                shape.window,
+                out,
+            );
         })
     }
 }

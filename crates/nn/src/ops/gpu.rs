@@ -18,9 +18,16 @@ impl Fused for CubeBackend {
         })
     }
 
-    fn product(x: CubeTensor, transform: Transform<Self>, matrix: &Matrix, bias: Addend<Self>, residual: Addend<Self>) -> CubeTensor {
+    fn product(
+        x: CubeTensor,
+        transform: Transform<Self>,
+        matrix: &Matrix,
+        bias: Addend<Self>,
+        residual: Addend<Self>,
+    ) -> CubeTensor {
         let matrix = on_card(matrix);
-        let [bias, residual] = [bias, residual].map(|addend| addend.into_option().map(|tensor| floats(&tensor)));
+        let [bias, residual] =
+            [bias, residual].map(|addend| addend.into_option().map(|tensor| floats(&tensor)));
         let addends = Addends { bias: bias.as_ref(), residual: residual.as_ref() };
         with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.product(input, addends)))
     }
@@ -35,7 +42,11 @@ impl Fused for CubeBackend {
         let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.table) else {
             panic!("the cache is on another device than its input")
         };
-        rows_beside(&joined, layer.shape.query_heads * layer.shape.head_dim, cache.attend(&floats(&joined), batch))
+        rows_beside(
+            &joined,
+            layer.shape.query_heads * layer.shape.head_dim,
+            cache.attend(&floats(&joined), batch),
+        )
     }
 }
 

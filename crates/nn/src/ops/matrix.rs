@@ -30,7 +30,9 @@ impl Matrix {
             }
             Runs::Cpu => Self::Cpu(portfire_cpu::Matrix::new(tensors).into()),
             #[cfg(feature = "gpu")]
-            Runs::Gpu(gpu) => Self::Gpu(placement.resident(|| portfire_kernels::Matrix::new(gpu, tensors)).into()),
+            Runs::Gpu(gpu) => {
+                Self::Gpu(placement.resident(|| portfire_kernels::Matrix::new(gpu, tensors)).into())
+            }
         }
     }
 

@@ -64,7 +64,9 @@ impl From<Before<'_>> for Transform<Dispatch> {
     fn from(before: Before) -> Self {
         match before {
             Before::Nothing => Self::Nothing,
-            Before::RmsNorm(weight, epsilon) => Self::RmsNorm { weight: weight.clone().into_dispatch(), epsilon },
+            Before::RmsNorm(weight, epsilon) => {
+                Self::RmsNorm { weight: weight.clone().into_dispatch(), epsilon }
+            }
             Before::SiluGate => Self::SiluGate,
         }
     }
@@ -87,11 +89,23 @@ pub fn transform(x: Tensor<2>, before: Before, is_plain: bool) -> Tensor<2> {
     Tensor::from_dispatch(Dispatch::transform(x.into_dispatch(), before.into()))
 }
 
-pub fn product(x: Tensor<2>, before: Before, matrix: &Matrix, bias: Option<Tensor<1>>, residual: Option<Tensor<2>>) -> Tensor<2> {
+pub fn product(
+    x: Tensor<2>,
+    before: Before,
+    matrix: &Matrix,
+    bias: Option<Tensor<1>>,
+    residual: Option<Tensor<2>>,
+) -> Tensor<2> {
     if let Matrix::Plain(weights) = matrix {
         return plain::product(x, before, weights, bias, residual);
     }
-    Tensor::from_dispatch(Dispatch::product(x.into_dispatch(), before.into(), matrix, addend(bias), addend(residual)))
+    Tensor::from_dispatch(Dispatch::product(
+        x.into_dispatch(),
+        before.into(),
+        matrix,
+        addend(bias),
+        addend(residual),
+    ))
 }
 
 pub fn lookup(tokens: Tensor<1, Int>, matrix: &Matrix) -> Tensor<2> {

@@ -21,7 +21,13 @@ pub fn transform(x: Tensor<2>, before: Before) -> Tensor<2> {
     }
 }
 
-pub fn product(x: Tensor<2>, before: Before, weights: &Tensor<2>, bias: Option<Tensor<1>>, residual: Option<Tensor<2>>) -> Tensor<2> {
+pub fn product(
+    x: Tensor<2>,
+    before: Before,
+    weights: &Tensor<2>,
+    bias: Option<Tensor<1>>,
+    residual: Option<Tensor<2>>,
+) -> Tensor<2> {
     let product = transform(x, before).matmul(weights.clone().transpose());
     bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(product, |sum, addend| sum + addend)
 }
@@ -59,11 +65,13 @@ pub fn attend(joined: Tensor<2>, shape: &AttentionShape, cache: &mut PlainCache,
         let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, heads + 2 * kv_heads, dim]);
         first_row += tokens;
         let rotated = rotate(rows.clone().narrow(1, 0, heads + kv_heads), span, &shape.frequencies);
-        let fresh = vec![rotated.clone().narrow(1, heads, kv_heads), rows.narrow(1, heads + kv_heads, kv_heads)];
+        let fresh =
+            vec![rotated.clone().narrow(1, heads, kv_heads), rows.narrow(1, heads + kv_heads, kv_heads)];
         let cached = cache.extend(span, Tensor::cat(fresh, 1)).swap_dims(0, 1);
         let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
 
-        let queries = rotated.narrow(1, 0, heads).swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
+        let queries =
+            rotated.narrow(1, 0, heads).swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
         let scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, span.end()]);
         let weights = softmax(scores + mask(span, shape.window, &joined.device()), 2);
         let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, span.end()]).matmul(values);
@@ -76,18 +84,24 @@ pub fn attend(joined: Tensor<2>, shape: &AttentionShape, cache: &mut PlainCache,
 fn rotate(x: Tensor<3>, span: &Span, frequencies: &[f64]) -> Tensor<3> {
     let half = frequencies.len();
     let [cos, sin] = [f64::cos, f64::sin].map(|wave| {
-        let row = |position: usize| frequencies.iter().map(move |frequency| wave(position as f64 * frequency) as f32);
+        let row = |position: usize| {
+            frequencies.iter().map(move |frequency| wave(position as f64 * frequency) as f32)
+        };
         let values: Vec<f32> = (span.start..span.end()).flat_map(row).collect();
         Tensor::<3>::from_data(TensorData::new(values, [span.tokens.len(), 1, half]), &x.device())
     });
     let (first, second) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
-    Tensor::cat(vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin], 2)
+    Tensor::cat(
+        vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin],
+        2,
+    )
 }
 
 /// Zero where a query may see a key, and very low elsewhere.
 fn mask(span: &Span, window: Option<usize>, device: &Device) -> Tensor<3> {
     let positions = |from: usize| Tensor::<1, Int>::arange(from as i64..span.end() as i64, device).float();
-    let age = positions(span.start).reshape([1, span.tokens.len(), 1]) - positions(0).reshape([1, 1, span.end()]);
+    let age =
+        positions(span.start).reshape([1, span.tokens.len(), 1]) - positions(0).reshape([1, 1, span.end()]);
     let oldest = window.unwrap_or(span.end()).min(span.end()) as f32 - 1.0;
     (age.clone() - age.clamp(0.0, oldest)).abs() * -1e30
 }

@@ -25,7 +25,13 @@ pub fn cases() -> Vec<Case> {
         (2, 1, 32, None, LONG),
         (2, 1, 32, Some(200), LONG),
     ];
-    let case = |(query_heads, key_value_heads, dim, window, steps): (usize, usize, usize, Option<usize>, &'static [_])| {
+    let case = |(query_heads, key_value_heads, dim, window, steps): (
+        usize,
+        usize,
+        usize,
+        Option<usize>,
+        &'static [_],
+    )| {
         let frequencies = (0..dim / 2).map(|i| 1e4f64.powf(-2.0 * i as f64 / dim as f64)).collect();
         let mut shape = AttentionShape::new(query_heads, key_value_heads, frequencies);
         // Sharp, so that a wrong key or position cannot hide in an average.
@@ -47,14 +53,17 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, steps: &[[usize; 2]
     for (seed, counts) in (0..).zip(steps) {
         let joined = noise((counts[0] + counts[1]) * width, seed);
         let (mut rows, mut batch, mut want) = (joined.chunks(width), Batch::default(), Vec::new());
-        for (sequence, history) in histories.iter_mut().enumerate().filter(|(sequence, _)| counts[*sequence] > 0) {
+        for (sequence, history) in
+            histories.iter_mut().enumerate().filter(|(sequence, _)| counts[*sequence] > 0)
+        {
             let start = history.len();
             for row in rows.by_ref().take(counts[sequence]) {
                 history.push(rotated(widen(row), history.len(), shape));
                 want.extend(attend_last(history, shape));
             }
             // Scattered, and interleaved with the other sequence's.
-            let pages = (0..history.len().div_ceil(PAGE)).map(|page| ((2 * page + sequence) * 17 % PAGES) as u32);
+            let pages =
+                (0..history.len().div_ceil(PAGE)).map(|page| ((2 * page + sequence) * 17 % PAGES) as u32);
             let tokens = vec![Token::Known(0); counts[sequence]];
             batch.spans.push(Span { start, tokens, pages: pages.collect(), ..Span::filler(0) });
         }

@@ -59,6 +59,7 @@ fn widen(values: &[f32]) -> Vec<f64> {
 fn error(got: Tensor<2>, want: &[f64]) -> f64 {
     let got: Vec<f32> = got.into_data().iter().collect();
     assert_eq!(got.len(), want.len(), "the output's size");
-    let difference = |(&got, want): (&f32, &f64)| if got.is_nan() { f64::INFINITY } else { (f64::from(got) - want).abs() };
+    let difference =
+        |(&got, want): (&f32, &f64)| if got.is_nan() { f64::INFINITY } else { (f64::from(got) - want).abs() };
     got.iter().zip(want).map(difference).fold(0.0, f64::max) / (dot(want, want) / want.len() as f64).sqrt()
 }

@@ -19,22 +19,29 @@ pub fn cases(gpu: &Gpu) -> Vec<Case> {
     ];
     let case = |vocabulary: usize, (name, sampling): (&str, Sampling)| {
         let gpu = gpu.clone();
-        Case::new(format!("sampling, {name}, {vocabulary} tokens"), 0.0, move |_| wrong_share(&gpu, vocabulary, sampling))
+        Case::new(format!("sampling, {name}, {vocabulary} tokens"), 0.0, move |_| {
+            wrong_share(&gpu, vocabulary, sampling)
+        })
     };
     [101, 9001].into_iter().flat_map(|vocabulary| settings.map(|setting| case(vocabulary, setting))).collect()
 }
 
 fn wrong_share(gpu: &Gpu, vocabulary: usize, sampling: Sampling) -> f64 {
-    let mut logits: Vec<f32> = noise(ROWS * vocabulary, 6).iter().map(|value| value * value * value).collect();
+    let mut logits: Vec<f32> =
+        noise(ROWS * vocabulary, 6).iter().map(|value| value * value * value).collect();
     for (row, wild) in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].into_iter().enumerate() {
         logits[(row + 1) * vocabulary - 1] = wild;
     }
     let words: Vec<u32> = (0..ROWS).flat_map(|position| sampling.words(position)).collect();
-    let [on_card, settings] = [bytemuck::cast_slice(&logits), bytemuck::cast_slice(&words)].map(|bytes| gpu.client.create_from_slice(bytes));
+    let [on_card, settings] = [bytemuck::cast_slice(&logits), bytemuck::cast_slice(&words)]
+        .map(|bytes| gpu.client.create_from_slice(bytes));
     let drawn = gpu.client.empty(4 * ROWS);
     portfire_kernels::sample(gpu, &on_card, ROWS, vocabulary, &settings, &drawn);
 
     let got: Vec<u32> = bytemuck::pod_collect_to_vec(&gpu.client.read_one_unchecked(drawn));
-    let want = logits.chunks(vocabulary).enumerate().map(|(position, row)| sampling.draw(row, position).unwrap_or(NON_FINITE));
+    let want = logits
+        .chunks(vocabulary)
+        .enumerate()
+        .map(|(position, row)| sampling.draw(row, position).unwrap_or(NON_FINITE));
     want.zip(got).filter(|(want, got)| want != got).count() as f64 / ROWS as f64
 }

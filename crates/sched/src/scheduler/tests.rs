@@ -32,7 +32,12 @@ impl Card {
         }
         let history = |span: &Span| (0..span.end()).map(|at| self.cache[span.slot(at)]).collect::<Vec<_>>();
         self.drawn = batch.spans.iter().map(|span| next_token(&history(span))).collect();
-        batch.spans.iter().zip(&self.drawn).filter_map(|(span, &token)| Some((span.draws_for?, token))).collect()
+        batch
+            .spans
+            .iter()
+            .zip(&self.drawn)
+            .filter_map(|(span, &token)| Some((span.draws_for?, token)))
+            .collect()
     }
 }
 

@@ -1,0 +1,124 @@
+//! One device's share of a benchmark, in a process of its own: CubeCL cannot mix generations of AMD
+//! cards in one, and a process's peak memory is then that device's alone.
+
+use std::io::{self, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use portfire_devices::Kind;
+use portfire_engine::bench::{self, Work};
+use portfire_engine::{Engine, Options};
+use portfire_nn::Kernels;
+use portfire_report::{Row, Test};
+use serde::{Deserialize, Serialize};
+
+/// The most likely tokens at each position, whose log-probabilities are compared.
+const COMPARED: usize = 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub model: String,
+    pub device: String,
+    pub is_plain: bool,
+    pub quant: Option<String>,
+    pub gpu_memory: Option<u64>,
+    /// The tests to time.
+    pub rows: Vec<Row>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Results {
+    pub rows: Vec<Row>,
+    /// For each position of a fixed prompt that is checked: every token with its log-probability, best first.
+    logprobs: Vec<Vec<(u32, f32)>>,
+}
+
+impl Job {
+    pub fn run(&self) -> Result<Results> {
+        let mut command = Command::new(std::env::current_exe()?);
+        let worker = command.arg("bench-worker").arg(serde_json::to_string(self)?).stderr(Stdio::inherit());
+        let output = worker.output().context("cannot start the benchmark's process")?;
+        ensure!(output.status.success(), "the benchmark's process ended with {}", output.status);
+        serde_json::from_slice::<Result<Results, String>>(&output.stdout)?.map_err(|message| anyhow!(message))
+    }
+
+    fn measure(mut self) -> Result<Results> {
+        let mut options = Options::default();
+        options.device = self.device.parse()?;
+        options.kernels = if self.is_plain { Kernels::Plain } else { Kernels::Fused };
+        options.quant = self.quant.as_deref().map(str::parse).transpose()?;
+        options.gpu_memory = self.gpu_memory;
+        options.sequences = self.rows.iter().map(|row| row.batch).max().unwrap_or(1);
+        options.context = self.rows.iter().map(|row| work(row).context()).chain([bench::PROBE_CONTEXT]).max();
+        let mut engine = Engine::load(&self.model, &options)?;
+
+        let logprobs = bench::probe(&mut engine)?;
+        let mut rates = Vec::new();
+        for row in &self.rows {
+            rates.push(bench::time(&mut engine, work(row), row.runs)?);
+        }
+        let (card, peak_memory) = (bench::card(&engine).clone(), bench::peak_memory(&engine));
+        let simulated = card.simulated || card.kind == Kind::Software;
+        let has_decode = self.rows.iter().any(|row| row.test == Test::Decode);
+        let bandwidth = if has_decode && !simulated { bench::bandwidth(&engine)? } else { None };
+
+        for (row, rates) in self.rows.iter_mut().zip(rates) {
+            let (speed, spread) = median_and_spread(rates);
+            let step_bytes = (row.test == Test::Decode).then(|| bench::step_bytes(&engine, work(row)));
+            *row = Row {
+                engine: "portfire".into(),
+                version: env!("CARGO_PKG_VERSION").into(),
+                device: engine.device(),
+                card: card.name.clone(),
+                runtime: card.runtime.clone(),
+                simulated,
+                kernels: Some(engine.kernels().into()),
+                tokens_per_second: Some(speed),
+                spread,
+                bandwidth_share: step_bytes
+                    .zip(bandwidth)
+                    .map(|(bytes, limit)| bytes * speed / row.batch as f64 / limit),
+                peak_memory_bytes: peak_memory,
+                ..row.clone()
+            };
+        }
+        Ok(Results { rows: self.rows, logprobs })
+    }
+}
+
+impl Results {
+    pub fn difference_from(&self, reference: &Self) -> f64 {
+        let mut worst = 0f32;
+        for (ours, theirs) in self.logprobs.iter().zip(&reference.logprobs) {
+            for (token, want) in theirs.iter().take(COMPARED) {
+                let got =
+                    ours.iter().find(|(ours, _)| ours == token).map_or(f32::MIN, |&(_, logprob)| logprob);
+                worst = worst.max((got - want).abs());
+            }
+        }
+        worst.into()
+    }
+}
+
+/// The worker's side: does the job, and prints its results or its error.
+pub fn serve(job: &str) -> Result<()> {
+    let results = serde_json::from_str::<Job>(job)?.measure().map_err(|error| format!("{error:#}"));
+    Ok(io::stdout().write_all(&serde_json::to_vec(&results)?)?)
+}
+
+fn work(row: &Row) -> Work {
+    let test = if row.test == Test::Prefill { bench::Test::Prefill } else { bench::Test::Decode };
+    Work { test, tokens: row.tokens, depth: row.depth, batch: row.batch }
+}
+
+/// The spread is the standard deviation over the mean.
+fn median_and_spread(mut rates: Vec<f64>) -> (f64, Option<f64>) {
+    rates.sort_by(f64::total_cmp);
+    let count = rates.len();
+    let mean = rates.iter().sum::<f64>() / count as f64;
+    let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();
+    (
+        (rates[(count - 1) / 2] + rates[count / 2]) / 2.0,
+        (count > 1).then(|| (squares / (count - 1) as f64).sqrt() / mean),
+    )
+}

@@ -1,0 +1,114 @@
+//! Models against `transformers`, and kernels against their f64 references.
+
+use portfire::{Engine, Kernels, Message, Options, Quant};
+
+use crate::on_every_device;
+use crate::support::{On, data, difference, exactly, expected, run};
+
+/// Follows each recorded reply token by token, since a near tie may send a greedy reply another way.
+#[track_caller]
+pub fn assert_agrees(name: &str, model: Option<&str>, options: &Options, tolerance: f32) -> Engine {
+    let expected = expected(name);
+    let mut engine = Engine::load(&data(model.unwrap_or(&expected.model)), options).unwrap();
+    for case in &expected.cases {
+        let encoded = match (&case.chat, &case.prompt) {
+            (Some(text), _) => engine.encode_chat(&[Message::user(text)]).unwrap(),
+            (_, Some(text)) => engine.encode(text).unwrap(),
+            _ => case.prompt_tokens.clone(),
+        };
+        assert_eq!(encoded, case.prompt_tokens, "{name}, {}", case.name);
+        let mut worst = 0f32;
+        for (step, want) in case.logprobs.iter().enumerate() {
+            let reply = engine.generate(&[&encoded, &case.tokens[..step]].concat(), &exactly(1)).unwrap();
+            worst = worst.max(difference(&reply.logprobs[0], want.iter().copied()));
+        }
+        println!("{name}, {}, on {}: within {worst:.4}", case.name, engine.device());
+        assert!(worst <= tolerance, "{name}, {}: off by {worst}", case.name);
+    }
+    engine
+}
+
+pub fn tiny_llama3_and_mistral(on: On) {
+    for name in ["tiny-llama3", "tiny-mistral"] {
+        let engine = assert_agrees(name, None, &on.options(), 0.04);
+        assert_eq!((engine.device().as_str(), engine.kernels()), (on.device(), "fused"));
+        assert_eq!(engine.has_hardware_graph(), !matches!(on, On::Cpu));
+    }
+}
+
+fn tiny_llama2_with_biases_and_odd_widths(on: On) {
+    assert_agrees("tiny-llama2", None, &on.options(), 0.04);
+}
+
+fn tiny_gguf_of_mixed_block_types(on: On) {
+    assert_agrees("tiny-wide-q4_k_m", None, &on.options(), 0.35);
+}
+
+fn plain_twins(on: On) {
+    let mut options = on.options();
+    options.kernels = Kernels::Plain;
+    assert_eq!(assert_agrees("tiny-mistral", None, &options, 0.002).kernels(), "plain");
+}
+
+on_every_device!(
+    tiny_llama3_and_mistral,
+    tiny_llama2_with_biases_and_odd_widths,
+    tiny_gguf_of_mixed_block_types,
+    plain_twins
+);
+
+#[test]
+fn smollm2() {
+    assert_agrees("smollm2", None, &On::Cpu.options(), 0.05);
+    assert_agrees("smollm2-f16", None, &On::Cpu.options(), 0.05);
+}
+
+#[test]
+fn smollm2_from_llama_quantize() {
+    for name in ["smollm2-q8_0", "smollm2-q4_0", "smollm2-q4_k_m"] {
+        assert_agrees(name, None, &On::Cpu.options(), 0.35);
+    }
+}
+
+#[test]
+fn smollm2_quantised_while_loading() {
+    let mut options = On::Cpu.options();
+    options.quant = Some(Quant::Q8_0);
+    assert_agrees("smollm2-q8_0", Some("smollm2"), &options, 0.35);
+}
+
+#[test]
+fn llama3_gguf_with_permuted_rows_and_rope_factors() {
+    assert_agrees("tiny-llama3-gguf", None, &On::Cpu.options(), 0.04);
+}
+
+/// The plain kernels dequantise exactly, so there a file must equal its twin; the fused ones round activations.
+#[test]
+fn each_gguf_type_and_its_dequantised_twin() {
+    let mut plain = On::Cpu.options();
+    plain.kernels = Kernels::Plain;
+    for dtype in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"] {
+        let name = format!("tiny-wide-{dtype}");
+        assert_agrees(&name, None, &plain, 0.002);
+        assert_agrees(&name, Some(&format!("{name}-twin")), &plain, 0.002);
+        assert_agrees(&name, None, &On::Cpu.options(), if dtype.starts_with('q') { 0.35 } else { 0.04 });
+    }
+}
+
+#[track_caller]
+pub fn assert_selftest_passes(command: &mut std::process::Command) {
+    let report = run(command, "").ok();
+    assert!(report.ends_with(" passed, 0 failed\n") && report.lines().count() > 60, "{report}");
+}
+
+/// The simulated AMD cards have theirs in `amd`.
+#[test]
+fn selftest_on_the_cpu() {
+    assert_selftest_passes(&mut On::Cpu.portfire("selftest --device cpu"));
+    assert_selftest_passes(&mut On::Cpu.portfire("selftest --device cpu --kernels plain"));
+}
+
+#[test]
+fn selftest_on_lavapipe() {
+    assert_selftest_passes(&mut On::Lavapipe.portfire("selftest --device vulkan"));
+}

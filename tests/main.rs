@@ -1,0 +1,10 @@
+//! The whole product, through the library and the command. Run these with `scripts/test`.
+
+mod agreement;
+mod amd;
+mod bad_input;
+mod bench;
+mod chat;
+mod consistency;
+mod generate;
+mod support;
