@@ -66,7 +66,7 @@ impl Tuning {
         let product = |lane_rows, planes, tokens| ProductTile { lane_rows, planes, tokens };
         let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
         let (wide, narrow, attention) = match isa {
-            Isa::Nvidia => (product(4, 4, 128), product(4, 4, 32), attention(2, 8, 2)),
+            Isa::Nvidia => (product(4, 8, 128), product(4, 8, 32), attention(2, 8, 2)),
             Isa::Rdna3 | Isa::Rdna4 => (product(2, 4, 64), product(1, 4, 32), attention(1, 8, 1)),
             Isa::AmdDot | Isa::Portable => (product(2, 2, 32), product(1, 4, 32), attention(1, 2, 1)),
         };

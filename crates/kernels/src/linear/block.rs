@@ -1,4 +1,4 @@
-//! Reading blocks of weights on the card. `layout` describes the bytes.
+//! Reading blocks of weights on the card. `portfire-layout` describes the bytes.
 //!
 //! A kernel keeps its blocks in one array of words, `Layout::registers` for each, and names them by `slot`.
 
@@ -7,10 +7,10 @@ use cubecl::server::Handle;
 use half::f16;
 use portfire_formats::DType;
 
-use super::layout::{Layout, ROUND};
 use crate::chunk::{Chunk, Halves};
 use crate::gpu::{Isa, slice};
 use crate::vendor::mask_and_set;
+use portfire_layout::{Layout, ROUND};
 
 /// One buffer of rows, seen at three widths.
 #[derive(CubeLaunch, CubeType)]

@@ -5,8 +5,8 @@ use cubecl::server::Handle;
 
 use super::Part;
 use super::block::{Rows, f16_at, load_block, minimum, new_blocks, quad, scale};
-use super::layout::{BLOCK, Layout, QUAD_ORDER};
 use crate::gpu::{Gpu, cubes, slice, units};
+use portfire_layout::{BLOCK, Layout, QUAD_ORDER};
 
 const UNITS: usize = 64;
 

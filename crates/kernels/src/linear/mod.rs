@@ -1,7 +1,6 @@
 //! Weight matrices on the card, and their products with activations.
 
 mod block;
-mod layout;
 mod lookup;
 mod output;
 mod prepare;
@@ -14,9 +13,9 @@ use portfire_formats::{DType, RawTensor};
 
 use crate::gpu::Gpu;
 use block::{RowsLaunch, rows_argument};
-use layout::Layout;
 pub use output::Addends;
 use output::Destination;
+use portfire_layout::Layout;
 use prepare::Encoding;
 pub use prepare::{Input, Transform};
 

@@ -33,6 +33,7 @@ impl Destination<'_> {
             residual.into(),
             self.width as u32,
             self.first as u32,
+            self.addends.bias.is_some(),
         )
     }
 
@@ -64,6 +65,10 @@ pub struct Output {
     residual: ComptimeOption<Box<[f32]>>,
     width: u32,
     first: u32,
+    /// CubeCL's hash of an option leaves out which variant it is. Without this, its disk cache takes the
+    /// kernel that adds a bias for the one that adds a residual.
+    #[cube(comptime)]
+    _has_bias: bool,
 }
 
 #[cube]

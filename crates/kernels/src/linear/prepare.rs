@@ -3,10 +3,10 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::layout::{QUAD_ORDER, padded_blocks};
 use crate::chunk::{Chunk, Eight, filled, pack};
 use crate::gpu::{Gpu, cubes, slice, units};
 use crate::team::{Fold, across_cube, across_team};
+use portfire_layout::{QUAD_ORDER, padded_blocks};
 
 const UNITS: usize = 256;
 

@@ -8,12 +8,12 @@ use cubecl::server::Handle;
 
 use super::Part;
 use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
-use super::layout::{Layout, ROUND};
 use super::output::{Addends, Destination, Output};
 use crate::chunk::{Chunk, Floats};
 use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
 use crate::stage::Stage;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
+use portfire_layout::{Layout, ROUND};
 
 /// A token's chunks in one round.
 const ROUND_CHUNKS: usize = 4 * ROUND;
@@ -34,8 +34,8 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let plan = Plan { layout, form: Form::of(gpu.target.isa), tile: tile_for(gpu, tokens) };
     let (across, down) = (tokens.div_ceil(plan.tile.tokens), part.rows.div_ceil(plan.cube_rows()));
     let rounds = layout.blocks / ROUND;
-    // A wide tile's planes each do the work of several narrow ones.
-    let planes = across * down * plan.tile.planes * (plan.tile.tokens / COLUMNS);
+    // A wide tile takes twice the registers, so half as many planes fill the card.
+    let planes = across * down * plan.tile.planes * (plan.tile.tokens / COLUMNS).min(2);
     let split_rounds = rounds.div_ceil(gpu.splits(planes)).max(MIN_SPLIT_ROUNDS);
     let splits = rounds.div_ceil(split_rounds);
 

@@ -7,13 +7,13 @@ use portfire_formats::DType;
 
 use super::Part;
 use super::block::{Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
-use super::layout::Layout;
 use super::output::{Destination, Output};
 use super::prepare::Encoding;
 use crate::chunk::{Chunk, Eight, Floats, filled, unpack};
 use crate::gpu::{Gpu, Target, cubes, slice, units};
 use crate::team::{Fold, across_team};
 use crate::vendor::dot4;
+use portfire_layout::Layout;
 
 pub const MAX_TOKENS: usize = 4;
 

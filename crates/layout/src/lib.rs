@@ -1,4 +1,5 @@
-//! How a row of weights lies on the card, and the repacking that puts it so.
+//! How a row of weights lies on the card, and the repacking that puts it so. This is apart from the kernels
+//! so that it can be optimised without them.
 //!
 //! A row is `[codes][high bits][shorts][pairs]`, each an array over its blocks of 32 weights:
 //!
