@@ -7,6 +7,11 @@ use crate::pool;
 use crate::rowwise::task_rows;
 use crate::simd::{Isa, Kernel, LANES, ROUNDER, Simd};
 
+/// A group whose scale is this many times the median gets a remainder.
+const OUTLIER: f32 = 2.0;
+/// Bounds what remainders add to a product's time.
+const GROUPS_PER_REMAINDER: usize = 8;
+
 /// 32 activations, each `scale` times a code within ±127.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -20,45 +25,80 @@ pub struct Activations {
     pub half_sums: [f32; 2],
 }
 
-pub fn quantize(isa: Isa, x: &[f32]) -> Vec<Activations> {
-    let x = x.as_chunks().0;
-    let mut groups = bytemuck::zeroed_vec(x.len());
-    pool::run_chunks(&mut groups, task_rows(Group::LEN), |start, out| {
-        isa.run(Quantize { x: &x[start..], out })
+/// One token's activations.
+#[derive(Clone, Default)]
+pub struct Rounded {
+    pub groups: Vec<Activations>,
+    /// What rounding lost in the coarsest groups, each with its index. A few channels of a trained model
+    /// are far larger than the rest, and leave few codes for their neighbours.
+    pub remainders: Vec<(usize, Activations)>,
+}
+
+pub fn quantize(isa: Isa, x: &[f32], columns: usize) -> Vec<Rounded> {
+    let mut tokens = vec![Rounded::default(); x.len() / columns];
+    pool::run_chunks(&mut tokens, task_rows(columns), |start, tokens| {
+        for (x, out) in x[start * columns..].chunks_exact(columns).zip(tokens) {
+            isa.run(Quantize { x: x.as_chunks().0, out });
+        }
     });
-    groups
+    tokens
 }
 
 struct Quantize<'a> {
     x: &'a [[f32; Group::LEN]],
-    out: &'a mut [Activations],
+    out: &'a mut Rounded,
 }
 
 impl Kernel for Quantize<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        for (x, out) in self.x.iter().zip(self.out) {
-            let x: [S::Floats; Group::LEN / LANES] = cast(*x);
-            let mut largest = s.splat(0.0);
-            for x in x {
-                largest = s.max(largest, cast(s.and(cast(x), s.splat_int(u32::MAX >> 1))));
-            }
-            // The floor keeps the inverse finite.
-            let scale = (s.max_lane(largest) / 127.0).max(f32::MIN_POSITIVE);
-            let inverse = s.splat(scale.recip());
-            let (mut ints, mut codes) = ([s.splat_int(0); 4], x);
-            for i in 0..x.len() {
-                let rounded = s.mul_add(x[i], inverse, s.splat(ROUNDER));
-                (ints[i], codes[i]) = (cast(rounded), s.add(rounded, s.splat(-ROUNDER)));
-            }
-            let halves = [s.sum_lanes(s.add(codes[0], codes[1])), s.sum_lanes(s.add(codes[2], codes[3]))];
-            let sum = halves[0] + halves[1];
-            *out = if sum.is_finite() {
-                let half_sums = [halves[0] * scale, halves[1] * scale];
-                Activations { quads: cast(s.low_bytes(ints)), scale, sum: sum * scale, half_sums }
-            } else {
-                Activations { scale: f32::NAN, ..Activations::zeroed() }
-            };
+        let Rounded { groups, remainders } = self.out;
+        groups.reserve_exact(self.x.len());
+        for x in self.x {
+            groups.push(round(s, x));
         }
+        for index in coarsest(groups) {
+            let (group, mut lost) = (&groups[index], self.x[index]);
+            for (lost, code) in lost.iter_mut().zip(cast::<_, [i8; Group::LEN]>(group.quads)) {
+                *lost -= group.scale * f32::from(code);
+            }
+            remainders.push((index, round(s, &lost)));
+        }
+    }
+}
+
+/// The groups whose scales stand out most from the median one.
+fn coarsest(groups: &[Activations]) -> Vec<usize> {
+    let mut ranked: Vec<(f32, usize)> = groups.iter().map(|group| group.scale).zip(0..).collect();
+    let coarser_first = |a: &(f32, usize), b: &(f32, usize)| b.0.total_cmp(&a.0);
+    let (coarser, &mut (median, _), _) = ranked.select_nth_unstable_by(groups.len() / 2, coarser_first);
+    let mut outliers: Vec<_> =
+        coarser.iter().filter(|(scale, _)| *scale > OUTLIER * median).copied().collect();
+    outliers.sort_unstable_by(coarser_first);
+    outliers.into_iter().take(groups.len().div_ceil(GROUPS_PER_REMAINDER)).map(|(_, index)| index).collect()
+}
+
+#[inline(always)]
+fn round<S: Simd>(s: S, x: &[f32; Group::LEN]) -> Activations {
+    let x: [S::Floats; Group::LEN / LANES] = cast(*x);
+    let mut largest = s.splat(0.0);
+    for x in x {
+        largest = s.max(largest, cast(s.and(cast(x), s.splat_int(u32::MAX >> 1))));
+    }
+    // The floor keeps the inverse finite.
+    let scale = (s.max_lane(largest) / 127.0).max(f32::MIN_POSITIVE);
+    let inverse = s.splat(scale.recip());
+    let (mut ints, mut codes) = ([s.splat_int(0); 4], x);
+    for i in 0..x.len() {
+        let rounded = s.mul_add(x[i], inverse, s.splat(ROUNDER));
+        (ints[i], codes[i]) = (cast(rounded), s.add(rounded, s.splat(-ROUNDER)));
+    }
+    let halves = [s.sum_lanes(s.add(codes[0], codes[1])), s.sum_lanes(s.add(codes[2], codes[3]))];
+    let sum = halves[0] + halves[1];
+    if sum.is_finite() {
+        let half_sums = [halves[0] * scale, halves[1] * scale];
+        Activations { quads: cast(s.low_bytes(ints)), scale, sum: sum * scale, half_sums }
+    } else {
+        Activations { scale: f32::NAN, ..Activations::zeroed() }
     }
 }

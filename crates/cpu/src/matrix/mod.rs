@@ -109,9 +109,10 @@ impl Matrix {
             return;
         }
         let quantized = self.parts.iter().any(|part| part.dtype.is_quantized());
-        let groups = if quantized { activations::quantize(self.isa, x) } else { Vec::new() };
+        let rounded = if quantized { activations::quantize(self.isa, x, columns) } else { Vec::new() };
 
-        let token_bytes = if quantized { size_of_val(&groups[..]) } else { size_of_val(x) } / tokens;
+        let token_bytes =
+            if quantized { size_of_val(&rounded[0].groups[..]) } else { size_of_val(x) / tokens };
         let task_tokens = tile::whole_tiles(TASK_ACTIVATION_BYTES / token_bytes).min(tokens);
         let task_strips = task_strips(rows.div_ceil(STRIP), STRIP * columns * task_tokens);
         let out = Disjoint::new(out);
@@ -129,7 +130,7 @@ impl Matrix {
             }
         }
         pool::run(tasks.len(), &|index| match &tasks[index] {
-            task if task.part.dtype.is_quantized() => quantized::multiply(self.isa, task, &groups, columns),
+            task if task.part.dtype.is_quantized() => quantized::multiply(self.isa, task, &rounded),
             task => dense::multiply(self.isa, task, x, columns),
         });
     }

@@ -9,15 +9,14 @@ use std::ops::Range;
 
 use bytemuck::pod_read_unaligned as read;
 use portfire_formats::DType;
-use portfire_formats::blocks::Group;
 
 use super::PANELS;
-use super::activations::Activations;
+use super::activations::{Activations, Rounded};
 use super::layout::{Field, HALF_BYTES, Layout, QUADS, WORD_BYTES};
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
 use crate::simd::{Isa, LANES, Simd};
 
-pub fn multiply(isa: Isa, task: &Task, x: &[Activations], columns: usize) {
+pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
     // A type for each layout, so that each gets a kernel with its constants folded in.
     macro_rules! dispatch {
         ($($dtype:ident),*) => {
@@ -27,8 +26,7 @@ pub fn multiply(isa: Isa, task: &Task, x: &[Activations], columns: usize) {
                     impl Format for Type {
                         const LAYOUT: Layout = Layout::of(DType::$dtype).unwrap();
                     }
-                    let groups = columns / Group::LEN;
-                    isa.run(Tiled(task, Quantized::<Type> { x, groups, format: PhantomData }))
+                    isa.run(Tiled(task, Quantized::<Type> { x, format: PhantomData }))
                 })*
                 DType::F32 | DType::F16 | DType::BF16 => unreachable!("dense weights have no blocks"),
             }
@@ -42,9 +40,7 @@ trait Format {
 }
 
 struct Quantized<'a, F> {
-    /// `[tokens, groups]`
-    x: &'a [Activations],
-    groups: usize,
+    x: &'a [Rounded],
     format: PhantomData<F>,
 }
 
@@ -58,18 +54,28 @@ impl<F: Format> Tile for Quantized<'_, F> {
         strips: [&[u8]; R],
         token: usize,
     ) -> [Sums<S, T>; R] {
+        let groups = self.x[token].groups.len();
         let mut rows = [&[][..]; T];
         for t in 0..T {
-            rows[t] = &self.x[(token + t) * self.groups..][..self.groups];
+            rows[t] = &self.x[token + t].groups[..groups];
         }
         let mut sums = [[[s.splat(0.0); PANELS]; T]; R];
-        for index in 0..self.groups {
+        for index in 0..groups {
             let mut x = [&rows[0][index]; T];
             for t in 0..T {
                 x[t] = &rows[t][index];
             }
             for r in 0..R {
                 Self::add_group(s, strips[r], index, x, &mut sums[r]);
+            }
+        }
+        for t in 0..T {
+            for r in 0..R {
+                let mut own = [sums[r][t]];
+                for (index, remainder) in &self.x[token + t].remainders {
+                    Self::add_group(s, strips[r], *index, [remainder], &mut own);
+                }
+                sums[r][t] = own[0];
             }
         }
         sums

@@ -77,6 +77,18 @@ fn activations_round_to_the_nearest_step() {
 }
 
 #[test]
+fn an_outlier_does_not_coarsen_its_neighbours() {
+    let mut x = exact_activations(5 * 256, 5);
+    for token in 0..5 {
+        x[token * 256 + 37 * token] = 300.0;
+    }
+    // Rounded once, the outlier's neighbours would each be off by up to 1.2.
+    for dtype in DType::ALL {
+        assert_product(&[RawTensor::random(dtype, 19, 256, 1)], &x, 0.005 / 8.0);
+    }
+}
+
+#[test]
 fn the_largest_codes_do_not_overflow() {
     for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()) {
         for fill in [0xff, 0x7f, 0x80] {
