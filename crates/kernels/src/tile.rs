@@ -51,6 +51,12 @@ impl Form {
         index / 8 * 8 * self.row_lanes + index % 8
     }
 
+    /// Without matrix cores, one product is hundreds of instructions: unrolled, a loop of them takes
+    /// minutes to compile.
+    pub fn unrolls(self) -> bool {
+        self.row_lanes > 1
+    }
+
     /// The distance between the lanes that share a row.
     fn lane_stride(self) -> usize {
         if self.isa == Isa::Nvidia { 1 } else { self.row_step }
@@ -84,6 +90,13 @@ pub fn chunk_part(#[comptime] form: Form) -> usize {
 #[cube]
 pub fn first_column(#[comptime] form: Form) -> usize {
     sum_part(form) * 8
+}
+
+/// Where a column of the right operand lies in shared memory. RDNA3's neighbouring lanes read columns
+/// eight apart, which would share a bank.
+#[cube]
+pub fn staged_column(column: usize, #[comptime] form: Form) -> usize {
+    if comptime!(form.isa == Isa::Rdna3) { column ^ (column / 8 % 2 * 4) } else { column }
 }
 
 /// Folds `value` over the lanes that share a row.
@@ -255,7 +268,7 @@ impl Sums {
         let a_row = lane() % 16;
         let own_column =
             if comptime!(shape.form.isa == Isa::Rdna3) { a_row % 2 * 8 + a_row / 2 } else { a_row };
-        let at = at + own_column * shape.column_stride;
+        let at = at + staged_column(own_column, comptime!(shape.form)) * shape.column_stride;
         #[unroll]
         for product in 0..comptime!(2 * shape.tiles) {
             let mut a = Array::<Halves>::new(comptime!(4 * depth));

@@ -153,7 +153,8 @@ fn stage_pages(
         for i in 0..copies {
             // Where the units do not divide a page, some chunks are copied twice.
             let chunk = (UNIT_POS as usize % units + comptime!(i * units)) % chunks;
-            let to = chunk / columns * row_stride + chunk % columns + comptime!(page * page_stride);
+            let column = tile::staged_column(chunk % columns, comptime!(plan.form));
+            let to = chunk / columns * row_stride + column + comptime!(page * page_stride);
             stage.start(comptime!(page * copies + i), cache, start + chunk, staged, to);
         }
     }
@@ -288,19 +289,19 @@ fn head_of(span: &Span, row: usize, #[comptime] heads: Heads) -> usize {
 fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan: Plan) -> Sums {
     let (form, shape, own_chunks) = comptime!((plan.form, plan.scores(), plan.query_chunks()));
     let mut scores = Sums::zeros(shape);
-    #[unroll]
+    #[unroll(form.unrolls())]
     for product in 0..comptime!(own_chunks / form.depth) {
         let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for i in 0..comptime!(shape.rows * form.depth) {
-            let own = comptime!(i / form.depth * own_chunks + product * form.depth + i % form.depth);
+            let own = product * form.depth + comptime!(i / form.depth * own_chunks + i % form.depth);
             left.push(if comptime!(plan.shares_queries()) {
-                staged[comptime!(own * plan.units()) + UNIT_POS as usize]
+                staged[own * comptime!(plan.units()) + UNIT_POS as usize]
             } else {
                 held[own]
             });
         }
-        let chunk = tile::chunk_part(form) + comptime!(product * form.row_lanes);
+        let chunk = tile::chunk_part(form) + product * form.row_lanes;
         scores.multiply(&left, keys, chunk * shape.chunk_stride);
     }
     scores
@@ -365,15 +366,20 @@ impl Softmax {
 
 #[cube]
 fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] plan: Plan) {
-    let (form, shape, count) = comptime!((plan.form, plan.outputs(), plan.scores().row_sums()));
+    let (form, shape, runs) = comptime!((plan.form, plan.outputs(), plan.scores().row_sums() / 8));
+    let mut packed = Array::<Chunk>::new(comptime!(shape.rows * runs));
     #[unroll]
-    for run in 0..comptime!(count / 8) {
+    for i in 0..comptime!(shape.rows * runs) {
+        packed[i] = pack(&weights.run(comptime!(i / runs), comptime!(i % runs)));
+    }
+    #[unroll(form.unrolls())]
+    for run in 0..runs {
         let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for r in 0..comptime!(shape.rows) {
-            tile::push_row(&mut left, pack(&weights.run(r, run)), form);
+            tile::push_row(&mut left, packed[comptime!(r * runs) + run], form);
         }
-        let chunk = tile::chunk_part(form) + comptime!(run * form.row_lanes);
+        let chunk = tile::chunk_part(form) + run * form.row_lanes;
         sums.multiply(&left, values, chunk * shape.chunk_stride);
     }
 }

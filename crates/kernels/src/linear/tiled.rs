@@ -128,13 +128,13 @@ fn stage_round(
     let (row_chunks, stride) = comptime!((plan.layout.blocks * 4, Plan::token_stride(plan.form)));
     let (token, chunk) = (UNIT_POS as usize / ROUND_CHUNKS, UNIT_POS as usize % ROUND_CHUNKS);
     let from = (CUBE_POS_X as usize * plan.tile.tokens + token) * row_chunks + round * ROUND_CHUNKS + chunk;
-    let to = half + token * stride + staged_at(chunk);
     let copies = comptime!(plan.tile.tokens / tokens_at_once);
     let mut stage = Stage::new(copies, comptime!(plan.form.isa));
     #[unroll]
     for i in 0..copies {
         let skip = comptime!(i * tokens_at_once);
-        stage.start(i, x, from + comptime!(skip * row_chunks), staged, to + comptime!(skip * stride));
+        let to = half + tile::staged_column(token + skip, comptime!(plan.form)) * stride + staged_at(chunk);
+        stage.start(i, x, from + comptime!(skip * row_chunks), staged, to);
     }
     stage
 }
