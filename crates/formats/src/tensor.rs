@@ -152,9 +152,13 @@ pub(crate) fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
         DType::Q5_0 => &[(0, 0.11)],
         DType::Q5_1 => &[(0, 0.1), (2, -1.55)],
         DType::Q8_0 => &[(0, 0.0135)],
+        DType::Q2K => &[(80, 0.072), (82, 0.108)],
+        DType::Q3K => &[(108, 0.023)],
         DType::Q4K => &[(0, 0.0038), (2, 0.028)],
         DType::Q5K => &[(0, 0.0018), (2, 0.028)],
         DType::Q6K => &[(208, 0.00073)],
+        DType::IQ4NL => &[(0, 0.0148)],
+        DType::IQ4XS => &[(0, 0.0008)],
         DType::F32 | DType::F16 | DType::BF16 => &[],
     }
 }

@@ -1,6 +1,10 @@
 //! Block layouts against the `gguf` package, and quantisers against `llama-quantize`.
 
+use std::fs;
+use std::process::Command;
+
 use portfire_formats::{DType, RawTensor};
+use tempfile::TempDir;
 
 use crate::support::{assert_refused, assert_same_weights, data, open};
 
@@ -8,13 +12,53 @@ fn vector(values: &[f32]) -> RawTensor {
     RawTensor::new(DType::F32, vec![values.len()], bytemuck::cast_slice(values).to_vec())
 }
 
+/// Expands each file in a folder, whose name is that of its type.
+const EXPAND: &str = "
+import gguf, numpy, pathlib, sys
+for file in list(pathlib.Path(sys.argv[1]).iterdir()):
+    kind = gguf.GGMLQuantizationType[file.name]
+    gguf.dequantize(numpy.fromfile(file, numpy.uint8), kind).tofile(file)
+";
+
 #[test]
-fn every_type_expands_to_what_the_gguf_package_gives() {
-    for dtype in DType::ALL {
-        let name = format!("tiny-wide-{dtype}").to_lowercase();
-        let blocks = open(data(&format!("{name}.gguf"))).unwrap();
-        assert_eq!(blocks.info("model.layers.0.self_attn.q_proj.weight").unwrap().dtype, dtype);
-        assert_same_weights(&blocks, &open(data(&format!("{name}-twin"))).unwrap(), 0.0);
+fn random_blocks_expand_to_the_bits_that_the_gguf_package_gives() {
+    let folder = TempDir::new().unwrap();
+    let tensors = DType::ALL.map(|dtype| RawTensor::random(dtype, 9, 512, 1));
+    let file = |tensor: &RawTensor| folder.path().join(tensor.dtype().to_string());
+    tensors.iter().for_each(|tensor| fs::write(file(tensor), tensor.bytes()).unwrap());
+    let mut python = Command::new(data("../python/bin/python"));
+    assert!(python.args(["-c", EXPAND]).arg(folder.path()).status().unwrap().success());
+    for tensor in &tensors {
+        assert!(
+            bytemuck::cast_slice::<_, u8>(&tensor.to_f32()) == fs::read(file(tensor)).unwrap(),
+            "{tensor:?}"
+        );
+    }
+}
+
+#[test]
+fn a_file_of_each_type_holds_the_weights_of_its_source() {
+    const NAME: &str = "model.layers.0.self_attn.q_proj.weight";
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("model.gguf");
+    let source = open(data("tiny-wide")).unwrap().tensor(NAME).unwrap().to_f32();
+    for (dtype, scheme) in DType::ALL.into_iter().filter_map(|dtype| Some((dtype, dtype.scheme()?))) {
+        let mut quantize = Command::new(data("../llama/bin/llama-quantize"));
+        quantize.arg("--pure").arg(data("tiny-wide-f16.gguf")).arg(&path).args([&dtype.to_string(), "1"]);
+        assert!(quantize.output().unwrap().status.success(), "{dtype}");
+        let tensor = open(&path).unwrap().tensor(NAME).unwrap();
+        assert_eq!(tensor.dtype(), dtype);
+        let error: f32 = tensor.to_f32().iter().zip(&source).map(|(a, b)| (a - b).powi(2)).sum();
+        let relative = (error / source.iter().map(|weight| weight * weight).sum::<f32>()).sqrt();
+        assert!(relative < 2.0 / (1 << scheme.bits) as f32, "{dtype} is off by {relative}");
+    }
+}
+
+#[test]
+fn a_file_expands_to_its_twin() {
+    for kind in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"] {
+        let blocks = open(data(&format!("tiny-wide-{kind}.gguf"))).unwrap();
+        assert_same_weights(&blocks, &open(data(&format!("tiny-wide-{kind}-twin"))).unwrap(), 0.0);
     }
 }
 

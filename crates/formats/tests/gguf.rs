@@ -129,7 +129,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
 #[test]
 fn an_unknown_architecture_or_type_is_named_beside_the_known_ones() {
     assert_refused(load(Gguf::llama().key("general.architecture", string("mamba"))), &["mamba", "llama"]);
-    for (kind, name) in [(11, "Q3_K"), (23, "IQ4_XS"), (999, "type 999")] {
+    for (kind, name) in [(16, "IQ2_XXS"), (39, "MXFP4"), (999, "type 999")] {
         let file = Gguf::llama().tensor("output.weight", kind, &[256], &[]);
         assert_refused(load(file), &["model.gguf", "output.weight", name, "Q4_K, Q5_K, Q6_K"]);
     }

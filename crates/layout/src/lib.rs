@@ -5,18 +5,42 @@
 //!
 //! | Part | For each block | Types |
 //! | --- | --- | --- |
-//! | codes | 1 chunk of nibbles, 2 of bytes or 4 of f16 | all |
-//! | high bits | 1 or 2 words | five and six bits |
-//! | shorts | an f16 scale, or two 8-bit sub-scales | all but Q4_1, Q5_1 and F16 |
-//! | pairs | an f16 scale and minimum, which K types share among 8 blocks | Q4_1, Q5_1 and K |
+//! | codes | 1 chunk of nibbles, 2 of bytes or 4 of f16 | all but Q2_K and Q3_K |
+//! | high bits | 1 to 3 words | two, three, five and six bits |
+//! | shorts | an f16 scale, or the sub-scales | all but Q4_1, Q5_1 and F16 |
+//! | pairs | an f16 scale and minimum, which 8 blocks with sub-scales share | Q4_1, Q5_1, K and IQ4_XS |
 //!
-//! Four blocks make a round. In a round, chunk 0 of each block comes first, then chunk 1, so that
-//! neighbouring lanes, which take neighbouring blocks, read neighbouring bytes.
+//! A chunk is 16 bytes. Four blocks make a round. In a round, chunk 0 of each block comes first, then
+//! chunk 1, so that neighbouring lanes, which take neighbouring blocks, read neighbouring bytes.
 //!
 //! Codes come in quads: four bytes in the order 0, 2, 1, 3. A quad is an operand of a packed dot product
 //! as it is, and one mask away from a pair of f16 in natural order.
+//!
+//! A block's chunks and then its high words make as many words as a code has bits. Eight-bit codes are a
+//! quad to a word. The others lie in the one or two planes of [`Scheme::planes`]: a plane of `n` bits
+//! takes `n` words, and has quad `q` in its word `q * n / 8`, from bit `q * n % 8` of each byte.
+//!
+//! | Bits | Chunk | High words |
+//! | --- | --- | --- |
+//! | 2 | | two with bits 0 and 1 |
+//! | 3 | | two with bits 0 and 1, then one with bit 2 |
+//! | 4 | bits 0 to 3, which in IQ4 types index [`Scheme::table`] | |
+//! | 5 | bits 0 to 3 | one with bit 4 |
+//! | 6 | bits 0 to 3 | two with bits 4 and 5 |
+//!
+//! A short of sub-scales holds the fields of [`Scheme::sub_scale`] and [`Scheme::sub_minimum`]:
+//!
+//! | Types | Low byte | High byte |
+//! | --- | --- | --- |
+//! | Q4_K, Q5_K | sub-scale | sub-minimum |
+//! | Q3_K, Q6_K | signed sub-scale of weights 0 to 15 | of weights 16 to 31 |
+//! | Q2_K | for weights 0 to 15: sub-scale in the low nibble, sub-minimum in the high | for 16 to 31 |
+//! | IQ4_XS | signed sub-scale | 0 |
 
-use portfire_formats::blocks::{Group, unpack};
+#[cfg(test)]
+mod tests;
+
+use portfire_formats::blocks::{Group, Scheme, unpack};
 use portfire_formats::{DType, RawTensor};
 use rayon::prelude::*;
 
@@ -28,6 +52,8 @@ pub const QUAD_ORDER: [usize; 4] = [0, 2, 1, 3];
 pub struct Layout {
     /// F16 or a block type.
     pub dtype: DType,
+    /// `None` for F16.
+    pub scheme: Option<Scheme>,
     /// Whole rounds: a row is padded with zero weights.
     pub blocks: usize,
     /// For each block: chunks of codes, words of high bits, and whether it has a short.
@@ -36,33 +62,45 @@ pub struct Layout {
     pub has_short: bool,
     /// Blocks that share a pair, or 0 where there is none.
     pub pair_blocks: usize,
-    /// The code of a zero weight, in types with no minimum.
+    /// The code of a zero weight, in types with no minimum and no table.
     pub zero: u32,
 }
 
 impl Layout {
     pub fn new(dtype: DType, columns: usize) -> Self {
-        let (chunks, high_words, has_short, pair_blocks, zero) = match dtype {
-            DType::F32 | DType::F16 | DType::BF16 => (4, 0, false, 0, 0),
-            DType::Q4_0 => (1, 0, true, 0, 8),
-            DType::Q4_1 => (1, 0, false, 1, 0),
-            DType::Q5_0 => (1, 1, true, 0, 16),
-            DType::Q5_1 => (1, 1, false, 1, 0),
-            DType::Q8_0 => (2, 0, true, 0, 128),
-            DType::Q4K => (1, 0, true, 8, 0),
-            DType::Q5K => (1, 1, true, 8, 0),
-            DType::Q6K => (1, 2, true, 8, 32),
+        let blocks = padded_blocks(columns);
+        let Some(scheme) = dtype.scheme() else {
+            let (dtype, scheme) = (DType::F16, None);
+            return Self {
+                dtype,
+                scheme,
+                blocks,
+                chunks: 4,
+                high_words: 0,
+                has_short: false,
+                pair_blocks: 0,
+                zero: 0,
+            };
         };
-        let dtype = if dtype.is_quantized() { dtype } else { DType::F16 };
-        Self { dtype, blocks: padded_blocks(columns), chunks, high_words, has_short, pair_blocks, zero }
+        let has_subs = scheme.sub_scales.is_some();
+        Self {
+            dtype,
+            scheme: Some(scheme),
+            blocks,
+            chunks: scheme.bits / 4,
+            high_words: scheme.bits % 4,
+            has_short: has_subs || !scheme.has_minimum,
+            pair_blocks: if has_subs || scheme.has_minimum { scheme.groups() } else { 0 },
+            zero: scheme.zero.into(),
+        }
     }
 
     pub fn is_dense(self) -> bool {
-        !self.dtype.is_quantized()
+        self.scheme.is_none()
     }
 
     pub fn has_minimum(self) -> bool {
-        self.pair_blocks > 0 && self.zero == 0
+        self.scheme.is_some_and(|scheme| scheme.has_minimum)
     }
 
     /// Byte offsets in a row.
@@ -96,13 +134,13 @@ impl Layout {
             || vec![Group::default(); tensor.columns() / BLOCK],
             |groups, (row, out)| {
                 let row = tensor.row(first_row + row);
-                if self.is_dense() {
+                if let Some(scheme) = self.scheme {
+                    unpack(self.dtype, row, groups);
+                    groups.iter().enumerate().for_each(|(block, group)| self.put(scheme, group, block, out));
+                } else {
                     for (i, chunk) in row.chunks(16).enumerate() {
                         out[self.chunk_at(i / 4, i % 4)..][..chunk.len()].copy_from_slice(chunk);
                     }
-                } else {
-                    unpack(self.dtype, row, groups);
-                    groups.iter().enumerate().for_each(|(block, group)| self.put(group, block, out));
                 }
             },
         );
@@ -112,24 +150,17 @@ impl Layout {
         ((block / ROUND * self.chunks + chunk) * ROUND + block % ROUND) * 16
     }
 
-    fn put(self, group: &Group, block: usize, row: &mut [u8]) {
+    fn put(self, scheme: Scheme, group: &Group, block: usize, row: &mut [u8]) {
         let mut write = |at: usize, bytes: &[u8]| row[at..at + bytes.len()].copy_from_slice(bytes);
         let quads: [u32; 8] =
             std::array::from_fn(|q| u32::from_le_bytes(QUAD_ORDER.map(|i| group.codes[4 * q + i])));
-        if self.chunks == 2 {
-            write(self.chunk_at(block, 0), bytemuck::cast_slice(&quads[..4]));
-            write(self.chunk_at(block, 1), bytemuck::cast_slice(&quads[4..]));
-        } else {
-            let nibbles: [u32; 4] =
-                std::array::from_fn(|w| quads[2 * w] & 0x0f0f_0f0f | (quads[2 * w + 1] & 0x0f0f_0f0f) << 4);
-            write(self.chunk_at(block, 0), bytemuck::cast_slice(&nibbles));
+        let words = if scheme.bits == 8 { quads } else { scheme.to_planes(quads) };
+        let (chunks, high) = words[..scheme.bits].as_chunks::<4>();
+        for (chunk, words) in chunks.iter().enumerate() {
+            write(self.chunk_at(block, chunk), bytemuck::cast_slice(words));
         }
-        let bits = self.high_words;
-        for word in 0..bits {
-            let mask = 0x0101_0101 * ((1 << bits) - 1);
-            let quads = quads[word * 8 / bits..][..8 / bits].iter().enumerate();
-            let high = quads.fold(0, |high, (i, quad)| high | (quad >> 4 & mask) << (i * bits));
-            write(self.high_at() + (block * bits + word) * 4, &u32::to_le_bytes(high));
+        for (word, bits) in high.iter().enumerate() {
+            write(self.high_at() + (block * high.len() + word) * 4, &bits.to_le_bytes());
         }
         if self.has_short {
             let short = if self.pair_blocks > 0 { group.sub } else { group.scale.to_le_bytes() };

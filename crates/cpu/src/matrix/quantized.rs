@@ -1,20 +1,26 @@
 //! The product of block-quantised weights and eight-bit activations.
 //!
 //! A weight is `scale * code + offset` with an unsigned code. So a group adds
-//! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers.
+//! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers. A table
+//! turns its codes into such codes of eight bits.
 
 use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::pod_read_unaligned as read;
+use bytemuck::{cast, pod_read_unaligned as read};
 use portfire_formats::DType;
+use portfire_formats::blocks::{Group, Plane, Scheme, SubField};
 
 use super::PANELS;
 use super::activations::{Activations, Rounded};
-use super::layout::{Field, HALF_BYTES, Layout, QUADS, WORD_BYTES};
+use super::layout::{HALF_BYTES, Layout, WORD_BYTES};
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
 use crate::simd::{Isa, LANES, Simd};
+
+const QUADS: usize = Group::QUADS;
+/// What makes the values of a table unsigned.
+const TABLE_ZERO: u8 = 128;
 
 pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
     // A type for each layout, so that each gets a kernel with its constants folded in.
@@ -32,11 +38,28 @@ pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
             }
         };
     }
-    dispatch!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K)
+    dispatch!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS)
 }
 
 trait Format {
     const LAYOUT: Layout;
+    const SCHEME: Scheme = Self::LAYOUT.scheme;
+    /// The low and the high nibbles of a table's unsigned values.
+    const TABLES: Option<[[u8; 16]; 2]> = nibble_tables(Self::SCHEME);
+    /// Of the codes that are multiplied.
+    const BITS: usize = if Self::TABLES.is_some() { 8 } else { Self::SCHEME.bits };
+    const ZERO: u8 = if Self::TABLES.is_some() { TABLE_ZERO } else { Self::SCHEME.zero };
+}
+
+const fn nibble_tables(scheme: Scheme) -> Option<[[u8; 16]; 2]> {
+    let Some(values) = scheme.table else { return None };
+    let (mut tables, mut code) = ([[0; 16]; 2], 0);
+    while code < values.len() {
+        let value = TABLE_ZERO.wrapping_add_signed(values[code]);
+        (tables[0][code], tables[1][code]) = (value & 15, value >> 4);
+        code += 1;
+    }
+    Some(tables)
 }
 
 struct Quantized<'a, F> {
@@ -96,9 +119,8 @@ impl<F: Format> Quantized<'_, F> {
         let (head, body) = block.split_at(layout.head_bytes());
         let group = &body[index % layout.groups() * layout.group_bytes()..][..layout.group_bytes()];
         let (subs, words) = group.split_at(layout.sub_bytes());
-        prefetch_beyond(s, if layout.has_subs { group } else { block });
-        // Q6_K alone has a scale for each half of a group.
-        let spans = if layout.bits == 6 { 2 } else { 1 };
+        prefetch_beyond(s, if layout.groups() > 1 { group } else { block });
+        let spans = F::SCHEME.spans();
         for span in 0..spans {
             let dots = Self::dots(s, words, span * QUADS / spans..(span + 1) * QUADS / spans, x);
             for panel in 0..PANELS {
@@ -120,25 +142,25 @@ impl<F: Format> Quantized<'_, F> {
         span: usize,
         panel: usize,
     ) -> (S::Floats, S::Floats) {
-        let layout = F::LAYOUT;
         let half = |field: usize| read(&head[field * HALF_BYTES + panel * 2 * LANES..][..2 * LANES]);
-        let sub = |field: usize| read(&subs[(field * PANELS + panel) * LANES..][..LANES]);
         let mut scale = s.widen_f16(half(0));
-        if layout.has_subs {
-            scale = s.mul(scale, s.widen_i8(sub(span)));
+        if let Some(field) = F::SCHEME.sub_scale(span) {
+            scale = s.mul(scale, sub_field(s, subs, field, panel));
         }
-        let offset = match (layout.has_min, layout.has_subs) {
-            (false, _) => s.mul(scale, s.splat(-layout.middle_code())),
-            (true, false) => s.widen_f16(half(1)),
-            (true, true) => s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), s.widen_i8(sub(1))),
+        let offset = match F::SCHEME.sub_minimum(span) {
+            Some(field) => {
+                s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), sub_field(s, subs, field, panel))
+            }
+            None if F::SCHEME.has_minimum => s.widen_f16(half(1)),
+            None => s.mul(scale, s.splat(-f32::from(F::ZERO))),
         };
         (scale, offset)
     }
 
     /// The integer dot products over `quads`.
     ///
-    /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for four-bit codes, 4 for five
-    /// and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
+    /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for codes of up to four bits, 4
+    /// for five and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
     #[inline(always)]
     fn dots<S: Simd, const T: usize>(
         s: S,
@@ -146,9 +168,9 @@ impl<F: Format> Quantized<'_, F> {
         quads: Range<usize>,
         x: [&Activations; T],
     ) -> [[S::Bits; PANELS]; T] {
-        let bits = F::LAYOUT.bits;
-        let (runs, run_len) =
-            if bits == 8 { (2, QUADS) } else { (quads.len() >> (7 - bits), 1 << (7 - bits)) };
+        let bits = F::BITS;
+        let run_len = if bits == 8 { QUADS } else { quads.len().min(1 << (7 - bits)) };
+        let runs = if bits == 8 { 2 } else { quads.len() / run_len };
         let mut dots = [[s.splat_int(0); PANELS]; T];
         for run in 0..runs {
             let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
@@ -181,17 +203,27 @@ impl<F: Format> Quantized<'_, F> {
     /// A quad of each row of a panel: whole codes, or of eight-bit codes the lower or `upper` nibbles.
     #[inline(always)]
     fn codes<S: Simd>(s: S, words: &[u8], quad: usize, upper: bool, panel: usize) -> S::Bits {
-        let (low, high) = (Layout::low_bits(quad), F::LAYOUT.high_bits(quad));
-        match F::LAYOUT.bits {
-            4 | 8 => field(s, words, if upper { high } else { low }, panel, 0),
-            _ => s.or(field(s, words, low, panel, 0), field(s, words, high, panel, 4)),
+        let [low, high] = F::SCHEME.planes();
+        match F::TABLES {
+            Some(tables) => s.look_up(tables[usize::from(upper)], field(s, words, low, quad, panel, 0)),
+            None if upper => field(s, words, high, quad, panel, 0),
+            None if matches!(high.bits, 0 | 4) => field(s, words, low, quad, panel, 0),
+            None => s.or(field(s, words, low, quad, panel, 0), field(s, words, high, quad, panel, low.bits)),
         }
     }
 }
 
-/// Moves a field to bit `to` of each byte, and clears the rest.
+/// Moves a quad's bits in `plane` to bit `to` of each byte, and clears the rest.
 #[inline(always)]
-fn field<S: Simd>(s: S, words: &[u8], field: Field, panel: usize, to: i32) -> S::Bits {
-    let word = read(&words[field.word * WORD_BYTES + panel * 4 * LANES..][..4 * LANES]);
-    s.and(s.shift_ints(word, to - field.shift as i32), s.splat_int(field.mask << to))
+fn field<S: Simd>(s: S, words: &[u8], plane: Plane, quad: usize, panel: usize, to: usize) -> S::Bits {
+    let word = read(&words[plane.word(quad) * WORD_BYTES + panel * 4 * LANES..][..4 * LANES]);
+    s.and(s.shift_ints(word, to as i32 - plane.shift(quad) as i32), s.splat_int(plane.mask() << to))
+}
+
+/// A whole byte, which if unsigned is below 128, or an unsigned part of one.
+#[inline(always)]
+fn sub_field<S: Simd>(s: S, subs: &[u8], field: SubField, panel: usize) -> S::Floats {
+    let bytes: u64 = read(&subs[(field.shift / 8 * PANELS + panel) * LANES..][..LANES]);
+    let mask = u64::from_ne_bytes([u8::MAX >> (8 - field.bits); LANES]);
+    s.widen_i8(cast((bytes >> (field.shift % 8)) & mask))
 }

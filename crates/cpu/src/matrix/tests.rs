@@ -93,11 +93,9 @@ fn the_largest_codes_do_not_overflow() {
     for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()) {
         for fill in [0xff, 0x7f, 0x80] {
             let mut block = vec![fill; dtype.block_bytes()];
-            let scales = match Layout::of(dtype).unwrap().has_min {
-                true => 0..4,
-                false if dtype == DType::Q6K => 208..210,
-                false => 0..2,
-            };
+            let scale_bytes = if dtype.scheme().unwrap().has_minimum { 4 } else { 2 };
+            let are_last = matches!(dtype, DType::Q2K | DType::Q3K | DType::Q6K);
+            let scales = if are_last { block.len() - scale_bytes..block.len() } else { 0..scale_bytes };
             block[scales].fill(0x2c);
             let part = [RawTensor::new(dtype, vec![1, dtype.block_len()], block)];
             for x in [1.0, -1.0] {
@@ -163,7 +161,7 @@ fn rows_read_back_exactly() {
 fn weights_take_about_the_bytes_of_the_file() {
     for dtype in DType::ALL {
         let (file, packed) = (576 * dtype.row_bytes(1536), Matrix::bytes(dtype, 576, 1536));
-        assert!((file..file * 103 / 100).contains(&packed), "{dtype}: {packed} bytes for {file}");
+        assert!((file..file * 104 / 100).contains(&packed), "{dtype}: {packed} bytes for {file}");
     }
 }
 

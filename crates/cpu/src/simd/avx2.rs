@@ -75,6 +75,7 @@ impl Simd for Avx2 {
         };
         fn add_ints(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn add_shorts(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
+        fn look_up(table: [u8; 16], bytes: __m256i) -> __m256i = _mm256_shuffle_epi8(cast([table; 2]), bytes);
         fn dot_bytes(unsigned: __m256i, signed: __m256i) -> __m256i = _mm256_maddubs_epi16(unsigned, signed);
         fn sum_shorts(shorts: __m256i, factor: i16) -> __m256i =
             _mm256_madd_epi16(shorts, _mm256_set1_epi16(factor));

@@ -74,6 +74,8 @@ pub trait Simd: Copy {
     fn shift_ints(self, ints: Self::Bits, left: i32) -> Self::Bits;
     fn add_ints(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn add_shorts(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn look_up(self, table: [u8; 16], bytes: Self::Bits) -> Self::Bits;
     /// Multiplies bytes and adds neighbours into shorts, which must not overflow.
     fn dot_bytes(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
     /// Adds neighbouring shorts into ints, times `factor`.

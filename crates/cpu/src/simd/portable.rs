@@ -62,6 +62,8 @@ impl Simd for Portable {
             let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
             cast::<Shorts, _>(from_fn(|i| a[i] + b[i]))
         };
+        fn look_up(table: [u8; 16], bytes: Bits) -> Bits =
+            cast(cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte & 15)]));
         fn dot_bytes(unsigned: Bits, signed: Bits) -> Bits = {
             let (a, b): (Shorts, Shorts) = (cast(unsigned), cast(signed));
             let dot = |i: usize| (a[i] & 0xff) * (b[i] << 8 >> 8) + ((a[i] >> 8) & 0xff) * (b[i] >> 8);

@@ -16,45 +16,25 @@ pub fn dequantize(dtype: DType, bytes: &[u8], out: &mut [f32]) {
     let mut halves = [f16::ZERO; CHUNK];
     let mut groups = [Group::default(); CHUNK / Group::LEN];
     for (bytes, out) in bytes.chunks(dtype.row_bytes(CHUNK)).zip(out.chunks_mut(CHUNK)) {
-        match dtype {
-            DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
-            DType::F16 => {
+        match dtype.scheme() {
+            None if dtype == DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
+            None if dtype == DType::F16 => {
                 let halves = &mut halves[..out.len()];
                 bytemuck::cast_slice_mut(halves).copy_from_slice(bytes);
                 halves.convert_to_f32_slice(out);
             }
-            DType::BF16 => {
+            None => {
                 for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
                     *out = bf16::from_le_bytes(bytes).to_f32();
                 }
             }
-            _ => {
+            Some(scheme) => {
                 let groups = &mut groups[..out.len() / Group::LEN];
                 unpack(dtype, bytes, groups);
                 for (group, out) in groups.iter().zip(out.as_chunks_mut().0) {
-                    *out = weights(dtype, group);
+                    *out = scheme.weights(group);
                 }
             }
         }
-    }
-}
-
-fn weights(dtype: DType, group: &Group) -> [f32; Group::LEN] {
-    let (scale, min) = (group.scale.to_f32(), group.min.to_f32());
-    let codes = group.codes.map(f32::from);
-    match dtype {
-        DType::Q4_0 => codes.map(|code| scale * (code - 8.0)),
-        DType::Q5_0 => codes.map(|code| scale * (code - 16.0)),
-        DType::Q8_0 => codes.map(|code| scale * (code - 128.0)),
-        DType::Q4_1 | DType::Q5_1 => codes.map(|code| scale * code + min),
-        DType::Q4K | DType::Q5K => {
-            let [sub_scale, sub_min] = group.sub.map(f32::from);
-            codes.map(|code| scale * sub_scale * code - min * sub_min)
-        }
-        DType::Q6K => {
-            let scales = group.sub.map(|sub| scale * f32::from(sub as i8));
-            std::array::from_fn(|i| scales[i / 16] * (codes[i] - 32.0))
-        }
-        DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} has no groups"),
     }
 }

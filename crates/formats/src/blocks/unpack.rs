@@ -10,14 +10,17 @@ use crate::DType;
 /// Spreads the blocks of a quantised `row` over `groups`, one for every 32 weights.
 pub fn unpack(dtype: DType, row: &[u8], groups: &mut [Group]) {
     match dtype {
-        DType::Q4_0 => each_block(row, groups, q4_0),
+        DType::Q4_0 | DType::IQ4NL => each_block(row, groups, q4_0),
         DType::Q4_1 => each_block(row, groups, q4_1),
         DType::Q5_0 => each_block(row, groups, q5_0),
         DType::Q5_1 => each_block(row, groups, q5_1),
         DType::Q8_0 => each_block(row, groups, q8_0),
+        DType::Q2K => each_block(row, groups, q2_k),
+        DType::Q3K => each_block(row, groups, q3_k),
         DType::Q4K => each_block(row, groups, q4_k),
         DType::Q5K => each_block(row, groups, q5_k),
         DType::Q6K => each_block(row, groups, q6_k),
+        DType::IQ4XS => each_block(row, groups, iq4_xs),
         DType::F32 | DType::F16 | DType::BF16 => panic!("{dtype} has no blocks to unpack"),
     }
 }
@@ -55,6 +58,33 @@ fn q8_0(block: &[u8; 34], [group]: &mut [Group; 1]) {
     *group = Group { scale: half(block, 0), codes: from_fn(|i| block[2 + i] ^ 0x80), ..Group::default() };
 }
 
+/// 16 bytes that each hold a sub-scale and a sub-minimum, 64 of bit pairs, the scale, the minimum.
+fn q2_k(block: &[u8; 84], groups: &mut [Group; 8]) {
+    for (g, group) in groups.iter_mut().enumerate() {
+        *group = Group {
+            codes: bit_pairs(&block[16..], g),
+            scale: half(block, 80),
+            min: half(block, 82),
+            sub: [block[2 * g], block[2 * g + 1]],
+        };
+    }
+}
+
+/// 32 bytes whose bit `g` is the third bit of group `g`, 64 of bit pairs, 8 with the low nibbles of the
+/// sub-scales, 4 with their high bits, the scale.
+fn q3_k(block: &[u8; 110], groups: &mut [Group; 8]) {
+    let sub = |i: usize| six_bit_signed(block[96 + i % 8] >> (i / 8 * 4), block[104 + i % 4] >> (i / 4 * 2));
+    for (g, group) in groups.iter_mut().enumerate() {
+        let low = bit_pairs(&block[32..], g);
+        *group = Group {
+            codes: from_fn(|i| low[i] | ((block[i] >> g) & 1) << 2),
+            scale: half(block, 108),
+            min: f16::ZERO,
+            sub: [sub(2 * g), sub(2 * g + 1)],
+        };
+    }
+}
+
 /// Scale, minimum, 12 bytes of sub-scales, 128 of nibbles.
 fn q4_k(block: &[u8; 144], groups: &mut [Group; 8]) {
     k_nibbles(&block[..16], &block[16..], groups);
@@ -74,17 +104,37 @@ fn q5_k(block: &[u8; 176], groups: &mut [Group; 8]) {
 /// of the pairs serves four groups.
 fn q6_k(block: &[u8; 210], groups: &mut [Group; 8]) {
     for (g, group) in groups.iter_mut().enumerate() {
-        let (side, quarter) = (g / 4, g % 4);
-        let low = &block[64 * side + 32 * (quarter % 2)..][..32];
-        let high = &block[128 + 32 * side..][..32];
-        let (low_shift, high_shift) = (4 * (quarter / 2), 2 * quarter);
+        let low = &block[64 * (g / 4) + 32 * (g % 2)..][..32];
+        let (shift, high) = (g % 4 / 2 * 4, bit_pairs(&block[128..], g));
         *group = Group {
-            codes: from_fn(|i| ((low[i] >> low_shift) & 15) | (((high[i] >> high_shift) & 3) << 4)),
+            codes: from_fn(|i| ((low[i] >> shift) & 15) | high[i] << 4),
             scale: half(block, 208),
             min: f16::ZERO,
             sub: [block[192 + 2 * g], block[193 + 2 * g]],
         };
     }
+}
+
+/// The scale, 2 bytes with the high bits of the sub-scales, 4 with their low nibbles, 16 for each group.
+fn iq4_xs(block: &[u8; 136], groups: &mut [Group; 8]) {
+    for (g, group) in groups.iter_mut().enumerate() {
+        let sub = six_bit_signed(block[4 + g / 2] >> (g % 2 * 4), block[2 + g / 4] >> (g % 4 * 2));
+        let codes = nibbles(&block[8 + 16 * g..]);
+        *group = Group { codes, scale: half(block, 0), min: f16::ZERO, sub: [sub, 0] };
+    }
+}
+
+/// Four groups share 32 bytes, from the low bits up.
+#[inline(always)]
+fn bit_pairs(packed: &[u8], g: usize) -> [u8; 32] {
+    let bytes = &packed[32 * (g / 4)..][..32];
+    from_fn(|i| (bytes[i] >> (g % 4 * 2)) & 3)
+}
+
+/// From a nibble and two more bits, which count from -32.
+#[inline(always)]
+fn six_bit_signed(low: u8, high: u8) -> u8 {
+    ((low & 15) | (high & 3) << 4).wrapping_sub(32)
 }
 
 /// Two groups share 32 bytes: the even one has the low nibbles.

@@ -158,21 +158,9 @@ fn header(shape: &Shape, tensors: &[Tensor]) -> Vec<u8> {
     for Tensor { name, dtype, dimensions, offset, .. } in tensors {
         header.extend([string(name), word(dimensions.len())].concat());
         header.extend(dimensions.iter().copied().flat_map(long));
-        header.extend(word(type_id(*dtype)));
+        header.extend(dtype.ggml_id().to_le_bytes());
         header.extend(offset.to_le_bytes());
     }
     header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
     header
-}
-
-fn type_id(dtype: DType) -> usize {
-    match dtype {
-        F32 => 0,
-        F16 => 1,
-        Q4_0 => 2,
-        Q8_0 => 8,
-        Q4K => 12,
-        Q6K => 14,
-        _ => unreachable!("no mix has {dtype}"),
-    }
 }
