@@ -1,9 +1,12 @@
-"""Records in expected/ what transformers computes, in f32, for each model in the data folder."""
+"""Records in expected/ what transformers computes, in f32, for each decoder in the data folder.
+
+Patterns after the folder, such as `tiny-qwen*`, choose among the models.
+"""
 
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +20,43 @@ TOP = 5
 # A tiny model's best token leads by this much at each step, so rounding cannot change its path.
 LEAD = 0.15
 
+LONG_TEXT = (HERE / "long_prompt.txt").read_text(encoding="utf-8").strip()
 TEXTS = {
     "question": {"chat": "What is the capital of France?"},
     "accents": {"chat": "Où est le café préféré de Zoë, à São Paulo ou à Kraków ?"},
     "emoji": {"chat": "I passed my exam 🎉🥳 Reply with some emoji! 👩‍🔬❤️"},
     "code": {"chat": "Explain this:\n```python\ndef f(xs):\n\treturn [x**2 for x in xs[:10]]\n```"},
-    "long": {"chat": (HERE / "long_prompt.txt").read_text(encoding="utf-8").strip()},
+    "long": {"chat": LONG_TEXT},
     "raw": {"prompt": "In 1969, the first people to walk on the Moon"},
+}
+GPT2_TEXTS = {
+    "raw": TEXTS["raw"],
+    "accents": {"prompt": "Zoë's café in São Paulo 🎉 isn't\n\n  open until"},
+    "long": {"prompt": " ".join(LONG_TEXT.split()[:110])},
+}
+
+LENGTHS = {"long": 81, "short": 5}
+# Phi-3's frequencies change for sequences of more than 80 tokens.
+LONGROPE_LENGTHS = {"long": 90, "short": 70, "crossing": 77}
+
+# transformers does not read all of these files' settings, so it runs the folders that they were
+# made from, with what llama.cpp assumes for the settings that its converter leaves out.
+AS_GGUF: dict[str, dict[str, Any]] = {
+    "tiny-gemma3": {"layer_types": ["sliding_attention"] * 3, "query_pre_attn_scalar": 256},
+    "tiny-gemma3-multimodal": {},
+    "tiny-gemma3-huge": {"layer_types": ["sliding_attention"] * 2},
+    "tiny-qwen2": {"layer_types": ["full_attention"] * 2},
+    "tiny-qwen3": {},
+    "tiny-phi3": {},
 }
 
 Case = dict[str, Any]
 
 
 def load(path: Path, **options: Any) -> Any:
-    if path.suffix == ".gguf":
+    if path.suffix == ".gguf" and path.stem in AS_GGUF:
+        path, options = path.with_suffix(""), AS_GGUF[path.stem] | options
+    elif path.suffix == ".gguf":
         options["gguf_file"] = path.name
         # transformers skips rope_freqs, so the scaling has to come from the source's config.
         if path.stem == "tiny-llama3":
@@ -39,6 +65,10 @@ def load(path: Path, **options: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(
         path, dtype=torch.float32, attn_implementation="eager", **options
     )
+
+
+def has_longrope(model: Any) -> bool:
+    return bool(getattr(model.config, "rope_parameters", {}).get("rope_type") == "longrope")
 
 
 def greedy(model: Any, prompt: list[int], steps: int, stop: int | None = None) -> Case:
@@ -50,14 +80,18 @@ def greedy(model: Any, prompt: list[int], steps: int, stop: int | None = None) -
         values, ids = output.logits[0, -1].log_softmax(-1).topk(TOP)
         logprobs.append([[int(i), round(float(v), 4)] for i, v in zip(ids, values, strict=True)])
         tokens.append(int(ids[0]))
-        new, cache = tokens[-1:], output.past_key_values
+        if has_longrope(model):
+            # A cache would keep the keys that were rotated for a shorter sequence.
+            new = prompt + tokens
+        else:
+            new, cache = tokens[-1:], output.past_key_values
     return {"prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs}
 
 
-def smollm2_cases(path: Path) -> Iterator[Case]:
+def real_cases(path: Path) -> Iterator[Case]:
     model = load(path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent / "smollm2")
-    for name, text in TEXTS.items():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent / path.name.split("-")[0])
+    for name, text in (GPT2_TEXTS if path.name == "gpt2" else TEXTS).items():
         if "chat" in text:
             turn = {"role": "user", "content": text["chat"]}
             encoded = tokenizer.apply_chat_template([turn], add_generation_prompt=True)
@@ -69,13 +103,15 @@ def smollm2_cases(path: Path) -> Iterator[Case]:
 
 def tiny_cases(path: Path) -> Iterator[Case]:
     model = load(path)
-    for name, length in [("long", 81), ("short", 5)]:
+    stops = set(torch.tensor(model.config.eos_token_id).flatten().tolist())
+    vocabulary = model.config.get_text_config().vocab_size
+    for name, length in (LONGROPE_LENGTHS if has_longrope(model) else LENGTHS).items():
         for attempt in itertools.count():
-            prompt = seeded.integers(f"{name}/{attempt}", length) % model.config.vocab_size
+            prompt = seeded.integers(f"{name}/{attempt}", length) % vocabulary
             reply = greedy(model, prompt.tolist(), 8)
             decisive = all(top[0][1] - top[1][1] >= LEAD for top in reply["logprobs"])
             varied = len(set(reply["tokens"])) >= 6
-            if decisive and varied and model.config.eos_token_id not in reply["tokens"]:
+            if decisive and varied and stops.isdisjoint(reply["tokens"]):
                 yield {"name": name, **reply}
                 break
 
@@ -85,17 +121,18 @@ def expected_file(model: Path) -> Path:
     return HERE / "expected" / f"{model.stem}{'-gguf' if shares_name else ''}.json"
 
 
-def main(data: Path) -> None:
+def write(model: Path, cases: Iterable[Case]) -> None:
+    lines = ",\n".join(json.dumps(case, ensure_ascii=False) for case in cases)
+    header = f'"model": "{model.name}", "transformers": "{transformers.__version__}"'
+    expected_file(model).write_text(f'{{{header}, "cases": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def main(data: Path, patterns: list[str]) -> None:
     torch.set_grad_enabled(False)
-    for path in sorted(data.glob("[!.]*")):
-        if path.name.endswith("-twin"):
-            continue
-        cases = tiny_cases(path) if path.name.startswith("tiny") else smollm2_cases(path)
-        lines = ",\n".join(json.dumps(case, ensure_ascii=False) for case in cases)
-        header = f'"model": "{path.name}", "transformers": "{transformers.__version__}"'
-        text = f'{{{header}, "cases": [\n{lines}\n]}}\n'
-        expected_file(path).write_text(text, encoding="utf-8")
+    for path in sorted({path for pattern in patterns for path in data.glob(pattern)}):
+        if not path.name.endswith("-twin") and not (path / "modules.json").exists():
+            write(path, tiny_cases(path) if path.name.startswith("tiny") else real_cases(path))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:] or ["[!.]*"])

@@ -9,14 +9,34 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import tiny
+import tiny_families
 import to_gguf
 import twin
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-SMOLLM2_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model.safetensors"]
+# Each folder's name on the hub, and its revision.
+REAL = {
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"),
+    "gpt2": ("openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"),
+    "minilm": (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    ),
+}
+FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+]
 
-BLOCK_TYPES = ["f32", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"]
+BLOCK_TYPES = ["f32", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs"]
+BLOCK_TYPES += ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
 
 
 def quantize(f16: Path, kind: str, *options: str) -> None:
@@ -27,13 +47,14 @@ def quantize(f16: Path, kind: str, *options: str) -> None:
         sys.exit(f"llama-quantize could not make {output.name}")
 
 
-def make_smollm2(data: Path) -> None:
-    snapshot = snapshot_download(SMOLLM2, revision=SMOLLM2_REVISION, allow_patterns=SMOLLM2_FILES)
-    # A copy, so that the data outlives the hub cache and is the same whatever else that holds.
-    (data / "smollm2").mkdir()
-    for pattern in SMOLLM2_FILES:
-        for file in Path(snapshot).glob(pattern):
-            shutil.copyfile(file, data / "smollm2" / file.name)
+def make_real(data: Path) -> None:
+    for name, (repository, revision) in REAL.items():
+        snapshot = Path(snapshot_download(repository, revision=revision, allow_patterns=FILES))
+        # A copy, so that the data outlives the hub cache and is the same whatever else that holds.
+        for file in FILES:
+            if (snapshot / file).exists():
+                (data / name / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(snapshot / file, data / name / file)
 
     f16 = data / "smollm2-f16.gguf"
     to_gguf.convert(data / "smollm2", f16)
@@ -58,8 +79,17 @@ def make_tiny(data: Path) -> None:
         twin.write(file, config, data / f"{file.stem}-twin")
 
 
+def make_families(data: Path) -> None:
+    for model in tiny_families.DECODERS:
+        tiny.write(model, data / model.name)
+        to_gguf.convert(data / model.name, data / f"{model.name}.gguf")
+    tiny.write(tiny_families.BERT, data / "tiny-bert")
+    tiny_families.write_sentence_files(data / "tiny-bert")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    make_smollm2(folder)
+    make_real(folder)
     make_tiny(folder)
+    make_families(folder)

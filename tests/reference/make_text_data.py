@@ -127,6 +127,7 @@ def main() -> None:
         "smollm2_user_only": smollm2.apply_chat_template(
             **chat | {"conversation": CONVERSATION[-1:]}
         ),
+        "gpt2": answers(transformers.AutoTokenizer.from_pretrained(Path(sys.argv[1]) / "gpt2")),
         "sentencepiece": answers(llama),
         "rendered": rendered,
     }

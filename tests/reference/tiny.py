@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 import seeded
+import shapes
 
 DTYPES: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 
@@ -37,6 +38,8 @@ class Tiny:
     name: str
     config: dict[str, Any]
     shards: int = 1
+    # In place of GAINS.
+    gains: dict[str, float] = field(default_factory=dict)
 
 
 MODELS = [
@@ -112,52 +115,26 @@ MODELS = [
 ]
 
 
-def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim", hidden // heads)
-    queries, keys = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
-    linears = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-
-    found: dict[str, tuple[int, ...]] = {}
-    found["model.embed_tokens.weight"] = (config["vocab_size"], hidden)
-    for layer in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{layer}"
-        found[f"{prefix}.input_layernorm.weight"] = (hidden,)
-        found[f"{prefix}.post_attention_layernorm.weight"] = (hidden,)
-        for name, shape in linears.items():
-            found[f"{prefix}.{name}.weight"] = shape
-            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
-                found[f"{prefix}.{name}.bias"] = shape[:1]
-    found["model.norm.weight"] = (hidden,)
-    if not config["tie_word_embeddings"]:
-        found["lm_head.weight"] = (config["vocab_size"], hidden)
-    return found
-
-
-def random_tensor(model: str, name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    noise = seeded.bell(f"{model}/{name}", shape)
+def random_tensor(model: Tiny, name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    noise = seeded.bell(f"{model.name}/{name}", shape)
     *_, module, kind = name.split(".")
-    if module.endswith("norm"):
-        return 1 + 0.3 * noise
+    gain = (GAINS | model.gains).get(module, 1.0)
     if kind == "bias":
         return 0.3 * noise
-    return GAINS.get(module, 1.0) / math.sqrt(shape[1]) * noise
+    if len(shape) == 2:
+        return gain / math.sqrt(shape[1]) * noise
+    if not model.config["model_type"].startswith("gemma"):
+        return gain * (1 + 0.3 * noise)
+    # Gemma's norms multiply by one more than they store. The last has both signs: its embeddings
+    # are so large that a tied head would otherwise only repeat the last token.
+    return (noise if module == "norm" else gain * (1 + 0.3 * noise)) - 1
 
 
 def write(model: Tiny, folder: Path) -> None:
     dtype = DTYPES[model.config.get("dtype") or model.config["torch_dtype"]]
     tensors = {
-        name: random_tensor(model.name, name, shape).astype(np.float32).astype(dtype)
-        for name, shape in shapes(model.config).items()
+        name: random_tensor(model, name, shape).astype(np.float32).astype(dtype)
+        for name, shape in shapes.of(model.config).items()
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(model.config, indent=2))

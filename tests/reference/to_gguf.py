@@ -1,9 +1,10 @@
-"""Writes a Llama folder as the F16 GGUF that llama.cpp's converter gives, without its PyTorch.
+"""Writes a folder as the F16 GGUF that llama.cpp's converter gives, without its PyTorch.
 
-Covers only the test models: plain or Llama 3 RoPE, and SmolLM's tokenizer or none.
+Covers only the test models, with SmolLM's tokenizer or none. check_converter.py compares the two.
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,37 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+}
+GEMMA_DEFAULTS = {"head_dim": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The text model's settings, with the rotary ones among them."""
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    config |= config.get("text_config", {})
+    if config["model_type"] == "gemma3_text":
+        config = GEMMA_DEFAULTS | config
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if "sliding_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    return config | {"rope_type": rope.get("type"), **rope}
+
 
 def convert(folder: Path, output: Path) -> None:
-    config = json.loads((folder / "config.json").read_bytes())
-    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    config |= config.get("rope_parameters", {})
-
-    writer = gguf.GGUFWriter(output, "llama")
+    config = read_config(folder)
+    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config["model_type"]]])
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_name(folder.name)
     add_settings(writer, config)
+    add_rope(writer, config)
     add_tokenizer(writer, folder)
     add_tensors(writer, folder, config)
     writer.write_header_to_file()
@@ -40,12 +62,40 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    if config["model_type"] != "phi3":
+        writer.add_key_length(config["head_dim"])
+        writer.add_value_length(config["head_dim"])
+    # Qwen's window is lost, as are Gemma's pattern of layers and its scale for the queries.
+    if config["model_type"] in ("gemma3_text", "phi3"):
+        writer.add_sliding_window(config["sliding_window"])
+    if "final_logit_softcapping" in config:
+        writer.add_final_logit_softcapping(config["final_logit_softcapping"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+
+
+def add_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_rope_freq_base(config["rope_theta"])
+    if "rope_local_base_freq" in config:
+        writer.add_rope_freq_base_swa(config["rope_local_base_freq"])
+    if config["model_type"] in ("llama", "phi3"):
+        part = config.get("partial_rotary_factor", 1)
+        writer.add_rope_dimension_count(int(config["head_dim"] * part))
+
+    kind, context = config["rope_type"], config.get("original_max_position_embeddings", 0)
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        writer.add_rope_scaling_factor(config["factor"])
+    if kind in ("yarn", "longrope"):
+        writer.add_rope_scaling_orig_ctx_len(context)
+    if kind == "llama3":
+        writer.add_tensor("rope_freqs.weight", llama3_divisors(config))
+    if kind == "longrope":
+        stretch = config["max_position_embeddings"] / context
+        writer.add_rope_scaling_attn_factors(math.sqrt(1 + math.log(stretch, context)))
+        for length in ("long", "short"):
+            factors = np.array(config[f"{length}_factor"], np.float32)
+            writer.add_tensor(f"rope_factors_{length}.weight", factors)
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
@@ -70,15 +120,17 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
 
 
 def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    if config.get("rope_scaling"):
-        writer.add_tensor("rope_freqs.weight", llama3_divisors(config))
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    family = config["model_type"]
+    names = gguf.get_tensor_name_map(ARCHITECTURES[family], config["num_hidden_layers"])
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in sorted(load_file(file).items()):
-            module, kind = name.rsplit(".", 1)
-            if module.endswith(("q_proj", "k_proj")):
+            module, kind = name.removeprefix("language_model.").rsplit(".", 1)
+            if module.startswith(("vision_tower", "multi_modal_projector")):
+                continue
+            if family == "llama" and module.endswith(("q_proj", "k_proj")):
                 tensor = tensor[interleaved_rows(len(tensor), config["head_dim"])]
+            if family == "gemma3_text" and module.endswith("norm"):
+                tensor = tensor.astype(np.float32) + 1
             dtype = np.float32 if tensor.ndim == 1 else np.float16
             writer.add_tensor(f"{names[module]}.{kind}", tensor.astype(dtype))
 

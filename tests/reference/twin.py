@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-import tiny
+import shapes
 from to_gguf import interleaved_rows
 
 
@@ -16,7 +16,7 @@ def write(source: Path, config: dict[str, Any], folder: Path) -> None:
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     tensors = {}
-    for name in tiny.shapes(config):
+    for name in shapes.of(config):
         module, kind = name.rsplit(".", 1)
         blocks = stored[f"{names[module]}.{kind}"]
         values = gguf.dequantize(blocks.data, blocks.tensor_type)

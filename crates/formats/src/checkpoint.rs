@@ -41,9 +41,18 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The weights, in alphabetical order. Stored tables that follow from the settings are left out.
+    /// The weights, in alphabetical order. Left out are stored tables that follow from the settings, a
+    /// tied head, and the parts of a model that do not serve text, such as a vision tower.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// Up to three names that are most like `name`, the nearest first.
+    pub fn nearest_names(&self, name: &str) -> Vec<&str> {
+        let mut names: Vec<_> = self.names().collect();
+        names.sort_by_cached_key(|other| strsim::levenshtein(name, other));
+        names.truncate(3);
+        names
     }
 
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {

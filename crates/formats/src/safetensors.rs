@@ -1,5 +1,6 @@
 //! A folder as `transformers` saves it: `config.json`, and weights in one safetensors file or several.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::family::Family;
 use crate::file::{ModelFile, read_json};
 use crate::layout::{CONFIG, INDEX, WEIGHTS, stays_inside};
 use crate::stored::{self, Tensors};
@@ -39,23 +41,24 @@ impl Index {
 pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
     let mut config = Config::read(&folder.join(CONFIG))?;
     refuse_quantized(&config)?;
-    let mut tensors = read_all(folder)?;
+    let mut tensors = read_all(folder, config.family())?;
     settle_tied_head(&mut config, &mut tensors)?;
     Ok((config, tensors))
 }
 
-fn read_all(folder: &Path) -> Result<Tensors> {
+fn read_all(folder: &Path, family: &Family) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     // As in `transformers`, a single file comes before an index.
     if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
-        read(&folder.join(WEIGHTS), &mut tensors)?;
+        read(&folder.join(WEIGHTS), family, &mut tensors)?;
         return Ok(tensors);
     }
     let index = Index::read(&folder.join(INDEX))?;
     for shard in index.shards() {
-        read(&folder.join(shard), &mut tensors)?;
+        read(&folder.join(shard), family, &mut tensors)?;
     }
-    match index.weight_map.iter().find(|(name, _)| is_weight(name) && !tensors.contains_key(*name)) {
+    let is_missing = |name| family.weight_name(name).is_some_and(|name| !tensors.contains_key(&name));
+    match index.weight_map.iter().find(|(name, _)| is_missing(name)) {
         Some((name, shard)) => {
             Err(Error::damaged(&folder.join(shard), format!("it lacks {name}, which {INDEX} promises")))
         }
@@ -69,7 +72,7 @@ fn settle_tied_head(config: &mut Config, tensors: &mut Tensors) -> Result<()> {
     const HEAD: &str = "lm_head.weight";
     const TIED: &str = "tie_word_embeddings";
     let (Some(head), Some(table), Some(true)) =
-        (tensors.get(HEAD), tensors.get("model.embed_tokens.weight"), config.get(TIED)?)
+        (tensors.get(HEAD), tensors.get(config.family().embeddings), config.get(TIED)?)
     else {
         return Ok(());
     };
@@ -91,21 +94,11 @@ fn refuse_quantized(config: &Config) -> Result<()> {
     )))
 }
 
-fn read(path: &Path, tensors: &mut Tensors) -> Result<()> {
+fn read(path: &Path, family: &Family, tensors: &mut Tensors) -> Result<()> {
     let file = Arc::new(ModelFile::open(path)?);
     let (header, data_start) = header(path, &file.map_all()?)?;
-    let end = data_start.saturating_add(header.data_len());
-    if end > file.len {
-        return Err(Error::truncated(path, format!("it has {} bytes of {end}", file.len)));
-    }
-    if end < file.len {
-        return Err(Error::damaged(
-            path,
-            format!("it has {} bytes, and its header describes {end}", file.len),
-        ));
-    }
-    let weights: BTreeMap<_, _> = header.tensors().into_iter().filter(|(name, _)| is_weight(name)).collect();
-    for (name, entry) in weights {
+    for (name, entry) in BTreeMap::from_iter(header.tensors()) {
+        let Some(name) = family.weight_name(&name) else { continue };
         let dtype = match entry.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -123,7 +116,7 @@ fn read(path: &Path, tensors: &mut Tensors) -> Result<()> {
 
 /// The table of tensors, and where their bytes begin. The library's own reader would not tell a
 /// truncated file from a damaged one.
-fn header(path: &Path, bytes: &[u8]) -> Result<(Metadata, usize)> {
+pub(crate) fn header(path: &Path, bytes: &[u8]) -> Result<(Metadata, usize)> {
     let truncated = || Error::truncated(path, format!("it ends inside its header, at byte {}", bytes.len()));
     let (len, rest) = bytes.split_first_chunk().ok_or_else(truncated)?;
     let len = u64::from_le_bytes(*len);
@@ -134,11 +127,14 @@ fn header(path: &Path, bytes: &[u8]) -> Result<(Metadata, usize)> {
         return Err(Error::file(path, problem));
     }
     let json = rest.get(..len as usize).ok_or_else(truncated)?;
-    let header = serde_json::from_slice(json).map_err(|error| Error::damaged(path, error))?;
-    Ok((header, size_of::<u64>() + json.len()))
-}
-
-/// Older checkpoints store a table that follows from the settings.
-fn is_weight(name: &str) -> bool {
-    !name.ends_with("rotary_emb.inv_freq")
+    let header: Metadata = serde_json::from_slice(json).map_err(|error| Error::damaged(path, error))?;
+    let data_start = size_of::<u64>() + json.len();
+    let (size, end) = (bytes.len(), data_start.saturating_add(header.data_len()));
+    match size.cmp(&end) {
+        Ordering::Less => Err(Error::truncated(path, format!("it has {size} bytes of {end}"))),
+        Ordering::Equal => Ok((header, data_start)),
+        Ordering::Greater => {
+            Err(Error::damaged(path, format!("it has {size} bytes, and its header describes {end}")))
+        }
+    }
 }

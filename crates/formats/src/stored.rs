@@ -18,6 +18,8 @@ pub(crate) struct Stored {
     pub info: TensorInfo,
     /// The size of a head, where the file keeps the two halves of each head's rows interleaved.
     pub interleaved_head: Option<usize>,
+    /// Whether the file holds each weight plus one, in F32.
+    pub plus_one: bool,
     file: Arc<ModelFile>,
     start: usize,
     len: usize,
@@ -51,7 +53,10 @@ pub(crate) fn add(
     if tensors.contains_key(&name) {
         return Err(damaged("is stored twice"));
     }
-    tensors.insert(name, Stored { info, interleaved_head: None, file: file.clone(), start, len });
+    tensors.insert(
+        name,
+        Stored { info, interleaved_head: None, plus_one: false, file: file.clone(), start, len },
+    );
     Ok(())
 }
 
@@ -63,6 +68,10 @@ impl Stored {
             Some(head) => {
                 let bytes = separate_halves(&bytes, self.len / shape[0], head);
                 RawTensor::new(dtype, shape, bytes)
+            }
+            None if self.plus_one => {
+                let weights = bytes.as_chunks().0.iter().map(|stored| f32::from_le_bytes(*stored) - 1.0);
+                RawTensor::new(dtype, shape, weights.flat_map(f32::to_le_bytes).collect())
             }
             None => RawTensor::over(dtype, shape, bytes),
         })

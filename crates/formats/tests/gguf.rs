@@ -27,7 +27,10 @@ fn a_file_is_the_checkpoint_that_it_was_made_from() {
         }
         assert_eq!(ours.get("rms_norm_eps").unwrap(), Some(1e-5f32));
         let head_dim = ours.get("head_dim").unwrap().unwrap();
-        assert_close(&ours.rope_frequencies(head_dim).unwrap(), &theirs.rope_frequencies(head_dim).unwrap());
+        assert_close(
+            &ours.rotary(head_dim, 0).unwrap().frequencies,
+            &theirs.rotary(head_dim, 0).unwrap().frequencies,
+        );
         assert_eq!(ours.window(0).unwrap(), None);
     }
 }
@@ -92,14 +95,14 @@ fn a_tensor_with_no_translation_stays_visible() {
 
 #[test]
 fn linear_scaling_is_read_under_each_spelling() {
-    let frequencies = |file: Gguf| load(file).unwrap().config().rope_frequencies(4);
+    let frequencies = |file: Gguf| load(file).unwrap().config().rotary(4, 0).map(|rotary| rotary.frequencies);
     let scaled = || Gguf::llama().key("llama.rope.scaling.factor", float(4.0));
     let typed = |kind| scaled().key("llama.rope.scaling.type", string(kind));
     for file in [scaled(), typed("linear"), Gguf::llama().key("llama.rope.scale_linear", float(4.0))] {
         assert_close(&frequencies(file).unwrap(), &[0.25, 0.0025]);
     }
     assert_close(&frequencies(typed("none")).unwrap(), &[1.0, 0.01]);
-    assert_refused(frequencies(typed("yarn")), &["model.gguf", "yarn"]);
+    assert_refused(frequencies(typed("dynamic")), &["model.gguf", "dynamic"]);
     for divisors in [&[1.0][..], &[1.0, 0.0]] {
         let file = Gguf::llama().tensor("rope_freqs.weight", 0, &[divisors.len() as u64], divisors);
         assert_refused(frequencies(file), &["rope_freqs"]);

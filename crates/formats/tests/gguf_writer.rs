@@ -24,30 +24,35 @@ pub fn list(items: &[Value]) -> Value {
 }
 
 pub struct Gguf {
-    pub keys: BTreeMap<&'static str, Value>,
+    pub keys: BTreeMap<String, Value>,
     /// The name, the type number, the dimensions from the innermost, and the values.
     pub tensors: Vec<(&'static str, u32, Vec<u64>, Vec<f32>)>,
     pub alignment: usize,
 }
 
 impl Gguf {
-    /// The start of a Llama with two heads of four.
     pub fn llama() -> Self {
-        let keys = BTreeMap::from([
-            ("general.architecture", string("llama")),
-            ("llama.block_count", integer(1)),
-            ("llama.context_length", integer(64)),
-            ("llama.embedding_length", integer(8)),
-            ("llama.feed_forward_length", integer(16)),
-            ("llama.attention.head_count", integer(2)),
-            ("llama.attention.layer_norm_rms_epsilon", float(0.25)),
-        ]);
+        Self::of("llama")
+    }
+
+    /// The start of a model with two heads of four.
+    pub fn of(architecture: &str) -> Self {
+        let settings = [
+            ("block_count", integer(1)),
+            ("context_length", integer(64)),
+            ("embedding_length", integer(8)),
+            ("feed_forward_length", integer(16)),
+            ("attention.head_count", integer(2)),
+            ("attention.layer_norm_rms_epsilon", float(0.25)),
+        ];
+        let mut keys = BTreeMap::from(settings.map(|(key, value)| (format!("{architecture}.{key}"), value)));
+        keys.insert("general.architecture".into(), string(architecture));
         let tensors = vec![("token_embd.weight", 0, vec![8, 3], vec![0.5; 24])];
         Self { keys, tensors, alignment: 32 }
     }
 
-    pub fn key(mut self, key: &'static str, value: Value) -> Self {
-        self.keys.insert(key, value);
+    pub fn key(mut self, key: &str, value: Value) -> Self {
+        self.keys.insert(key.into(), value);
         self
     }
 

@@ -1,10 +1,13 @@
 //! The crate as its users see it. The hub's tests are beside its code, where they can set variables.
 
+mod activations;
 mod blocks;
 mod config;
+mod families;
 mod gguf;
 mod gguf_writer;
 mod mutations;
+mod pooling;
 mod safetensors;
 mod support;
 mod synthetic;

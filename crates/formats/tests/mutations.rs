@@ -54,8 +54,8 @@ fn assert_readable_or_refused(result: Result<Checkpoint>, file: &str) {
         assert_eq!(values.len(), checkpoint.info(name).unwrap().shape.iter().product::<usize>());
     }
     let head_dim = checkpoint.config().get("head_dim").unwrap().unwrap_or(2);
-    if let Ok(frequencies) = checkpoint.config().rope_frequencies(head_dim) {
-        assert!(frequencies.iter().all(|frequency| frequency.is_finite()));
+    if let Ok(rotary) = checkpoint.config().rotary(head_dim, 0) {
+        assert!(rotary.frequencies.iter().all(|frequency| frequency.is_finite()));
     }
 }
 

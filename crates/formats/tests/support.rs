@@ -2,7 +2,7 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use portfire_formats::{Checkpoint, Result};
+use portfire_formats::{Checkpoint, Result, Rotary};
 use tempfile::TempDir;
 
 pub fn data(name: &str) -> PathBuf {
@@ -56,4 +56,13 @@ pub fn assert_same_weights(ours: &Checkpoint, theirs: &Checkpoint, tolerance: f3
 pub fn assert_close(ours: &[f64], theirs: &[f64]) {
     let close = ours.iter().zip(theirs).all(|(our, their)| (our / their - 1.0).abs() < 1e-6);
     assert!(close && ours.len() == theirs.len(), "{ours:?} is not {theirs:?}");
+}
+
+#[track_caller]
+pub fn assert_same_rotary(ours: &Rotary, theirs: &Rotary) {
+    assert_close(&ours.frequencies, &theirs.frequencies);
+    assert_close(&[ours.factor.into()], &[theirs.factor.into()]);
+    let (ours, theirs) = (ours.long.clone().unwrap_or_default(), theirs.long.clone().unwrap_or_default());
+    assert_eq!(ours.0, theirs.0, "the length beyond which the frequencies change");
+    assert_close(&ours.1, &theirs.1);
 }

@@ -37,6 +37,9 @@ pub enum Error {
     #[error("the chat template in {origin} failed: {reason}\n  --chat-template selects another one")]
     Template { origin: String, reason: String },
 
+    #[error("the chat template in {origin} has no thinking switch: it ignores `enable_thinking`")]
+    NoThinkingSwitch { origin: String },
+
     /// The template called `raise_exception`.
     #[error("the chat template refuses this conversation: {0}")]
     Conversation(String),

@@ -3,7 +3,7 @@ use std::cell::RefCell;
 use portfire_text::{Defaults, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::fixtures::{Model, assert_error};
+use crate::fixtures::{CONTROL, Model, NORMAL, USER_DEFINED, assert_error};
 
 thread_local! {
     static WARNINGS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
@@ -47,6 +47,13 @@ fn stop_tokens_are_the_union_of_every_source() {
         load(&Model::real("smollm2")).unwrap(),
         Defaults { stop_tokens: vec![2], ..Defaults::default() }
     );
+}
+
+#[test]
+fn gemma_and_phi_stop_at_the_end_of_a_turn_whatever_its_type() {
+    let added =
+        [("<eos>", CONTROL), ("<end_of_turn>", NORMAL), ("<|user|>", CONTROL), ("<|end|>", USER_DEFINED)];
+    assert_eq!(load(&Model::sentencepiece_with(&added, json!({}))).unwrap().stop_tokens, [2, 560, 561, 563]);
 }
 
 #[test]

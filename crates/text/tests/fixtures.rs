@@ -11,6 +11,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// GGUF's types of token.
+pub const NORMAL: u32 = 1;
+pub const CONTROL: u32 = 3;
+pub const USER_DEFINED: u32 = 4;
+
 pub fn test_data() -> PathBuf {
     env::var_os("PORTFIRE_TEST_DATA").expect("set PORTFIRE_TEST_DATA to what scripts/test-data prints").into()
 }
@@ -69,7 +74,19 @@ impl Model {
     }
 
     pub fn sentencepiece(changes: Value) -> Self {
-        let vocabulary = data_json("sentencepiece.json");
+        Self::sentencepiece_with(&[], changes)
+    }
+
+    /// `added` are further tokens, from 560 on, each with its type.
+    pub fn sentencepiece_with(added: &[(&str, u32)], changes: Value) -> Self {
+        let mut vocabulary = data_json("sentencepiece.json");
+        for (token, kind) in added {
+            for (list, entry) in
+                [("tokens", json!(token)), ("scores", json!(-1000.0)), ("types", json!(kind))]
+            {
+                vocabulary[list].as_array_mut().unwrap().push(entry);
+            }
+        }
         let keys = json!({
             "tokenizer.ggml.model": "llama",
             "tokenizer.ggml.tokens": vocabulary["tokens"],

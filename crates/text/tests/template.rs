@@ -33,6 +33,24 @@ fn templates_render_as_in_transformers() {
 }
 
 #[test]
+fn thinking_is_undefined_until_it_is_switched() {
+    let source = "{% set enable_thinking = enable_thinking | default('undefined') %}{{ enable_thinking }}";
+    let template = Model::folder().with("chat_template.jinja", source).template(None);
+    let switched = |on| template.clone().with_thinking(on).unwrap().render(&[]).unwrap();
+    assert_eq!(
+        [template.render(&[]).unwrap(), switched(true), switched(false)],
+        ["undefined", "True", "False"]
+    );
+}
+
+#[test]
+fn a_template_that_cannot_switch_thinking_says_so() {
+    let mention = Model::folder().with("chat_template.jinja", "{# enable_thinking #}<think>");
+    assert_error(mention.template(None).with_thinking(false), &["chat_template.jinja", "no thinking switch"]);
+    assert_error(Model::real("smollm2").template(None).with_thinking(true), &["no thinking switch"]);
+}
+
+#[test]
 fn strftime_now_gives_today() {
     let today = || chrono::Local::now().date_naive().to_string();
     let (before, rendered, after) = (today(), render("{{ strftime_now('%Y-%m-%d') }}").unwrap(), today());

@@ -1,3 +1,4 @@
+use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -7,7 +8,9 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use crate::fixtures::{Model, assert_error, data, data_json, expected, seeded, test_data};
+use crate::fixtures::{
+    CONTROL, Model, NORMAL, USER_DEFINED, assert_error, data, data_json, expected, seeded, test_data,
+};
 
 fn llama_tokenize(model: &Model, text: &str) -> Vec<u32> {
     let output = Command::new(test_data().join("../llama/bin/llama-tokenize"))
@@ -44,6 +47,7 @@ fn tokens_and_text_are_those_of_transformers() {
     let models = [
         (Model::real("smollm2"), "smollm2"),
         (Model::real("smollm2-q4_0.gguf"), "smollm2"),
+        (Model::real("gpt2"), "gpt2"),
         (Model::llama_folder(), "sentencepiece"),
     ];
     for (model, name) in models {
@@ -74,8 +78,8 @@ fn every_pre_tokenizer_agrees_with_llama_cpp() {
     let caseless = mixed_text(|c| c.is_ascii() || !(c.is_uppercase() || matches!(c, '\u{301}' | '\u{fe0f}')));
     for name in refusal.rsplit_once(": ").unwrap().1.split(", ") {
         println!("{name}");
-        // llama.cpp only approximates Tekken's published pattern: it tells case apart in ASCII alone.
-        let text = if name == "tekken" { &caseless } else { &text };
+        // llama.cpp only approximates these published patterns: it tells case apart in ASCII alone.
+        let text = if matches!(name, "tekken" | "gpt-4o") { &caseless } else { &text };
         assert_agrees_with_llama_cpp(&Model::byte_level(json!({"tokenizer.ggml.pre": name})), text);
     }
     assert_agrees_with_llama_cpp(&Model::byte_level(json!({"tokenizer.ggml.pre": null})), &text);
@@ -97,6 +101,41 @@ fn sentencepiece_agrees_with_llama_cpp() {
     }
     for text in [" ", "  Hello", "</s>Hello", "</s> Hello"] {
         assert_agrees_with_llama_cpp(&Model::sentencepiece(json!({})), text);
+    }
+}
+
+#[test]
+fn phi3s_markers_swallow_white_space_as_in_llama_cpp() {
+    let added = [("<|user|>", CONTROL), ("<|end|>", USER_DEFINED), ("<|endoftext|>", CONTROL)];
+    let text = "<|user|>\nHello<|end|> \n<|user|>a</s> b<s> c<|endoftext|>\nd<|end|>\n";
+    let named = |name: &str| Model::sentencepiece_with(&added, json!({"general.name": name}));
+    let [phi, other] = ["Phi-3.5 Mini", "Other"].map(named);
+    assert_agrees_with_llama_cpp(&phi, text);
+    assert_agrees_with_llama_cpp(&other, text);
+    assert_ne!(phi.tokenizer().encode(text).unwrap(), other.tokenizer().encode(text).unwrap());
+}
+
+#[test]
+fn gemmas_runs_of_white_space_and_mistyped_markers_agree_with_llama_cpp() {
+    let runs = ["  ", "   ", "    ", "\n", "\n\n"].map(|run| (run, USER_DEFINED));
+    let added = [&runs[..], &[("<start_of_turn>", CONTROL), ("<end_of_turn>", NORMAL)]].concat();
+    let model = Model::sentencepiece_with(&added, json!({"tokenizer.ggml.add_space_prefix": false}));
+    let text = "user\n a  b     c\n\n\n         d";
+    let turn = format!("<start_of_turn>{text}<end_of_turn>");
+    assert_agrees_with_llama_cpp(&model, &turn);
+    let tokenizer = model.tokenizer();
+    assert_eq!(tokenizer.decode(&tokenizer.encode(&turn).unwrap()).unwrap(), text);
+}
+
+#[test]
+fn an_encoders_text_is_neither_cut_nor_padded() {
+    for name in ["minilm", "tiny-bert"] {
+        let tokenizer = Model::real(name).tokenizer();
+        let path = format!("{}/../../tests/reference/expected/{name}.json", env!("CARGO_MANIFEST_DIR"));
+        let recorded: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        for case in recorded["cases"].as_array().unwrap() {
+            assert_eq!(json!(tokenizer.encode(case["text"].as_str().unwrap()).unwrap()), case["tokens"]);
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A model's settings, under the keys of Hugging Face's `config.json`.
 
 mod rope;
+mod scaling;
 mod window;
 
 use std::path::{Path, PathBuf};
@@ -8,11 +9,15 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+pub(crate) use rope::MAX_HEAD_DIM;
+pub use rope::Rotary;
+
+use crate::family::{Family, GEMMA3};
 use crate::file::read_json;
 use crate::{Error, Result};
 
-/// `config.json`, or the same keys made from a GGUF file. A null is a missing key, and the keys of
-/// `text_config` stand at the top.
+/// `config.json`, or the same keys made from a GGUF file. A null is a missing key, the keys of
+/// `text_config` stand at the top, and a known family's defaults are filled in.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The file to name in errors.
@@ -30,19 +35,25 @@ impl Config {
     }
 
     pub(crate) fn new(path: &Path, mut values: Map<String, Value>) -> Result<Self> {
+        let is_multimodal_gemma = values.get("model_type").is_some_and(|name| name == "gemma3");
         if let Some(Value::Object(text)) = values.remove("text_config") {
             for (key, value) in text {
-                if !value.is_null() || !values.contains_key(&key) {
+                // Generation goes by the whole model's stop tokens, which may be more than the text model's.
+                let yields = value.is_null() || key == "eos_token_id";
+                if !yields || values.get(&key).is_none_or(Value::is_null) {
                     values.insert(key, value);
                 }
             }
         }
+        if is_multimodal_gemma {
+            values.insert("model_type".into(), GEMMA3.into());
+            // `transformers` caps the logits of the text-only model alone.
+            values.remove("final_logit_softcapping");
+        }
         let Some(model_type) = values.get("model_type").and_then(Value::as_str).map(String::from) else {
             return Err(Error::setting(path, "`model_type` is missing, so the architecture is unknown"));
         };
-        for &(key, default) in defaults_unlike_null(&model_type) {
-            values.entry(key).or_insert(default.into());
-        }
+        Family::of(&model_type).complete(&mut values).map_err(|problem| Error::setting(path, problem))?;
         drop_nulls(&mut values);
         Ok(Self { path: path.into(), model_type, values: values.into(), rope_divisors: None })
     }
@@ -71,20 +82,16 @@ impl Config {
         value.transpose().map_err(|error| self.error(format!("`{key}`: {error}")))
     }
 
+    pub(crate) fn family(&self) -> &'static Family {
+        Family::of(&self.model_type)
+    }
+
     pub(crate) fn set(&mut self, key: &str, value: Value) {
         self.values[key] = value;
     }
 
     pub(crate) fn error(&self, problem: impl Into<String>) -> Error {
         Error::setting(&self.path, problem)
-    }
-}
-
-/// The keys to which `transformers` gives one meaning when they are missing and another when null.
-fn defaults_unlike_null(model_type: &str) -> &'static [(&'static str, u64)] {
-    match model_type {
-        "mistral" | "ministral" => &[("sliding_window", 4096), ("num_key_value_heads", 8)],
-        _ => &[],
     }
 }
 

@@ -1,72 +1,133 @@
-//! The frequencies of rotary position embedding.
+//! Rotary position embedding: the settings that apply to a layer, under each of their spellings.
 
-use std::f64::consts::TAU;
-
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::Config;
 use crate::Result;
+use crate::family::{GEMMA3, PHI3};
 
 const DEFAULT_THETA: f64 = 10_000.0;
+const GEMMA_GLOBAL_THETA: f64 = 1_000_000.0;
+pub(crate) const MAX_HEAD_DIM: usize = 1 << 16;
+
+/// How a layer rotates its queries and keys. The default is not at all.
+///
+/// With `n` frequencies, element `i` of a head is paired with element `i + n`, and those from `2n` on
+/// are left as they are.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotary {
+    /// The radians per position of each pair.
+    pub frequencies: Vec<f64>,
+    /// Multiplies the cosines and sines.
+    pub factor: f32,
+    /// LongRoPE: a length, and the frequencies for every position of a sequence that is longer.
+    pub long: Option<(usize, Vec<f64>)>,
+}
+
+impl Default for Rotary {
+    fn default() -> Self {
+        Self { frequencies: Vec::new(), factor: 1.0, long: None }
+    }
+}
 
 impl Config {
-    /// The radians per position of each of a head's `head_dim / 2` pairs, scaling included.
-    pub fn rope_frequencies(&self, head_dim: usize) -> Result<Vec<f64>> {
-        let rope = Rope::new(self)?;
-        rope.require_whole_head(head_dim)?;
-        let theta = rope.number("rope_theta")?.unwrap_or(DEFAULT_THETA);
-        let mut frequencies: Vec<_> =
-            (0..head_dim / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64)).collect();
+    /// The rotation of `layer`'s heads, scaling included.
+    pub fn rotary(&self, head_dim: usize, layer: usize) -> Result<Rotary> {
+        let rope = if self.model_type == GEMMA3 { Rope::of_gemma(self, layer)? } else { Rope::shared(self)? };
+        let (width, theta) = (rope.width(head_dim)?, rope.theta()?);
+        let frequencies = (0..width).step_by(2).map(|at| theta.powf(-(at as f64) / width as f64)).collect();
+        let mut rotary = Rotary { frequencies, ..Rotary::default() };
         match rope.kind()? {
             "default" => {}
-            "linear" => {
-                let factor = rope.required("factor")?;
-                frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
-            }
-            "llama3" => rope.slow_long_waves(&mut frequencies)?,
+            "linear" => rope.linear(&mut rotary)?,
+            "llama3" => rope.llama3(&mut rotary)?,
+            // Phi-3's first releases called LongRoPE by both other names.
+            "yarn" if self.model_type != PHI3 => rope.yarn(&mut rotary, width)?,
+            "longrope" | "su" | "yarn" => rope.longrope(&mut rotary)?,
             kind => {
                 return Err(self.error(format!(
-                    "`{}` of type `{kind}` is not supported; the supported types are default, linear and llama3",
+                    "`{}` of type `{kind}` is not supported; \
+                     the supported types are default, linear, llama3, yarn and longrope",
                     rope.key
                 )));
             }
         }
         if let Some(divisors) = &self.rope_divisors {
-            if divisors.len() != frequencies.len() || !divisors.iter().all(|d| d.is_finite() && *d > 0.0) {
-                return Err(self.error(format!("`rope_freqs` must be {} positive numbers", head_dim / 2)));
-            }
-            frequencies.iter_mut().zip(divisors).for_each(|(frequency, &by)| *frequency /= f64::from(by));
+            let divisors: Vec<_> = divisors.iter().copied().map(f64::from).collect();
+            rotary.frequencies = rope.divided(&rotary.frequencies, &divisors, "rope_freqs")?;
         }
-        Ok(frequencies)
+        Ok(rotary)
     }
 }
 
-/// The rotary settings, under either spelling.
-struct Rope<'a> {
-    config: &'a Config,
+pub(super) struct Rope<'a> {
+    pub config: &'a Config,
+    /// The spelling to name in errors.
     key: &'static str,
     settings: Map<String, Value>,
 }
 
 impl<'a> Rope<'a> {
     /// A file with both spellings has had the old one added by hand, so that one wins key by key.
-    fn new(config: &'a Config) -> Result<Self> {
+    fn shared(config: &'a Config) -> Result<Self> {
         let mut rope = Self { config, key: "rope_parameters", settings: Map::new() };
         for key in ["rope_parameters", "rope_scaling"] {
-            let Some(mut settings) = config.get::<Map<_, _>>(key)? else { continue };
-            if let Some((layers, _)) = settings.iter().find(|(_, value)| value.is_object()) {
-                return Err(config.error(format!("a separate `{key}` for `{layers}` is not supported")));
+            if let Some(settings) = config.get(key)? {
+                rope.merge(key, settings)?;
             }
-            if let Some(kind) = settings.remove("type") {
-                settings.entry("rope_type").or_insert(kind);
-            }
-            if settings.contains_key("factor") && !settings.contains_key("rope_type") {
-                return Err(config.error(format!("`{key}` has a `factor` but no `rope_type`")));
-            }
-            rope.key = key;
-            rope.settings.extend(settings);
         }
+        // Unlike the other keys, this one counts for more at the top level.
+        const ORIGINAL: &str = "original_max_position_embeddings";
+        rope.settings.extend(config.get(ORIGINAL)?.map(|length| (ORIGINAL.into(), length)));
         Ok(rope)
+    }
+
+    /// Local and global layers have settings of their own. The old `rope_scaling` is the global layers'.
+    fn of_gemma(config: &'a Config, layer: usize) -> Result<Self> {
+        let is_local = config.slides(layer)?;
+        let (kind, theta_key, theta) = if is_local {
+            ("sliding_attention", "rope_local_base_freq", DEFAULT_THETA)
+        } else {
+            ("full_attention", "rope_theta", GEMMA_GLOBAL_THETA)
+        };
+        let mut rope = Self { config, key: "rope_parameters", settings: Map::new() };
+        rope.settings.insert("rope_theta".into(), rope.number(theta_key)?.unwrap_or(theta).into());
+        for (name, settings) in config.get::<Map<_, _>>(rope.key)?.unwrap_or_default() {
+            match settings {
+                Value::Object(settings) if name == kind => rope.merge("rope_parameters", settings)?,
+                Value::Object(_) => {}
+                _ => {
+                    let problem = format!("`{name}` must be under `full_attention` or `sliding_attention`");
+                    return Err(config.error(format!("`rope_parameters`: {problem}")));
+                }
+            }
+        }
+        if let Some(settings) = config.get::<Map<_, _>>("rope_scaling")?.filter(|_| !is_local) {
+            // Versions of `transformers` disagree on whether it counts.
+            if settings.contains_key("type") && !settings.contains_key("rope_type") {
+                return Err(config.error("Gemma's `rope_scaling` must spell `type` as `rope_type`"));
+            }
+            rope.merge("rope_scaling", settings)?;
+        }
+        // `transformers` does not look for it among a kind of layer's settings.
+        rope.settings.remove("truncate");
+        Ok(rope)
+    }
+
+    fn merge(&mut self, key: &'static str, mut settings: Map<String, Value>) -> Result<()> {
+        if let Some((layers, _)) = settings.iter().find(|(_, value)| value.is_object()) {
+            return Err(self.config.error(format!("a separate `{key}` for `{layers}` is not supported")));
+        }
+        if let Some(kind) = settings.remove("type") {
+            settings.entry("rope_type").or_insert(kind);
+        }
+        if settings.contains_key("factor") && !settings.contains_key("rope_type") {
+            return Err(self.config.error(format!("`{key}` has a `factor` but no `rope_type`")));
+        }
+        self.key = key;
+        self.settings.extend(settings);
+        Ok(())
     }
 
     fn kind(&self) -> Result<&str> {
@@ -74,8 +135,13 @@ impl<'a> Rope<'a> {
         kind.as_str().ok_or_else(|| self.config.error(format!("`rope_type` must be a name, not {kind}")))
     }
 
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.settings.get(key).map(T::deserialize);
+        value.transpose().map_err(|error| self.config.error(format!("`{key}`: {error}")))
+    }
+
     /// A positive number from the rotary settings, or else from the top level.
-    fn number(&self, key: &str) -> Result<Option<f64>> {
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
         let Some(value) = self.settings.get(key).or(self.config.values.get(key)) else { return Ok(None) };
         match value.as_f64() {
             Some(number) if number > 0.0 => Ok(Some(number)),
@@ -83,44 +149,36 @@ impl<'a> Rope<'a> {
         }
     }
 
-    fn required(&self, key: &str) -> Result<f64> {
+    pub fn required(&self, key: &str) -> Result<f64> {
         self.number(key)?.ok_or_else(|| self.config.error(format!("`{}` lacks `{key}`", self.key)))
     }
 
-    fn require_whole_head(&self, head_dim: usize) -> Result<()> {
-        const MAX_HEAD_DIM: usize = 1 << 16;
-        if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
-            let problem = format!("`head_dim` is {head_dim}; it must be even, from 2 to {MAX_HEAD_DIM}");
-            return Err(self.config.error(problem));
-        }
-        for (key, whole) in
-            [("partial_rotary_factor", 1.0), ("rotary_pct", 1.0), ("rotary_dim", head_dim as f64)]
-        {
-            if let Some(part) = self.number(key)?.filter(|&part| part != whole) {
-                let problem = format!("`{key}` is {part}, and rotating part of a head is not supported");
-                return Err(self.config.error(problem));
-            }
-        }
-        Ok(())
+    pub fn theta(&self) -> Result<f64> {
+        Ok(self.number("rope_theta")?.unwrap_or(DEFAULT_THETA))
     }
 
-    /// Llama 3: a wave that turns few times within the trained context is slowed by `factor`, one that
-    /// turns many times is kept, and those between are blended.
-    fn slow_long_waves(&self, frequencies: &mut [f64]) -> Result<()> {
-        let factor = self.required("factor")?;
-        let (few, many) = (self.required("low_freq_factor")?, self.required("high_freq_factor")?);
-        let context = match self.number("original_max_position_embeddings")? {
-            Some(context) => context,
-            None => self.required("max_position_embeddings")?,
-        };
-        if many < few {
-            return Err(self.config.error("`high_freq_factor` is less than `low_freq_factor`"));
+    /// How many of a head's elements are rotated.
+    fn width(&self, head_dim: usize) -> Result<usize> {
+        let refuse = |problem| Err(self.config.error(problem));
+        if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+            return refuse(format!("`head_dim` is {head_dim}; it must be even, from 2 to {MAX_HEAD_DIM}"));
         }
-        for frequency in frequencies {
-            let turns = context * *frequency / TAU;
-            let kept = if turns >= many { 1.0 } else { ((turns - few) / (many - few)).max(0.0) };
-            *frequency *= kept + (1.0 - kept) / factor;
+        for (key, whole) in [("rotary_pct", 1.0), ("rotary_dim", head_dim as f64)] {
+            if self.number(key)?.is_some_and(|part| part != whole) {
+                return refuse(format!("`{key}` is not supported; write `partial_rotary_factor`"));
+            }
         }
-        Ok(())
+        let part = self.number("partial_rotary_factor")?.unwrap_or(1.0);
+        let width = (head_dim as f64 * part) as usize;
+        if part != 1.0 && !self.config.family().rotates_part {
+            let family = &self.config.model_type;
+            return refuse(format!("`partial_rotary_factor` is {part}, but {family} rotates whole heads"));
+        }
+        if !(2..=head_dim).contains(&width) {
+            return refuse(format!(
+                "`partial_rotary_factor` is {part}, which is {width} of {head_dim} elements"
+            ));
+        }
+        Ok(width)
     }
 }

@@ -1,28 +1,41 @@
 //! Which layers attend to a sliding window.
 
+use std::num::NonZeroUsize;
+
 use super::Config;
 use crate::Result;
+use crate::family::GEMMA3;
+
+/// Every sixth of Gemma's layers is global.
+const GEMMA_PATTERN: usize = 6;
 
 impl Config {
     /// How many positions a token sees in `layer`, its own included. `None` is all before it.
     pub fn window(&self, layer: usize) -> Result<Option<usize>> {
-        let in_use = self.get("use_sliding_window")?.unwrap_or(true);
-        let size = if in_use { self.get("sliding_window")? } else { None };
-        let slides = match self.get::<Vec<String>>("layer_types")? {
-            Some(kinds) => self.is_sliding(&kinds, layer)?,
-            None => size.is_some() && layer >= self.get("max_window_layers")?.unwrap_or(0),
-        };
-        match size {
-            _ if !slides => Ok(None),
+        match self.window_size()? {
+            _ if !self.slides(layer)? => Ok(None),
             Some(0) => Err(self.error("`sliding_window` is 0; write null for no window")),
             Some(size) => Ok(Some(size)),
-            None => Err(self.error(format!(
-                "`layer_types` gives layer {layer} a window, but no `sliding_window` is in use"
-            ))),
+            None => Err(self.error(format!("layer {layer} has a window, but no `sliding_window` is in use"))),
         }
     }
 
-    fn is_sliding(&self, kinds: &[String], layer: usize) -> Result<bool> {
+    fn window_size(&self) -> Result<Option<usize>> {
+        if self.get("use_sliding_window")?.unwrap_or(true) { self.get("sliding_window") } else { Ok(None) }
+    }
+
+    pub(super) fn slides(&self, layer: usize) -> Result<bool> {
+        if let Some(kinds) = self.get::<Vec<String>>("layer_types")? {
+            self.is_listed_as_sliding(&kinds, layer)
+        } else if self.model_type == GEMMA3 {
+            let pattern = self.get("sliding_window_pattern")?.map_or(GEMMA_PATTERN, NonZeroUsize::get);
+            Ok(layer % pattern != pattern - 1)
+        } else {
+            Ok(self.window_size()?.is_some() && layer >= self.get("max_window_layers")?.unwrap_or(0))
+        }
+    }
+
+    fn is_listed_as_sliding(&self, kinds: &[String], layer: usize) -> Result<bool> {
         match kinds.get(layer).map(String::as_str) {
             Some("full_attention") => Ok(false),
             Some("sliding_attention") => Ok(true),

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::Metadata;
 use crate::error::list;
+use crate::family::{GEMMA3, PHI3};
 use crate::stored::{Stored, Tensors};
-use crate::{Config, Error, Result, TensorInfo};
+use crate::{Config, DType, Error, Result, TensorInfo};
 
 pub(super) struct Architecture {
     /// The value of `general.architecture`, and the prefix of its settings.
@@ -16,9 +17,13 @@ pub(super) struct Architecture {
     layer_modules: &'static [(&'static str, &'static str)],
     /// The modules whose rows were reordered so that RoPE pairs neighbours.
     interleaved: &'static [&'static str],
+    /// Whether the file holds `1 + w` for each norm's weight `w`.
+    norms_plus_one: bool,
+    /// Whether the converter records a sliding window.
+    pub has_window: bool,
 }
 
-const ARCHITECTURES: &[Architecture] = &[Architecture {
+const LLAMA: Architecture = Architecture {
     name: "llama",
     model_type: "llama",
     activation: "silu",
@@ -27,6 +32,8 @@ const ARCHITECTURES: &[Architecture] = &[Architecture {
         ("attn_q", "self_attn.q_proj"),
         ("attn_k", "self_attn.k_proj"),
         ("attn_v", "self_attn.v_proj"),
+        ("attn_q_norm", "self_attn.q_norm"),
+        ("attn_k_norm", "self_attn.k_norm"),
         ("attn_output", "self_attn.o_proj"),
         ("ffn_norm", "post_attention_layernorm"),
         ("ffn_gate", "mlp.gate_proj"),
@@ -34,7 +41,52 @@ const ARCHITECTURES: &[Architecture] = &[Architecture {
         ("ffn_down", "mlp.down_proj"),
     ],
     interleaved: &["attn_q", "attn_k"],
-}];
+    norms_plus_one: false,
+    has_window: true,
+};
+
+const ARCHITECTURES: &[Architecture] = &[
+    LLAMA,
+    Architecture {
+        name: "gemma3",
+        model_type: GEMMA3,
+        activation: "gelu_pytorch_tanh",
+        layer_modules: &[
+            ("attn_norm", "input_layernorm"),
+            ("attn_q", "self_attn.q_proj"),
+            ("attn_k", "self_attn.k_proj"),
+            ("attn_v", "self_attn.v_proj"),
+            ("attn_q_norm", "self_attn.q_norm"),
+            ("attn_k_norm", "self_attn.k_norm"),
+            ("attn_output", "self_attn.o_proj"),
+            ("post_attention_norm", "post_attention_layernorm"),
+            ("ffn_norm", "pre_feedforward_layernorm"),
+            ("ffn_gate", "mlp.gate_proj"),
+            ("ffn_up", "mlp.up_proj"),
+            ("ffn_down", "mlp.down_proj"),
+            ("post_ffw_norm", "post_feedforward_layernorm"),
+        ],
+        interleaved: &[],
+        norms_plus_one: true,
+        has_window: true,
+    },
+    Architecture { name: "qwen2", model_type: "qwen2", interleaved: &[], has_window: false, ..LLAMA },
+    Architecture { name: "qwen3", model_type: "qwen3", interleaved: &[], has_window: false, ..LLAMA },
+    Architecture {
+        name: "phi3",
+        model_type: PHI3,
+        layer_modules: &[
+            ("attn_norm", "input_layernorm"),
+            ("attn_qkv", "self_attn.qkv_proj"),
+            ("attn_output", "self_attn.o_proj"),
+            ("ffn_norm", "post_attention_layernorm"),
+            ("ffn_up", "mlp.gate_up_proj"),
+            ("ffn_down", "mlp.down_proj"),
+        ],
+        interleaved: &[],
+        ..LLAMA
+    },
+];
 
 const OUTER_MODULES: &[(&str, &str)] =
     &[("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
@@ -64,6 +116,12 @@ impl Architecture {
                     );
                 }
                 stored.interleaved_head = Some(head_dim);
+            }
+            if self.norms_plus_one && name.ends_with("norm.weight") {
+                if stored.info.dtype != DType::F32 {
+                    return Err(config.error(format!("{name} is {}; a norm must be F32", stored.info.dtype)));
+                }
+                stored.plus_one = true;
             }
             let name = self.rename(&name).unwrap_or(name);
             if translated.insert(name.clone(), stored).is_some() {

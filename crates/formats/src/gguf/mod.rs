@@ -3,6 +3,7 @@
 mod architecture;
 mod header;
 mod metadata;
+mod rope;
 mod settings;
 pub(crate) mod split;
 mod types;
@@ -33,11 +34,7 @@ pub(crate) fn open(path: &Path) -> Result<(Config, Tensors, Metadata)> {
         return Err(Error::damaged(path, format!("its parts hold {} tensors of {count}", tensors.len())));
     }
     let architecture = Architecture::of(path, &metadata)?;
-    let rope_divisors = tensors.remove("rope_freqs.weight");
-    let mut config = settings::config(path, &metadata, architecture, &tensors)?;
-    if let Some(divisors) = rope_divisors {
-        config.rope_divisors = Some(divisors.load()?.to_f32());
-    }
+    let config = settings::config(path, &metadata, architecture, &mut tensors)?;
     let tensors = architecture.translate(tensors, &config)?;
     Ok((config, tensors, metadata))
 }

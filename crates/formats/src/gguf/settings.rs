@@ -6,6 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::Metadata;
 use super::architecture::Architecture;
+use super::rope;
+use crate::family::{Family, GEMMA3};
 use crate::stored::Tensors;
 use crate::{Config, Error, Result};
 
@@ -15,68 +17,82 @@ const UNSUPPORTED: &[(&str, &[f64])] = &[
     ("attention.clamp_kqv", &[0.0]),
     ("attention.max_alibi_bias", &[0.0]),
     ("attention.scale", &[0.0]),
-    ("attention.sliding_window_pattern", &[]),
     ("attention.temperature_scale", &[0.0]),
     ("attn_logit_softcapping", &[0.0]),
-    ("final_logit_softcapping", &[0.0]),
     ("embedding_scale", &[0.0, 1.0]),
     ("residual_scale", &[0.0, 1.0]),
     ("logit_scale", &[0.0, 1.0]),
-    ("rope.scaling.attn_factor", &[1.0]),
+    ("rope.scaling.yarn_ext_factor", &[1.0]),
+    ("rope.scaling.yarn_log_multiplier", &[0.0]),
 ];
 
-/// `tensors` are under their GGUF names.
+/// The same, for the settings that only Gemma has a translation of.
+const GEMMA_ONLY: &[(&str, &[f64])] =
+    &[("attention.sliding_window_pattern", &[]), ("final_logit_softcapping", &[0.0])];
+
+/// `tensors` are under their GGUF names. Those that are really settings are taken out.
 pub(super) fn config(
     path: &Path,
     metadata: &Metadata,
     architecture: &Architecture,
-    tensors: &Tensors,
+    tensors: &mut Tensors,
 ) -> Result<Config> {
     let settings = Settings { path, metadata, prefix: architecture.name };
     let width = settings.required("embedding_length", count)?;
     let heads = settings.required("attention.head_count", count)?;
     let head_dim = settings.optional("attention.key_length", count)?.unwrap_or(width / heads);
-    settings.refuse_unsupported(head_dim)?;
+    settings.refuse_unsupported(architecture, head_dim)?;
     let Some(&vocabulary) = tensors.get("token_embd.weight").and_then(|table| table.info.shape.first())
     else {
         return Err(Error::file(path, "has no token_embd.weight, so it is not a whole model"));
     };
-    let window = settings.optional("attention.sliding_window", Metadata::integer)?;
+    let layers = settings.required("block_count", count)?;
+    let window = settings.optional("attention.sliding_window", Metadata::integer)?.filter(|&size| size != 0);
     let values = [
         ("model_type", json!(architecture.model_type)),
         ("hidden_act", json!(architecture.activation)),
         ("vocab_size", json!(vocabulary)),
         ("hidden_size", json!(width)),
         ("intermediate_size", json!(settings.required("feed_forward_length", count)?)),
-        ("num_hidden_layers", json!(settings.required("block_count", count)?)),
+        ("num_hidden_layers", json!(layers)),
         ("num_attention_heads", json!(heads)),
         ("num_key_value_heads", json!(settings.optional("attention.head_count_kv", count)?.unwrap_or(heads))),
         ("head_dim", json!(head_dim)),
         ("max_position_embeddings", json!(settings.required("context_length", count)?)),
         ("rms_norm_eps", json!(settings.required("attention.layer_norm_rms_epsilon", finite)?)),
-        ("rope_theta", json!(settings.optional("rope.freq_base", finite)?)),
-        ("rope_scaling", settings.rope_scaling()?),
-        ("sliding_window", json!(window.filter(|&size| size != 0))),
+        ("sliding_window", json!(window)),
         ("tie_word_embeddings", json!(!tensors.contains_key("output.weight"))),
         ("attention_bias", json!(tensors.contains_key("blk.0.attn_q.bias"))),
         ("mlp_bias", json!(tensors.contains_key("blk.0.ffn_up.bias"))),
         ("bos_token_id", json!(metadata.integer("tokenizer.ggml.bos_token_id"))),
         ("eos_token_id", json!(metadata.integer("tokenizer.ggml.eos_token_id"))),
     ];
-    Config::new(path, Map::from_iter(values.map(|(key, value)| (key.into(), value))))
+    let mut values = Map::from_iter(values.map(|(key, value)| (key.into(), value)));
+    values.extend(rope::settings(&settings, head_dim, tensors)?);
+    if architecture.model_type == GEMMA3 {
+        // The file lacks the queries' scale. Like llama.cpp, we know the 27B model by its depth.
+        let scalar = if layers == 62 { width / heads } else { head_dim };
+        values.insert("query_pre_attn_scalar".into(), scalar.into());
+        values.extend(settings.gemma(window.is_some())?);
+    }
+    let mut config = Config::new(path, values)?;
+    config.rope_divisors = rope::take_factors(path, tensors, "rope_freqs.weight")?;
+    Ok(config)
 }
 
-fn count(metadata: &Metadata, key: &str) -> Option<u32> {
+pub(super) fn count(metadata: &Metadata, key: &str) -> Option<u32> {
     metadata.integer(key)?.try_into().ok().filter(|&count| count > 0)
 }
 
-fn finite(metadata: &Metadata, key: &str) -> Option<f64> {
+pub(super) fn finite(metadata: &Metadata, key: &str) -> Option<f64> {
     metadata.float(key).filter(|value| value.is_finite())
 }
 
+pub(super) type Entries = Vec<(String, Value)>;
+
 /// The keys under an architecture's prefix.
-struct Settings<'a> {
-    path: &'a Path,
+pub(super) struct Settings<'a> {
+    pub path: &'a Path,
     metadata: &'a Metadata,
     prefix: &'a str,
 }
@@ -85,7 +101,7 @@ type Getter<'a, T> = fn(&'a Metadata, &str) -> Option<T>;
 
 impl<'a> Settings<'a> {
     /// A value that `get` does not accept is an error, so that it never passes for a missing one.
-    fn optional<T>(&self, key: &str, get: Getter<'a, T>) -> Result<Option<T>> {
+    pub fn optional<T>(&self, key: &str, get: Getter<'a, T>) -> Result<Option<T>> {
         let whole_key = format!("{}.{key}", self.prefix);
         match get(self.metadata, &whole_key) {
             None if self.metadata.contains(&whole_key) => Err(self.error(key, "has an unsupported value")),
@@ -93,7 +109,7 @@ impl<'a> Settings<'a> {
         }
     }
 
-    fn required<T>(&self, key: &str, get: Getter<'a, T>) -> Result<T> {
+    pub fn required<T>(&self, key: &str, get: Getter<'a, T>) -> Result<T> {
         self.optional(key, get)?.ok_or_else(|| self.error(key, "is missing"))
     }
 
@@ -101,18 +117,27 @@ impl<'a> Settings<'a> {
         Error::setting(self.path, format!("`{}.{key}` {problem}", self.prefix))
     }
 
-    fn refuse_unsupported(&self, head_dim: u32) -> Result<()> {
-        for &(key, off) in UNSUPPORTED {
+    /// Refuses each key that holds anything but one of its values.
+    pub fn refuse(&self, settings: &[(&str, &[f64])]) -> Result<()> {
+        for &(key, off) in settings {
             if let Some(value) = self.optional(key, finite)?.filter(|value| !off.contains(value)) {
                 return Err(self.error(key, &format!("is {value}, and that setting is not supported")));
             }
         }
-        for key in ["attention.value_length", "rope.dimension_count"] {
-            if let Some(size) = self.optional(key, count)?.filter(|&size| size != head_dim) {
-                return Err(
-                    self.error(key, &format!("is {size}; only the head's size, {head_dim}, is supported"))
-                );
-            }
+        Ok(())
+    }
+
+    fn refuse_unsupported(&self, architecture: &Architecture, head_dim: u32) -> Result<()> {
+        self.refuse(UNSUPPORTED)?;
+        self.refuse(&[("attention.value_length", &[head_dim.into()])])?;
+        if architecture.model_type != GEMMA3 {
+            self.refuse(GEMMA_ONLY)?;
+        }
+        if !architecture.has_window {
+            self.refuse(&[("attention.sliding_window", &[0.0])])?;
+        }
+        if !Family::of(architecture.model_type).rotates_part {
+            self.refuse(&[("rope.dimension_count", &[head_dim.into()])])?;
         }
         if self.optional("attention.causal", Metadata::flag)? == Some(false) {
             return Err(self.error("attention.causal", "is false, which is not supported"));
@@ -120,13 +145,24 @@ impl<'a> Settings<'a> {
         Ok(())
     }
 
-    /// As llama.cpp reads it: a factor with no type is linear, and a factor of zero is none.
-    fn rope_scaling(&self) -> Result<Value> {
-        let factor = self.optional("rope.scaling.factor", finite)?;
-        let factor = factor.or(self.optional("rope.scale_linear", finite)?).filter(|&factor| factor != 0.0);
-        Ok(match (self.optional("rope.scaling.type", Metadata::string)?.unwrap_or("linear"), factor) {
-            ("none", _) | ("linear", None) => Value::Null,
-            (kind, factor) => json!({ "rope_type": kind, "factor": factor }),
-        })
+    fn gemma(&self, has_window: bool) -> Result<Entries> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        let layers = match self.metadata.integers(&format!("{}.{PATTERN}", self.prefix)) {
+            _ if !has_window => ("sliding_window_pattern", json!(1)),
+            Some(flags) => {
+                let kind = |&slides: &i64| if slides == 0 { "full_attention" } else { "sliding_attention" };
+                ("layer_types", flags.iter().map(kind).collect())
+            }
+            None => ("sliding_window_pattern", json!(self.optional(PATTERN, count)?)),
+        };
+        let cap = self.optional("final_logit_softcapping", finite)?.filter(|&cap| cap != 0.0);
+        let values = [
+            layers,
+            ("final_logit_softcapping", json!(cap)),
+            // Ollama's files keep the two bases under keys of their own, and no default is safe for those.
+            ("rope_theta", json!(self.required("rope.freq_base", finite)?)),
+            ("rope_local_base_freq", json!(self.optional("rope.freq_base_swa", finite)?)),
+        ];
+        Ok(values.map(|(key, value)| (key.into(), value)).into())
     }
 }

@@ -18,14 +18,14 @@ use crate::gguf::split;
 use crate::layout::{self, CONFIG, INDEX, Layout, WEIGHTS};
 use crate::locate::Location;
 use crate::safetensors::Index;
-use crate::{Error, Result};
+use crate::{Error, Result, pooling};
 use client::{Client, Timeouts};
 use store::Store;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
 /// Fetched beside safetensors weights, where the repository has them.
-const COMPANIONS: [&str; 7] = [
+const COMPANIONS: [&str; 10] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -33,6 +33,9 @@ const COMPANIONS: [&str; 7] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    pooling::MODULES,
+    pooling::ENCODER_SETTINGS,
+    pooling::MODEL_SETTINGS,
 ];
 
 pub(crate) struct Hub {
@@ -108,6 +111,7 @@ fn update(
         Layout::Gguf(first) => split::parts(first).iter().try_for_each(|part| get(part))?,
         Layout::Safetensors => {
             COMPANIONS.into_iter().filter(|file| listed(file)).try_for_each(get)?;
+            files.iter().filter(|file| is_pooling_config(file)).try_for_each(|file| get(file))?;
             if listed(WEIGHTS) {
                 get(WEIGHTS)?;
             } else {
@@ -122,6 +126,11 @@ fn update(
     // Last, so that an interrupted update leaves the previous version usable offline.
     store.set_current(&listing.sha)?;
     Ok(Location::new(&store.snapshot(&listing.sha), layout))
+}
+
+/// sentence-transformers names a module's folder after its place and its class, as in `1_Pooling`.
+fn is_pooling_config(file: &str) -> bool {
+    file.strip_suffix("_Pooling/config.json").is_some_and(|place| place.parse::<u8>().is_ok())
 }
 
 /// The model from the first snapshot that has it. Several cached GGUF files and no choice is an error.

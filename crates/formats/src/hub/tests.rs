@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::Hub;
 use super::mock::{Mock, NAME, TOKEN, hash};
 use crate::locate::{Location, locate};
-use crate::{Checkpoint, Result};
+use crate::{Checkpoint, Pooling, PoolingMode, Result};
 
 const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
 const CONFIG: &[u8] = br#"{"model_type": "llama"}"#;
@@ -93,6 +93,25 @@ fn downloads_what_the_model_needs_into_the_shared_layout() {
     assert_eq!(link, PathBuf::from("../../blobs").join(hash(CONFIG)));
     let cache = hf_hub::Cache::new(world.home.path().join("hub"));
     assert_eq!(cache.model(NAME.into()).get("config.json"), Some(snapshot.join("config.json")));
+}
+
+#[test]
+fn an_encoder_comes_with_its_pooling() {
+    let modules = br#"[
+        {"type": "sentence_transformers.models.Transformer", "path": ""},
+        {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}
+    ]"#;
+    let world = World::with(&[
+        ("config.json", CONFIG),
+        ("model.safetensors", &weights("w")),
+        ("modules.json", modules),
+        ("sentence_bert_config.json", br#"{"max_seq_length": 9}"#),
+        ("1_Pooling/config.json", br#"{"pooling_mode": "cls"}"#),
+    ]);
+    for variables in [&[][..], &[OFFLINE]] {
+        let pooling = Pooling::load(&world.open(variables)).unwrap();
+        assert_eq!((pooling.mode, pooling.max_seq_length), (PoolingMode::Cls, 9));
+    }
 }
 
 #[test]

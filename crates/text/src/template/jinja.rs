@@ -30,12 +30,20 @@ pub fn check(source: &Source) -> Result<()> {
     environment().template_from_str(&text).map(drop).map_err(|error| explain(source, &error))
 }
 
-pub fn render(source: &Source, tokens: &NamedTokens, messages: &[Message]) -> Result<String> {
+pub fn render(
+    source: &Source,
+    tokens: &NamedTokens,
+    messages: &[Message],
+    thinking: Option<bool>,
+) -> Result<String> {
     let text = translate(&source.text);
     let mut environment = environment();
     environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
+    // Templates ask whether it `is defined`, which a none would be.
+    let enable_thinking = thinking.map_or(Value::UNDEFINED, Value::from);
     let variables = context! {
-        messages, add_generation_prompt => true, tools => (), documents => (), ..Value::from_serialize(tokens)
+        messages, enable_thinking, add_generation_prompt => true, tools => (), documents => (),
+        ..Value::from_serialize(tokens)
     };
     let message_bytes: usize = messages.iter().map(|message| message.content.len()).sum();
     let mut output = Bounded { bytes: Vec::new(), limit: MAX_OWN_BYTES + 4 * message_bytes };

@@ -49,6 +49,8 @@ pub struct ChatTemplate {
     tokens: NamedTokens,
     /// `transformers` leaves BOS to the template. Templates in GGUF files, and ours, may rely on the tokenizer.
     may_omit_bos: bool,
+    /// `None` leaves the choice to the template.
+    thinking: Option<bool>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,12 +80,23 @@ impl ChatTemplate {
             (None, None) => NamedTokens::new(),
         };
         let may_omit_bos = checkpoint.metadata().is_some() || choice.and_then(built_in).is_some();
-        Ok(Some(Self { source, tokens, may_omit_bos }))
+        Ok(Some(Self { source, tokens, may_omit_bos, thinking: None }))
+    }
+
+    /// Sets `enable_thinking`, with which models such as Qwen 3 reason before they answer, or do not.
+    ///
+    /// It is an error if the switch makes no difference to the prompt.
+    pub fn with_thinking(self, enabled: bool) -> Result<Self> {
+        let prompt = |on| jinja::render(&self.source, &self.tokens, &[Message::user("Hello")], Some(on));
+        if prompt(true)? == prompt(false)? {
+            return Err(Error::NoThinkingSwitch { origin: self.source.origin });
+        }
+        Ok(Self { thinking: Some(enabled), ..self })
     }
 
     /// The conversation as text, ending where the assistant's reply begins.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        jinja::render(&self.source, &self.tokens, messages)
+        jinja::render(&self.source, &self.tokens, messages, self.thinking)
     }
 
     /// The tokens of [`render`](Self::render). BOS is never doubled.

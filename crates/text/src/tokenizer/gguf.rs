@@ -14,8 +14,19 @@ use crate::{Error, Result};
 const SPACE: &str = "\u{2581}";
 
 /// Conversion keeps one of a model's several stop ids, so the others are known by their spelling.
-const ENDS_OF_TURN: [&str; 6] =
-    ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"];
+const ENDS_OF_TURN: [&str; 8] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+];
+
+/// The only added tokens of Phi-3 that leave the white space after them in place.
+const PHI3_KEEPS_SPACE: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -40,6 +51,8 @@ struct GgufVocabulary {
     ids: HashMap<String, u32>,
     /// The lengths of the control and user-defined tokens, by their first byte.
     added_lengths: Vec<BTreeSet<usize>>,
+    /// Whether added tokens swallow the white space after them.
+    added_strip_space: bool,
     algorithm: Algorithm,
 }
 
@@ -58,7 +71,7 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
         }
     };
     let tokens = metadata.strings("tokenizer.ggml.tokens").ok_or_else(|| missing("tokens"))?.to_vec();
-    let kinds = kinds(metadata, tokens.len())?;
+    let kinds = kinds(metadata, &tokens)?;
     let algorithm = read_algorithm(metadata, tokens.len())?;
 
     let mut added_lengths = vec![BTreeSet::new(); 256];
@@ -68,17 +81,25 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
         }
     }
     let ids = tokens.iter().cloned().zip(0..).collect();
-    let vocabulary = GgufVocabulary { tokens, kinds, ids, added_lengths, algorithm };
+    let added_strip_space = matches!(algorithm, Algorithm::SentencePiece { .. }) && is_phi3(metadata);
+    let vocabulary = GgufVocabulary { tokens, kinds, ids, added_lengths, added_strip_space, algorithm };
     let markers = markers(metadata, &vocabulary)?;
     Ok(Some(Tokenizer::new(vocabulary, markers)))
 }
 
-fn kinds(metadata: &Metadata, count: usize) -> Result<Vec<Kind>> {
-    let Some(types) = metadata.integers("tokenizer.ggml.token_type") else {
-        return Ok(vec![Kind::Normal; count]);
-    };
-    one_per_token("token_type", types.len(), count)?;
-    let kinds = types.iter().map(|code| match code {
+/// GGUF has no place for a token's `rstrip`, so the model must be recognised. Some copies pose as Llama.
+fn is_phi3(metadata: &Metadata) -> bool {
+    let names = ["general.architecture", "general.name"].into_iter().filter_map(|key| metadata.string(key));
+    names.map(str::to_lowercase).any(|name| name.contains("phi3") || name.contains("phi-3"))
+}
+
+fn kinds(metadata: &Metadata, tokens: &[String]) -> Result<Vec<Kind>> {
+    let all_normal = vec![1; tokens.len()];
+    let types = metadata.integers("tokenizer.ggml.token_type").unwrap_or(&all_normal);
+    one_per_token("token_type", types.len(), tokens.len())?;
+    let kinds = types.iter().zip(tokens).map(|(code, token)| match code {
+        // Some files mark these as ordinary text, and llama.cpp overrules them too.
+        _ if ENDS_OF_TURN.contains(&token.as_str()) => Kind::Control,
         2 | 3 => Kind::Control,
         4 => Kind::UserDefined,
         5 => Kind::Unused,
@@ -199,7 +220,8 @@ impl Vocabulary for GgufVocabulary {
         while let Some((before, id, after)) = self.split_at_added(text) {
             self.encode_ordinary(before, &mut output);
             output.push(id);
-            text = after;
+            let strips = self.added_strip_space && !PHI3_KEEPS_SPACE.contains(&&*self.tokens[id as usize]);
+            text = if strips { after.trim_start() } else { after };
         }
         self.encode_ordinary(text, &mut output);
         Ok(output)

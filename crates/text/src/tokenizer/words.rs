@@ -18,6 +18,11 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?:'(?i:[stmd]|re|ve|ll))?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?:'(?i:[stmd]|re|ve|ll))?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 struct Scheme {
     names: &'static [&'static str],
@@ -47,6 +52,7 @@ const SCHEMES: &[Scheme] = &[
     Scheme { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], like_tiktoken: false },
     Scheme { names: &["qwen2", "deepseek-r1-qwen", "stablelm2"], patterns: &[QWEN2], like_tiktoken: false },
     Scheme { names: &["tekken"], patterns: &[TEKKEN], like_tiktoken: true },
+    Scheme { names: &["gpt-4o"], patterns: &[GPT4O], like_tiktoken: false },
 ];
 
 pub struct WordSplitter {

@@ -1,0 +1,76 @@
+//! GGUF's rotary settings, some of which are stored as tensors.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::Metadata;
+use super::settings::{Entries, Settings, count, finite};
+use crate::config::MAX_HEAD_DIM;
+use crate::stored::Tensors;
+use crate::{Error, Result};
+
+pub(super) fn settings(settings: &Settings, head_dim: u32, tensors: &mut Tensors) -> Result<Entries> {
+    let width = settings.optional("rope.dimension_count", count)?.filter(|&width| width != head_dim);
+    let trained_context = match settings.optional("rope.scaling.original_context_length", count)? {
+        Some(length) => length,
+        None => settings.required("context_length", count)?,
+    };
+    let values = [
+        ("rope_theta", json!(settings.optional("rope.freq_base", finite)?)),
+        ("partial_rotary_factor", json!(width.map(|width| share(width.into(), head_dim.into())))),
+        ("original_max_position_embeddings", json!(trained_context)),
+        ("rope_scaling", scaling(settings, tensors)?),
+    ];
+    Ok(values.map(|(key, value)| (key.into(), value)).into())
+}
+
+/// `part / whole`, such that its product with `whole` still gives `part` when it is rounded down.
+fn share(part: f64, whole: f64) -> f64 {
+    let share = part / whole;
+    if share * whole < part { share.next_up() } else { share }
+}
+
+/// As llama.cpp reads it: lists of factors mean LongRoPE, a factor with no type is linear, and a factor
+/// of zero is none.
+fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
+    let number = |key: &str| settings.optional(&format!("rope.scaling.{key}"), finite);
+    let short = take_factors(settings.path, tensors, "rope_factors_short.weight")?;
+    let long = take_factors(settings.path, tensors, "rope_factors_long.weight")?;
+    if short.is_some() || long.is_some() {
+        settings.refuse(&[("rope.scaling.factor", &[0.0, 1.0])])?;
+        return Ok(json!({
+            "rope_type": "longrope",
+            "short_factor": short,
+            "long_factor": long,
+            "attention_factor": number("attn_factor")?.unwrap_or(1.0),
+        }));
+    }
+    settings.refuse(&[("rope.scaling.attn_factor", &[1.0])])?;
+    let factor = number("factor")?.or(settings.optional("rope.scale_linear", finite)?);
+    let kind = settings.optional("rope.scaling.type", Metadata::string)?.unwrap_or("linear");
+    Ok(match (kind, factor.filter(|&factor| factor != 0.0)) {
+        ("none", _) | ("linear" | "yarn", None) => Value::Null,
+        ("yarn", factor) => json!({
+            "rope_type": kind,
+            "factor": factor,
+            "attention_factor": number("yarn_attn_factor")?,
+            "beta_fast": number("yarn_beta_fast")?,
+            "beta_slow": number("yarn_beta_slow")?,
+            "truncate": settings.optional("rope.scaling.yarn_truncate", Metadata::flag)?,
+        }),
+        (_, factor) => json!({ "rope_type": kind, "factor": factor }),
+    })
+}
+
+/// Takes out a tensor that holds a number for each rotated pair.
+pub(super) fn take_factors(path: &Path, tensors: &mut Tensors, name: &str) -> Result<Option<Vec<f32>>> {
+    let Some(stored) = tensors.remove(name) else { return Ok(None) };
+    if stored.info.shape.iter().product::<usize>() > MAX_HEAD_DIM {
+        return Err(Error::damaged(
+            path,
+            format!("{name}, {:?}, is larger than any head", stored.info.shape),
+        ));
+    }
+    Ok(Some(stored.load()?.to_f32()))
+}

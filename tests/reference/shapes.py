@@ -1,0 +1,87 @@
+"""The names and shapes of the tensors that a config calls for."""
+
+from typing import Any
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def of(config: dict[str, Any]) -> Shapes:
+    if config["model_type"] == "bert":
+        return bert(config)
+    if "text_config" not in config:
+        return decoder(config)
+    text = decoder(config["text_config"])
+    # Enough of the rest to show that it is left out.
+    vision = config["vision_config"]["hidden_size"]
+    return {f"language_model.{name}": shape for name, shape in text.items()} | {
+        "vision_tower.vision_model.post_layernorm.weight": (vision,),
+        "multi_modal_projector.mm_soft_emb_norm.weight": (vision,),
+    }
+
+
+def decoder(config: dict[str, Any]) -> Shapes:
+    family = config["model_type"]
+    is_gemma = family == "gemma3_text"
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim", 256 if is_gemma else hidden // heads)
+    queries, keys = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
+
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if is_gemma:
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if is_gemma or family == "qwen3":
+        norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+
+    if family == "phi3":
+        attention = {"self_attn.qkv_proj": (queries + 2 * keys, hidden)}
+        mlp = {"mlp.gate_up_proj": (2 * inner, hidden)}
+    else:
+        rows = {"q": queries, "k": keys, "v": keys}
+        attention = {f"self_attn.{part}_proj": (rows[part], hidden) for part in rows}
+        mlp = {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
+    biased = set(attention if family == "qwen2" else ())
+    attention["self_attn.o_proj"] = (hidden, queries)
+    mlp["mlp.down_proj"] = (hidden, inner)
+    biased.update(attention if config.get("attention_bias") else ())
+    biased.update(mlp if config.get("mlp_bias") else ())
+
+    found: Shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        found |= {f"{prefix}.{name}.weight": (width,) for name, width in norms.items()}
+        for name, shape in (attention | mlp).items():
+            found[f"{prefix}.{name}.weight"] = shape
+            if name in biased:
+                found[f"{prefix}.{name}.bias"] = shape[:1]
+    found["model.norm.weight"] = (hidden,)
+    if not config.get("tie_word_embeddings", is_gemma):
+        found["lm_head.weight"] = (config["vocab_size"], hidden)
+    return found
+
+
+def bert(config: dict[str, Any]) -> Shapes:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    layer: Shapes = {
+        "attention.self.query": (hidden, hidden),
+        "attention.self.key": (hidden, hidden),
+        "attention.self.value": (hidden, hidden),
+        "attention.output.dense": (hidden, hidden),
+        "attention.output.LayerNorm": (hidden,),
+        "intermediate.dense": (inner, hidden),
+        "output.dense": (hidden, inner),
+        "output.LayerNorm": (hidden,),
+    }
+    modules: Shapes = {"embeddings.LayerNorm": (hidden,), "pooler.dense": (hidden, hidden)}
+    for index in range(config["num_hidden_layers"]):
+        modules |= {f"encoder.layer.{index}.{name}": shape for name, shape in layer.items()}
+
+    rows = {
+        "word": config["vocab_size"],
+        "position": config["max_position_embeddings"],
+        "token_type": 2,
+    }
+    found: Shapes = {f"embeddings.{of}_embeddings.weight": (rows[of], hidden) for of in rows}
+    for name, shape in modules.items():
+        found |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return found

@@ -1,0 +1,205 @@
+"""The tiny checkpoints beyond Llama. They share their widths, since each width costs a kernel."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tiny import Tiny
+
+SHAPE = {
+    "vocab_size": 311,
+    "hidden_size": 192,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 512,
+}
+DECODER = {**SHAPE, "rms_norm_eps": 1e-6, "bos_token_id": 1, "eos_token_id": 2}
+GEMMA_TEXT = {
+    "model_type": "gemma3_text",
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "sliding_window": 24,
+}
+GEMMA = {
+    **DECODER,
+    **GEMMA_TEXT,
+    "architectures": ["Gemma3ForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "head_dim": 256,
+}
+
+DECODERS = [
+    Tiny(
+        "tiny-gemma3",
+        {
+            **GEMMA,
+            "num_hidden_layers": 3,
+            "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 144,
+            "final_logit_softcapping": 8.0,
+            "attn_logit_softcapping": None,
+            "rope_theta": 50000.0,
+            "rope_local_base_freq": 500.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    # As published, it leaves most to the defaults. Only the sixth layer is global, in GGUF too.
+    Tiny(
+        "tiny-gemma3-multimodal",
+        {
+            "architectures": ["Gemma3ForConditionalGeneration"],
+            "model_type": "gemma3",
+            "torch_dtype": "bfloat16",
+            "eos_token_id": [1, 2],
+            "mm_tokens_per_image": 4,
+            "text_config": {
+                **SHAPE,
+                **GEMMA_TEXT,
+                "num_hidden_layers": 6,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+            "vision_config": {
+                "model_type": "siglip_vision_model",
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 1,
+                "image_size": 4,
+                "patch_size": 2,
+                "vision_use_head": False,
+            },
+        },
+        shards=2,
+    ),
+    # Every weight fits f16. The residual stream, and the MLP's product and output, do not.
+    Tiny(
+        "tiny-gemma3-huge",
+        {
+            **GEMMA,
+            "tie_word_embeddings": False,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+                "full_attention": {"rope_type": "default", "rope_theta": 50000.0},
+            },
+        },
+        gains={
+            "embed_tokens": 15000.0,
+            "post_attention_layernorm": 20000.0,
+            "pre_feedforward_layernorm": 300.0,
+            "post_feedforward_layernorm": 20000.0,
+        },
+    ),
+    Tiny(
+        "tiny-qwen2",
+        {
+            **DECODER,
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "torch_dtype": "bfloat16",
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 80,
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 24,
+            "max_window_layers": 1,
+            "rope_theta": 1000.0,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            },
+        },
+        gains={"q_proj": 1.2, "k_proj": 1.2},
+    ),
+    Tiny(
+        "tiny-qwen3",
+        {
+            **DECODER,
+            "architectures": ["Qwen3ForCausalLM"],
+            "model_type": "qwen3",
+            "torch_dtype": "bfloat16",
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "sliding_window": None,
+            "rope_theta": 1000000.0,
+        },
+        gains={"q_norm": 1.3, "k_norm": 1.3},
+    ),
+    Tiny(
+        "tiny-phi3",
+        {
+            **DECODER,
+            "architectures": ["Phi3ForCausalLM"],
+            "model_type": "phi3",
+            "torch_dtype": "bfloat16",
+            "pad_token_id": 0,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "sliding_window": 48,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 80,
+            "rope_theta": 10000.0,
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1 + pair / 32 for pair in range(36)],
+                "long_factor": [1.5 + pair / 4 for pair in range(36)],
+            },
+        },
+        gains={"qkv_proj": 1.2},
+    ),
+]
+
+BERT = Tiny(
+    "tiny-bert",
+    {
+        **SHAPE,
+        "architectures": ["BertModel"],
+        "model_type": "bert",
+        "torch_dtype": "float32",
+        "num_attention_heads": 6,
+        "max_position_embeddings": 128,
+    },
+    gains={"query": 1.4, "key": 1.4},
+)
+BERT_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def write_sentence_files(folder: Path) -> None:
+    """Unlike MiniLM: the first row, not normalised. The tokenizer's word for token 7 is `w7`."""
+    words = [f"w{token}" for token in range(len(BERT_SPECIAL), SHAPE["vocab_size"])]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    classes = "sentence_transformers.models"
+    files: dict[str, Any] = {
+        "modules.json": [
+            {"idx": 0, "name": "0", "path": "", "type": f"{classes}.Transformer"},
+            {"idx": 1, "name": "1", "path": "1_Pooling", "type": f"{classes}.Pooling"},
+        ],
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": SHAPE["hidden_size"],
+            "pooling_mode_cls_token": True,
+            "pooling_mode_mean_tokens": False,
+        },
+        "sentence_bert_config.json": {"max_seq_length": 96, "do_lower_case": False},
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": token, "content": text, "special": True, **flags}
+                for token, text in enumerate(BERT_SPECIAL)
+            ],
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+            "model": {
+                "type": "WordPiece",
+                "unk_token": "[UNK]",
+                "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": 100,
+                "vocab": {text: token for token, text in enumerate(BERT_SPECIAL + words)},
+            },
+        },
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2))
