@@ -1,22 +1,23 @@
 //! The built-in model families, one to a file.
 
+mod bert;
+mod gemma3;
 mod llama;
+mod phi3;
+mod qwen;
 
-use portfire_nn::{Error, Model, Result, Weights};
+use portfire_nn::{Encoder, Model, Result, Weights};
 
-type Load = fn(&Weights) -> Result<Box<dyn Model>>;
+pub type Load<T> = fn(&Weights) -> Result<Box<T>>;
 
-/// Each `model_type` of `config.json`, or architecture of a GGUF file.
-const FAMILIES: [(&str, Load); 2] = [("llama", llama::load), ("mistral", llama::load)];
+/// Each under the `model_type` of its `config.json`.
+pub const DECODERS: [(&str, Load<dyn Model>); 6] = [
+    ("gemma3_text", gemma3::load),
+    ("llama", llama::load),
+    ("mistral", llama::load),
+    ("phi3", phi3::load),
+    ("qwen2", qwen::load_qwen2),
+    ("qwen3", qwen::load_qwen3),
+];
 
-/// The built-in model that the checkpoint's settings name.
-pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
-    let model_type = weights.config().model_type();
-    let Some((_, load)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-        let known = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(Error::Setting(format!(
-            "the architecture `{model_type}` is not supported; these are: {known}"
-        )));
-    };
-    load(weights)
-}
+pub const ENCODERS: [(&str, Load<dyn Encoder>); 1] = [("bert", bert::load)];

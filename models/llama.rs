@@ -1,48 +1,51 @@
 //! Llama 2 and 3, Mistral and SmolLM: pre-norm blocks of grouped-query attention and a gated MLP.
 
+use std::num::NonZeroUsize;
+
 use burn::tensor::{Int, Tensor};
 use portfire_nn::{
-    Attention, AttentionShape, Embedding, GatedMlp, Linear, Model, Result, RmsNorm, Step, Weights,
+    Activation, Attention, AttentionShape, Embedding, Linear, Mlp, Model, Norm, Result, Step, Weights,
 };
 use serde::Deserialize;
 
 #[derive(Deserialize)]
-struct Config {
+pub struct Config {
     vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     num_hidden_layers: usize,
-    num_attention_heads: std::num::NonZeroUsize,
+    num_attention_heads: NonZeroUsize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     rms_norm_eps: Option<f32>,
+    hidden_act: Option<Activation>,
     #[serde(default)]
     tie_word_embeddings: bool,
-    /// Read only so that another activation is refused.
-    #[serde(rename = "hidden_act")]
-    _activation: Option<Activation>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Activation {
-    #[serde(alias = "swish")]
-    Silu,
+impl Config {
+    pub fn activation(&self) -> Activation {
+        self.hidden_act.unwrap_or(Activation::Silu)
+    }
+
+    pub fn norm(&self, weights: Weights, width: usize) -> Result<Norm> {
+        Norm::rms(&weights, width, self.rms_norm_eps.unwrap_or(1e-6))
+    }
 }
 
 struct Llama {
     embedding: Embedding,
     blocks: Vec<Block>,
-    norm: RmsNorm,
+    norm: Norm,
     head: Linear,
     vocabulary: usize,
 }
 
 struct Block {
-    attention_norm: RmsNorm,
+    attention_norm: Norm,
     attention: Attention,
-    mlp_norm: RmsNorm,
-    mlp: GatedMlp,
+    mlp_norm: Norm,
+    mlp: Mlp,
 }
 
 impl Model for Llama {
@@ -61,30 +64,46 @@ impl Model for Llama {
 }
 
 pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
-    let config: Config = weights.config().parse()?;
+    assemble(weights, attention, mlp)
+}
+
+pub fn attention(weights: &Weights, config: &Config, shape: AttentionShape) -> Result<Attention> {
+    Attention::load(weights, config.hidden_size, shape)
+}
+
+pub fn mlp(weights: &Weights, config: &Config) -> Result<Mlp> {
+    Mlp::load(weights, config.hidden_size, config.intermediate_size, config.activation())
+}
+
+/// A Llama, or a family that differs from it only within its attention and its MLP.
+pub fn assemble(
+    weights: &Weights,
+    attention: fn(&Weights, &Config, AttentionShape) -> Result<Attention>,
+    mlp: fn(&Weights, &Config) -> Result<Mlp>,
+) -> Result<Box<dyn Model>> {
+    let config: Config = weights.config()?;
     let (width, vocabulary, heads) =
         (config.hidden_size, config.vocab_size, config.num_attention_heads.get());
-    let norm = |weights: Weights| RmsNorm::load(&weights, width, config.rms_norm_eps.unwrap_or(1e-6));
-    let frequencies = weights.config().rope_frequencies(config.head_dim.unwrap_or(width / heads))?;
+    let head_dim = config.head_dim.unwrap_or(width / heads);
 
     let block = |layer: usize| {
-        let mut shape =
-            AttentionShape::new(heads, config.num_key_value_heads.unwrap_or(heads), frequencies.clone());
-        shape.window = weights.config().window(layer)?;
+        let mut shape = AttentionShape::new(heads, config.num_key_value_heads.unwrap_or(heads), head_dim);
+        (shape.rotary, shape.window) = (weights.rotary(head_dim, layer)?, weights.window(layer)?);
         let weights = weights.at(format_args!("model.layers.{layer}"));
         Ok(Block {
-            attention_norm: norm(weights.at("input_layernorm"))?,
-            attention: Attention::load(&weights.at("self_attn"), width, shape)?,
-            mlp_norm: norm(weights.at("post_attention_layernorm"))?,
-            mlp: GatedMlp::load(&weights.at("mlp"), width, config.intermediate_size)?,
+            attention_norm: config.norm(weights.at("input_layernorm"), width)?,
+            attention: attention(&weights.at("self_attn"), &config, shape)?,
+            mlp_norm: config.norm(weights.at("post_attention_layernorm"), width)?,
+            mlp: mlp(&weights.at("mlp"), &config)?,
         })
     };
     let embedding = Embedding::load(&weights.at("model.embed_tokens"), vocabulary, width)?;
     let blocks = (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?;
+    let norm = config.norm(weights.at("model.norm"), width)?;
     let head = if config.tie_word_embeddings {
         embedding.tied_head()
     } else {
         Linear::load(&weights.at("lm_head"), width, vocabulary)?
     };
-    Ok(Box::new(Llama { embedding, blocks, norm: norm(weights.at("model.norm"))?, head, vocabulary }))
+    Ok(Box::new(Llama { embedding, blocks, norm, head, vocabulary }))
 }

@@ -11,9 +11,41 @@
 //!
 //! This crate is the public surface. The `portfire-*` crates behind it may change in any release.
 
+use std::process::ExitCode;
+
+/// The Burn that models are written in.
+pub use burn;
+pub use portfire_engine::device::open_device;
 pub use portfire_engine::{
-    Chat, Completion, DeviceChoice, Engine, Error, FinishReason, LogProb, Options, Quant, Result, Settings,
-    Stats,
+    Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, LogProb, Options, Quant, Result,
+    Settings, Stats, register, register_encoder,
 };
 pub use portfire_nn::Kernels;
 pub use portfire_text::Message;
+
+/// What a model of your own is made of. `docs/custom-models.md` walks through one.
+pub mod nn {
+    pub use burn::tensor::{Int, Tensor};
+    pub use portfire_nn::{
+        Activation, Attention, AttentionShape, Embedding, Encoder, Error, Linear, Mlp, Model, Norm, Result,
+        Rotary, Step, Weights,
+    };
+}
+
+/// What a kernel of your own needs. `#[cube]` looks for the name `cubecl`, so import it from here.
+#[cfg(feature = "gpu")]
+pub mod kernel {
+    pub use portfire_nn::{Buffer, cubecl};
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/custom-models.md")]
+struct Guide;
+
+/// Runs this process's arguments as the `portfire` command, with the models that have been registered.
+///
+/// Call it from `main`, and do nothing before it that must not happen twice: `bench` starts the program
+/// again for each device.
+pub fn run_command() -> ExitCode {
+    portfire_cli::run(std::env::args_os()).into()
+}

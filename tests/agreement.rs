@@ -87,11 +87,14 @@ fn llama3_gguf_with_permuted_rows_and_rope_factors() {
 fn each_gguf_type_and_its_dequantised_twin() {
     let mut plain = On::Cpu.options();
     plain.kernels = Kernels::Plain;
-    for dtype in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"] {
+    for dtype in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"]
+        .into_iter()
+        .chain(["q2_k", "q3_k", "iq4_nl", "iq4_xs"])
+    {
         let name = format!("tiny-wide-{dtype}");
         assert_agrees(&name, None, &plain, 0.002);
         assert_agrees(&name, Some(&format!("{name}-twin")), &plain, 0.002);
-        assert_agrees(&name, None, &On::Cpu.options(), if dtype.starts_with('q') { 0.35 } else { 0.04 });
+        assert_agrees(&name, None, &On::Cpu.options(), if dtype.contains('q') { 0.35 } else { 0.04 });
     }
 }
 

@@ -3,17 +3,26 @@
 
 use std::process::Command;
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Tensor};
+use portfire::Engine;
 use serde_json::json;
 
 use crate::agreement::{assert_selftest_passes, tiny_llama3_and_mistral};
-use crate::support::{On, Ran, data, exactly, expected, repository, run};
+use crate::custom::{agrees_as, load};
+use crate::support::{On, Ran, data, exactly, expected, repository, run, with_setting};
 
-/// The self-test launches every kind of kernel, and the model adds its own variants. Each is compiled for
+/// The self-test launches every kind of kernel, and the models add their own variants. Each is compiled for
 /// every target of `target`'s generation.
 fn selftest_and_machine_code(target: &'static str) {
     let (on, record) = (On::Amd(target), tempfile::tempdir().unwrap());
     assert_selftest_passes(on.portfire("selftest").env("HIP_DOUBLE_RECORD", record.path()));
+    for model in
+        ["tiny-llama3", "tiny-wide-q4_k_m.gguf", "tiny-gemma3", "tiny-qwen2", "tiny-qwen3", "tiny-phi3"]
+    {
+        let mut generate = on.portfire("generate --max-tokens 2 --token-ids 1,2,3,4,5 -m");
+        run(generate.arg(data(model)).env("HIP_DOUBLE_RECORD", record.path()), "").ok();
+    }
+    run(on.portfire("embed w7 -m").arg(data("tiny-bert")).env("HIP_DOUBLE_RECORD", record.path()), "").ok();
     let mut check = Command::new(repository().join("scripts/check-amd-code"));
     check.arg(record.path()).args([
         "--expect",
@@ -100,7 +109,7 @@ fn what_does_not_fit_is_shrunk_or_refused_before_loading() {
         "the weights take",
         "--quant",
     ]);
-    generate("gfx1201", "--gpu-memory 140MiB --context 50000", "tiny-mistral", &[])
+    generate("gfx1201", "--gpu-memory 140MiB --context 50000", "tiny-llama3", &[])
         .fails(&["140.00 MiB", "50000 tokens"]);
     let ran = generate("gfx1201", "--gpu-memory 500MiB", "smollm2", &[]);
     ran.ok();
@@ -115,15 +124,20 @@ fn a_failed_allocation_is_an_error() {
     }
 }
 
-/// As a user's model would call it.
+/// In f16 it needs rocWMMA, which the tests' ROCm lacks.
 fn burns_own_product(on: On) {
-    // Finds ROCm, as any use of the library does.
-    drop(on.load("tiny-mistral"));
-    for dtype in [DType::F32, DType::F16] {
-        let a = Tensor::<2>::full([128, 128], 0.5, &Device::rocm(0)).cast(dtype);
-        let product = a.clone().matmul(a.transpose()).cast(DType::F32).into_data();
-        assert!(product.iter::<f32>().all(|value| value == 32.0), "{dtype:?}");
+    fn times_identity(x: Tensor<2>, dtype: DType) -> Tensor<2> {
+        let identity = Tensor::<2>::eye(x.dims()[1], &x.device());
+        x.cast(dtype).matmul(identity.cast(dtype)).cast(DType::F32)
     }
+    agrees_as(on, "single", |weights| load(weights, |x| times_identity(x, DType::F32)));
+
+    portfire::register("half", |weights| load(weights, |x| times_identity(x, DType::F16)));
+    let model = with_setting("tiny-mistral", "config.json", "model_type", json!("half"));
+    let reply = Engine::load(&data(model.path()), &on.options())
+        .and_then(|mut engine| engine.generate(&[1; 128], &exactly(1)));
+    let message = reply.unwrap_err().to_string();
+    assert!(message.contains("needs rocWMMA") && message.contains("cast them to f32"), "{message}");
 }
 
 #[test]

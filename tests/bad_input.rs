@@ -40,10 +40,9 @@ fn options_out_of_range() {
 fn settings_that_do_not_make_a_model() {
     for (key, value, parts) in [
         ("model_type", json!("mamba"), &["`mamba`", "llama, mistral"][..]),
-        ("hidden_act", json!("gelu"), &["hidden_act", "gelu"]),
-        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), &["yarn"]),
-        ("hidden_size", json!(200), &["embed_tokens", "[307, 192]", "[307, 200]"]),
-        ("num_hidden_layers", json!(1), &["no use for", "model.layers.1."]),
+        ("hidden_act", json!("relu2"), &["hidden_act", "relu2"]),
+        ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), &["dynamic"]),
+        ("hidden_size", json!(200), &["embed_tokens", "[307, 192]", "[307, 200]", "nearest names"]),
         ("num_hidden_layers", json!(1u64 << 50), &["no tensor `model.layers.2."]),
         ("num_attention_heads", json!(0), &["num_attention_heads"]),
         ("num_key_value_heads", json!(0), &["0 key-value heads"]),
@@ -54,6 +53,16 @@ fn settings_that_do_not_make_a_model() {
         generate("--token-ids 1", with_setting("tiny-mistral", "config.json", key, value).path())
             .fails(parts);
     }
+}
+
+#[test]
+fn unused_tensors_get_a_warning() {
+    let ran = generate(
+        "--token-ids 1",
+        with_setting("tiny-mistral", "config.json", "num_hidden_layers", json!(1)).path(),
+    );
+    ran.ok();
+    ran.says(&["warning", "no use for 9", "model.layers.1."]);
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn reset_and_reload_begin_anew() {
     let question = "What is the capital of France?";
     let lines = format!(
         "Hello.\n/reset\n{question}\n/stats\n/reload {}\n{question}\n/stats\n",
-        data("smollm2-q8_0.gguf")
+        data("smollm2-q4_0.gguf")
     );
     let ran = chat("--max-tokens 20", &lines);
     assert_eq!(ran.ok().matches("The capital of France is Paris.\n").count(), 2);

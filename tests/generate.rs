@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{On, PORTFIRE, data, expected, on_cpu, repository, run, with_setting};
+use crate::support::{On, data, example, expected, llama_perplexity, on_cpu, repository, run, with_setting};
 
 const QUESTION: &str = "What is the capital of France?";
 const ANSWER: &str = "The capital of France is Paris.";
@@ -40,7 +40,7 @@ fn json_has_the_fixed_fields() {
 #[test]
 fn standard_output_holds_only_the_reply() {
     let ran = run(
-        &mut on_cpu("generate --temperature 0 --chat -", "smollm2-q8_0.gguf"),
+        &mut on_cpu("generate --temperature 0 --chat -", "smollm2-q4_0.gguf"),
         format!("\u{feff}{QUESTION}"),
     );
     assert_eq!(ran.ok(), format!("{ANSWER}\n"));
@@ -125,29 +125,26 @@ fn perplexity_is_within_a_percent_of_llama_cpps() {
         let ours = run(on_cpu("perplexity --json --context 64", model).arg(&text), "").json()["perplexity"]
             .as_f64()
             .unwrap();
-        let mut peer = Command::new(data("../llama/bin/llama-perplexity"));
-        let peer = run(peer.args(["-m", &data(model), "-c", "64", "-b", "64", "-f"]).arg(&text), "");
-        let log = peer.ok() + &peer.err;
-        let theirs: f64 = log.split("PPL = ").nth(1).expect(&log).split(' ').next().unwrap().parse().unwrap();
+        let theirs = llama_perplexity(model);
         assert!((ours / theirs - 1.0).abs() < 0.01, "{model}: {ours} against {theirs}");
     }
     run(on_cpu("perplexity --context 4000", "smollm2").arg(&text), "")
         .fails(&["tokens, and a window takes 4000"]);
 }
 
-fn example(name: &str) -> Command {
-    let mut command = On::Cpu.command(Path::new(PORTFIRE).with_file_name("examples").join(name));
+fn example_on_smollm2(name: &str) -> Command {
+    let mut command = On::Cpu.command(example(name));
     command.arg(data("smollm2"));
     command
 }
 
 #[test]
 fn the_generate_example() {
-    let out = run(example("generate").arg("The capital of France is"), "").ok();
+    let out = run(example_on_smollm2("generate").arg("The capital of France is"), "").ok();
     assert!(out.starts_with("The capital of France is Paris"), "{out}");
 }
 
 #[test]
 fn the_chat_example() {
-    assert_eq!(run(&mut example("chat"), QUESTION).ok(), format!("{ANSWER}\n"));
+    assert_eq!(run(&mut example_on_smollm2("chat"), QUESTION).ok(), format!("{ANSWER}\n"));
 }

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use portfire::{Engine, LogProb, Options, Settings};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -16,8 +17,23 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-pub fn data(name: &str) -> String {
-    format!("{}/{name}", std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test"))
+/// A test model's path. An absolute one stays as it is.
+pub fn data(name: impl AsRef<Path>) -> String {
+    let folder = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
+    Path::new(&folder).join(name).to_str().unwrap().into()
+}
+
+pub fn example(name: &str) -> PathBuf {
+    Path::new(PORTFIRE).with_file_name("examples").join(name)
+}
+
+/// The perplexity that llama.cpp measures, in windows of 64 tokens.
+pub fn llama_perplexity(model: impl AsRef<Path>) -> f64 {
+    let mut peer = Command::new(data("../llama/bin/llama-perplexity"));
+    peer.args(["-m", &data(model), "-c", "64", "-b", "64", "-f"]);
+    let peer = run(peer.arg(repository().join("tests/reference/long_prompt.txt")), "");
+    let log = peer.ok() + &peer.err;
+    log.split("PPL = ").nth(1).expect(&log).split(' ').next().unwrap().parse().unwrap()
 }
 
 #[derive(Clone, Copy)]
@@ -149,7 +165,7 @@ impl Ran {
 /// A command on the CPU, with a model from the test data or a path.
 pub fn on_cpu(words: &str, model: impl AsRef<Path>) -> Command {
     let mut command = On::Cpu.portfire(words);
-    command.args(["--device", "cpu", "--model"]).arg(Path::new(&data("")).join(model));
+    command.args(["--device", "cpu", "--model"]).arg(data(model));
     command
 }
 
@@ -161,7 +177,7 @@ pub fn edited(model: &str, file: &str, edit: impl FnOnce(&mut Vec<u8>)) -> TempD
     {
         std::os::unix::fs::symlink(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
-    let mut bytes = std::fs::read(data(&format!("{model}/{file}"))).unwrap();
+    let mut bytes = std::fs::read(data(format!("{model}/{file}"))).unwrap();
     edit(&mut bytes);
     std::fs::write(folder.path().join(file), bytes).unwrap();
     folder
@@ -193,6 +209,10 @@ pub struct Case {
 }
 
 pub fn expected(name: &str) -> Expected {
+    recorded(name)
+}
+
+pub fn recorded<T: DeserializeOwned>(name: &str) -> T {
     serde_json::from_slice(
         &std::fs::read(repository().join(format!("tests/reference/expected/{name}.json"))).unwrap(),
     )

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{DType, Device, module};
-use portfire_nn::{AttentionShape, AttentionTile, Cache, Placement, Tuning, ops};
+use portfire_nn::{AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Tuning, ops};
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use crate::{Calls, Workload, noise};
@@ -54,16 +54,17 @@ impl Workload for Attention {
 
     fn prepare(&self, placement: &Placement, copies: usize) -> Calls {
         const CHUNK: usize = 1024;
-        let frequencies = (0..DIM / 2).map(|i| 1e4f64.powf(-2.0 * i as f64 / DIM as f64)).collect();
-        let shapes = vec![AttentionShape::new(HEADS, self.key_value_heads, frequencies); copies];
-        let cache = Rc::new(Cache::new(placement, &shapes, self.sequences * self.keys / PAGE));
+        let mut shape = AttentionShape::new(HEADS, self.key_value_heads, DIM);
+        shape.rotary.frequencies = (0..DIM / 2).map(|i| 1e4f64.powf(-2.0 * i as f64 / DIM as f64)).collect();
+        let capacity = Capacity { sequences: self.sequences, context: self.keys, step_tokens: self.keys };
+        let cache = Rc::new(Cache::new(placement, &vec![shape; copies], capacity));
         let calls = |spans: Vec<Span>| {
             let batch = Batch { spans };
             let joined = noise(batch.rows(), (HEADS + 2 * self.key_value_heads) * DIM, &placement.device);
-            let step = cache.step_once(placement, &batch);
+            let (_, step) = cache.inputs(placement, &batch, Rows::All);
             move || {
                 (0..copies)
-                    .map(|layer| ops::attend(joined.clone(), layer, &step))
+                    .map(|layer| ops::attend(joined.clone(), None, layer, &step))
                     .reduce(|first, _| first)
                     .expect("there is a copy")
             }
@@ -101,7 +102,7 @@ impl Workload for Attention {
         if self.tokens == 1 {
             [8, 16, 32].map(split).into()
         } else {
-            [(2, 4, 2), (2, 8, 2), (4, 4, 1), (4, 4, 2)].map(tiled).into()
+            [(4, 4, 1), (4, 4, 2)].map(tiled).into()
         }
     }
 }

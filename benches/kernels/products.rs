@@ -14,10 +14,14 @@ struct Product {
     tokens: usize,
 }
 
+/// Short rows, and then few.
+const GEMMA_MLP: [(DType, (usize, usize)); 2] = [(DType::Q4K, (20_480, 2560)), (DType::Q4K, (2560, 10_240))];
+
 pub fn all() -> Vec<Box<dyn Workload>> {
     let layer = [(12_288, 4096), (4096, 4096), (22_016, 4096), (4096, 11_008)];
     let others = [DType::Q4K, DType::Q6K, DType::Q8_0, DType::F16].map(|dtype| (dtype, (4096, 11_008)));
-    let matrices: Vec<_> = layer.map(|shape| (DType::Q4_0, shape)).into_iter().chain(others).collect();
+    let matrices: Vec<_> =
+        layer.map(|shape| (DType::Q4_0, shape)).into_iter().chain(others).chain(GEMMA_MLP).collect();
     let at = |tokens| {
         matrices
             .iter()
@@ -70,11 +74,9 @@ impl Workload for Product {
             )
         };
         match self.tokens {
-            1 => [(1, 2), (1, 4), (1, 8), (1, 16), (2, 16)].map(vector).into(),
+            1 => [(1, 2), (1, 4), (2, 4), (2, 8)].map(vector).into(),
             32 => [(2, 8, 32, 16), (4, 4, 32, 16), (4, 8, 32, 16)].map(tiled).into(),
-            _ => [(4, 4, 128, 16), (4, 4, 128, 32), (4, 8, 128, 32), (4, 4, 64, 16), (4, 8, 64, 16)]
-                .map(tiled)
-                .into(),
+            _ => [(4, 4, 128, 16), (4, 8, 128, 16)].map(tiled).into(),
         }
     }
 }

@@ -151,13 +151,13 @@ impl Conversation {
 
     /// If the new model cannot be loaded, the old one comes back with its conversation.
     fn reload(&mut self, model: &str) -> Result<()> {
-        let (old_model, old_chat) = (self.arguments.model.model.clone(), self.chat.clone());
+        let (old_model, old_chat) = (self.arguments.model.weights.model.clone(), self.chat.clone());
         if !model.is_empty() {
-            self.arguments.model.model = model.into();
+            self.arguments.model.weights.model = model.into();
         }
         let outcome = self.load();
-        if outcome.is_err() && self.arguments.model.model != old_model {
-            self.arguments.model.model = old_model;
+        if outcome.is_err() && self.arguments.model.weights.model != old_model {
+            self.arguments.model.weights.model = old_model;
             self.load()?;
             self.chat = old_chat;
         }

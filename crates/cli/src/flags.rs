@@ -32,9 +32,10 @@ pub struct DeviceFlags {
     pub kernels: KernelsFlag,
 }
 
+/// Which weights, and where they go.
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct ModelFlags {
+pub struct WeightFlags {
     /// A hub name, name:file.gguf, name:Q4_K_M, a folder or a .gguf file
     #[arg(short, long)]
     pub model: String,
@@ -43,27 +44,45 @@ pub struct ModelFlags {
     /// Quantise while loading: q8_0 or q4_0
     #[arg(long, value_name = "TYPE")]
     quant: Option<Quant>,
-    /// Tokens in a sequence [default: the model's own, up to 32768, or what fits]
-    #[arg(long, value_name = "TOKENS")]
-    pub context: Option<usize>,
     /// The most GPU memory to use, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     gpu_memory: Option<u64>,
-    /// A Jinja file, or chatml, llama2, llama3 or mistral
-    #[arg(long, value_name = "TEMPLATE")]
-    chat_template: Option<String>,
 }
 
-impl ModelFlags {
-    pub fn load(&self) -> portfire_engine::Result<Engine> {
+impl WeightFlags {
+    pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.device = self.device.device;
         options.kernels = self.device.kernels.into();
         options.quant = self.quant;
-        options.context = self.context;
         options.gpu_memory = self.gpu_memory;
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    #[command(flatten)]
+    pub weights: WeightFlags,
+    /// Tokens in a sequence [default: the model's own, up to 32768, or what fits]
+    #[arg(long, value_name = "TOKENS")]
+    pub context: Option<usize>,
+    /// A Jinja file, or chatml, llama2, llama3 or mistral
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    /// Whether a model such as Qwen 3 reasons before it answers [default: as its template has it]
+    #[arg(long, value_name = "SWITCH", value_parser = ["on", "off"])]
+    thinking: Option<String>,
+}
+
+impl ModelFlags {
+    pub fn load(&self) -> portfire_engine::Result<Engine> {
+        let mut options = self.weights.options();
+        options.context = self.context;
         options.chat_template = self.chat_template.clone();
-        Engine::load(&self.model, &options)
+        options.thinking = self.thinking.as_ref().map(|switch| switch == "on");
+        Engine::load(&self.weights.model, &options)
     }
 }
 

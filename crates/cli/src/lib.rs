@@ -2,11 +2,14 @@
 
 mod bench;
 mod chat;
+mod compare;
 mod doctor;
+mod embed;
 mod flags;
 mod generate;
 mod logging;
 mod perplexity;
+mod quantize;
 mod selftest;
 
 use std::ffi::OsString;
@@ -28,10 +31,16 @@ enum Command {
     Chat(chat::Arguments),
     /// Continue a prompt, or answer one message
     Generate(generate::Arguments),
+    /// Turn texts into vectors, with a sentence encoder
+    Embed(embed::Arguments),
     /// Time prefill and decode
     Bench(bench::Arguments),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Arguments),
+    /// Write a model as a smaller GGUF file
+    Quantize(quantize::Arguments),
+    /// Find the first layer that differs from activations saved from transformers
+    Compare(compare::Arguments),
     /// List the devices, what each will run, and what is missing
     Doctor(doctor::Arguments),
     /// Check every kernel against its reference on one device
@@ -47,6 +56,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = catch_unwind(AssertUnwindSafe(|| match command {
         Command::Chat(arguments) => chat::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Embed(arguments) => embed::run(arguments),
+        Command::Quantize(arguments) => quantize::run(arguments),
+        Command::Compare(arguments) => compare::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Perplexity(arguments) => perplexity::run(arguments),
         Command::BenchWorker { job } => bench::work(&job),

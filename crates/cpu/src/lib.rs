@@ -5,15 +5,17 @@
 
 #![expect(clippy::needless_range_loop, reason = "a tile indexes several small arrays in step")]
 
+mod activation;
 mod attention;
 mod matrix;
 mod memory;
+mod norm;
 mod pool;
-mod rowwise;
 mod simd;
 #[cfg(test)]
 mod testing;
 
-pub use attention::{Cache, Heads, Sequence};
+pub use activation::{activate, add_repeated, gate};
+pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
 pub use matrix::Matrix;
-pub use rowwise::{rms_norm, silu_gate};
+pub use norm::{layer_norm, rms_norm};

@@ -120,6 +120,14 @@ fn wait_until(ready: impl Fn() -> bool, sleep: impl Fn()) {
     }
 }
 
+/// Values enough to be worth another thread's while.
+const TASK_VALUES: usize = 1 << 14;
+
+/// The number of rows of `width` values that make a task.
+pub fn task_rows(width: usize) -> usize {
+    TASK_VALUES.div_ceil(width)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use portfire_devices::{Backend, Card};
-use portfire_sched::PAGE;
 
 use crate::{Completion, Engine, Error, Result, Settings};
 
@@ -95,8 +94,8 @@ pub fn probe(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
 
 /// The least that a decode step reads, on average over `work`: the weights once, and each sequence's cache.
 pub fn step_bytes(engine: &Engine, work: Work) -> f64 {
-    let pages = (work.batch * (work.depth + work.tokens / 2)) as f64 / PAGE as f64;
-    (engine.needs.weights - engine.needs.looked_up) as f64 + pages * engine.needs.page as f64
+    let cache = engine.runner.executor.parts().cache.bytes_read(work.depth + work.tokens / 2);
+    (engine.step_weights + work.batch * cache) as f64
 }
 
 /// On a card, what the allocator holds of it. On the CPU, the process's largest resident size, under Linux.

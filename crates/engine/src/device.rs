@@ -6,6 +6,11 @@ use portfire_nn::{Kernels, Placement};
 
 use crate::{DeviceChoice, Result};
 
+/// The chosen device in Burn, for tensors and kernels outside a model.
+pub fn open_device(choice: &DeviceChoice) -> Result<Device> {
+    crate::error::guarded(|| Ok(open(choice, Kernels::Plain)?.1.device))
+}
+
 #[cfg(feature = "gpu")]
 pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<(Card, Placement)> {
     use burn::tensor::DeviceKind;

@@ -7,8 +7,7 @@ use portfire_devices::Card;
 use portfire_sched::{Id, Sampling};
 use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
 
-use crate::error::guarded;
-use crate::memory::Needs;
+use crate::error::{check_tokens, guarded};
 use crate::reply::Reply;
 use crate::runner::Runner;
 use crate::{Completion, Error, Options, Result, Settings, load};
@@ -23,7 +22,8 @@ pub struct Engine {
     pub(crate) kernels: &'static str,
     pub(crate) context: usize,
     pub(crate) vocabulary: usize,
-    pub(crate) needs: Needs,
+    /// The bytes of weights that every step reads.
+    pub(crate) step_weights: usize,
     /// Or why there is none.
     pub(crate) tokenizer: std::result::Result<Tokenizer, String>,
     pub(crate) template: Option<ChatTemplate>,
@@ -33,7 +33,7 @@ pub struct Engine {
 impl Engine {
     /// Loads a hub name, `name:file.gguf`, `name:Q4_K_M`, a folder or a `.gguf` file.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        guarded(|| load::load(model, options, &portfire_models::load))
+        guarded(|| load::engine(model, options))
     }
 
     /// What runs the model, with its number: `cpu`, `hip:1`.
@@ -107,21 +107,11 @@ impl Engine {
             .ok_or_else(|| Error::Text(format!("this model has no chat template\n  {advice}")))
     }
 
-    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) else {
-            return Ok(());
-        };
-        let (size, last) = (self.vocabulary, self.vocabulary - 1);
-        Err(Error::Input(format!(
-            "token id {token} is outside the vocabulary of {size} tokens (0 to {last})"
-        )))
-    }
-
     fn check(&self, prompt: &[u32]) -> Result<()> {
         match prompt.len() {
             0 => Err(Error::Input("the prompt is empty".into())),
             tokens if tokens > self.context => Err(Error::PromptTooLong { tokens, context: self.context }),
-            _ => self.check_tokens(prompt),
+            _ => check_tokens(prompt, self.vocabulary),
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use burn::tensor::Tensor;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -27,7 +29,7 @@ pub enum Error {
     )]
     PromptTooLong { tokens: usize, context: usize },
     #[error(
-        "the model's logits are not finite\n  its weights may be damaged, or its activations too large for f16; \
+        "the model's outputs are not finite\n  its weights may be damaged, or its activations too large for f16; \
          --kernels plain computes in f32"
     )]
     NonFinite,
@@ -57,6 +59,19 @@ impl From<portfire_devices::Error> for Error {
     }
 }
 
+pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) else { return Ok(()) };
+    let last = vocabulary.saturating_sub(1);
+    Err(Error::Input(format!(
+        "token id {token} is outside the vocabulary of {vocabulary} tokens (0 to {last})"
+    )))
+}
+
+/// A tensor's values, once the device has computed them.
+pub(crate) fn read(tensor: Tensor<2>) -> Result<Vec<f32>> {
+    tensor.try_into_data().map_err(device_failure)?.convert::<f32>().try_into_vec().map_err(device_failure)
+}
+
 /// Burn reports a device's failures by panicking. This makes them errors.
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
@@ -75,10 +90,13 @@ pub(crate) fn device_failure(cause: impl ToString) -> Error {
         "this model multiplies f16 tensors with Burn's own `matmul`, which needs rocWMMA on AMD cards\n  \
          cast them to f32 first, or use `Linear`, which needs no more than the HIP runtime"
             .into()
-    } else if ["out of memory", "outofmemory", "can't allocate"].iter().any(|sign| lower.contains(sign)) {
+    } else if ["out of memory", "outofmemory", "can't allocate", "hipmalloc failed with status 2"]
+        .iter()
+        .any(|sign| lower.contains(sign))
+    {
         "the device ran out of memory\n  close other programs that use it, or lower --context or --gpu-memory"
             .into()
     } else {
-        format!("the device failed: {}", cause.trim())
+        format!("the model failed on its device: {}", cause.trim())
     })
 }

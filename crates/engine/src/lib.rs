@@ -2,7 +2,9 @@
 
 pub mod bench;
 mod chat;
+pub mod compare;
 pub mod device;
+mod embedder;
 mod engine;
 mod error;
 mod executor;
@@ -11,13 +13,17 @@ mod memory;
 mod options;
 pub mod perplexity;
 mod progress;
+pub mod quantize;
+mod registry;
 mod reply;
 mod runner;
 pub mod selftest;
 
 pub use chat::Chat;
+pub use embedder::Embedder;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use options::{Options, Quant, Settings};
 pub use portfire_devices::Request as DeviceChoice;
+pub use registry::{register, register_encoder};
 pub use reply::{Completion, FinishReason, LogProb, Stats};

@@ -1,114 +1,183 @@
-//! From a model's name to an engine: measure, plan, load, warm up.
+//! From a model's name to a model on its device: measure, plan, load, warm up.
 
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
 use portfire_devices::{Backend, Card};
 use portfire_formats::Checkpoint;
-use portfire_nn::{Cache, Kernels, Ledger, Model, Placement, Weights};
-use portfire_sched::Limits;
+use portfire_nn::{Cache, Capacity, Kernels, Ledger, Placement, Source};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 use crate::engine::Engine;
 use crate::executor::{self, Parts};
 use crate::memory::Needs;
+use crate::registry::{self, Build};
 use crate::runner::Runner;
 use crate::{Error, Options, Quant, Result, device, progress};
-
-pub type Build<'a> = &'a dyn Fn(&Weights) -> portfire_nn::Result<Box<dyn Model>>;
 
 /// What `transformers` assumes of a Llama that does not say.
 const ASSUMED_LENGTH: usize = 2048;
 
-pub fn load(name: &str, options: &Options, build: Build) -> Result<Engine> {
-    options.check()?;
-    let (card, placement) = device::open(&options.device, options.kernels)?;
-    let checkpoint = Checkpoint::open(name)?;
+/// A checkpoint, and the device that it is to run on.
+pub struct Loader<'a> {
+    pub card: Card,
+    pub placement: Placement,
+    pub checkpoint: Checkpoint,
+    options: &'a Options,
+}
+
+impl<'a> Loader<'a> {
+    pub fn open(name: &str, options: &'a Options) -> Result<Self> {
+        options.check()?;
+        let (card, placement) = device::open(&options.device, options.kernels)?;
+        Ok(Self { card, placement, checkpoint: Checkpoint::open(name)?, options })
+    }
+
+    fn source(&self) -> Source<'_> {
+        Source {
+            checkpoint: &self.checkpoint,
+            placement: &self.placement,
+            quant: self.options.quant.map(Quant::dtype),
+        }
+    }
+
+    /// Checks every tensor's name and shape. The model that it gives has no matrices, and cannot run.
+    pub fn measure<M: ?Sized>(&self, build: &Build<M>) -> Result<(Ledger, Box<M>)> {
+        let (ledger, model) = self.source().measure(&**build)?;
+        if ledger.unquantized > 0 {
+            log::warn!(
+                "{} tensors keep their type, since their rows are not whole blocks of 32",
+                ledger.unquantized
+            );
+        }
+        let unused: Vec<&str> =
+            self.checkpoint.names().filter(|name| !ledger.used.contains_key(*name)).collect();
+        if !unused.is_empty() {
+            log::warn!(
+                "the `{}` model has no use for {} of the checkpoint's tensors, such as {}\n  \
+                 if they are part of the network, its answers will be wrong",
+                self.checkpoint.config().model_type(),
+                unused.len(),
+                unused[..unused.len().min(3)].join(", "),
+            );
+        }
+        Ok((ledger, model))
+    }
+
+    /// `capacity`, with its context shrunk to fit the device's memory unless that `is_firm`.
+    pub fn plan(
+        &self,
+        ledger: &Ledger,
+        capacity: Capacity,
+        is_firm: bool,
+        vocabulary: usize,
+    ) -> Result<Capacity> {
+        let is_gpu = self.card.backend != Backend::Cpu;
+        // For what the driver and the allocator's pools hold beyond the tensors.
+        let slack = if is_gpu { 128 << 20 } else { 0 };
+        let step = 2 * capacity.step_tokens * ledger.widest(vocabulary) + 4 * capacity.sequences * vocabulary;
+        let needs = Needs {
+            weights: ledger.bytes as u64,
+            workspace: (step * size_of::<f32>() + slack) as u64,
+            cache: |context| {
+                Cache::measure(&self.placement, &ledger.attention, Capacity { context, ..capacity })
+            },
+        };
+        let cap = self.options.gpu_memory.filter(|_| is_gpu).unwrap_or(u64::MAX);
+        let available = self.card.free_memory().min(cap);
+        Ok(Capacity {
+            context: needs.context(capacity.context, is_firm, available, &self.card.to_string())?,
+            ..capacity
+        })
+    }
+
+    pub fn load<M: ?Sized>(
+        &self,
+        build: &Build<M>,
+        ledger: &Ledger,
+        capacity: Capacity,
+    ) -> Result<(Box<M>, Rc<Cache>)> {
+        let bar = progress::bytes("loading", ledger.bytes);
+        let model = self.source().load(&**build, &|bytes| bar.set_position(bytes as u64))?;
+        drop(bar);
+        let cache = Cache::new(&self.placement, &ledger.attention, capacity);
+        if self.kernels(&cache) == "mixed" {
+            log::warn!(
+                "this model's heads are too long for the fused attention: it runs as its slower plain twin"
+            );
+        }
+        Ok((model, Rc::new(cache)))
+    }
+
+    pub fn kernels(&self, cache: &Cache) -> &'static str {
+        match self.options.kernels {
+            Kernels::Plain => "plain",
+            _ if cache.has_plain_layer() => "mixed",
+            _ => "fused",
+        }
+    }
+
+    /// The context that was asked for, or else the model's own. `most` is a limit of its architecture.
+    fn wanted_context(&self, most: Option<usize>) -> Result<usize> {
+        /// A longer context is had by asking: its cache can take more memory than the weights.
+        const LONGEST_DEFAULT: usize = 32_768;
+        let stated = self.checkpoint.config().get("max_position_embeddings")?.map(NonZeroUsize::get);
+        let (trained, most) = (stated.or(most).unwrap_or(ASSUMED_LENGTH), most.unwrap_or(usize::MAX));
+        let context = self.options.context.unwrap_or(trained.min(most).clamp(1, LONGEST_DEFAULT));
+        if context > most {
+            return Err(Error::Input(format!(
+                "this model's context is at most {most} tokens, not {context}"
+            )));
+        }
+        if context > trained {
+            log::warn!(
+                "a context of {context} is longer than the {trained} tokens that this model was trained for"
+            );
+        }
+        Ok(context)
+    }
+}
+
+pub fn engine(name: &str, options: &Options) -> Result<Engine> {
+    let loader = Loader::open(name, options)?;
+    let (checkpoint, build) = (&loader.checkpoint, registry::decoder(&loader.checkpoint)?);
     // Token ids need no tokenizer, so a broken one is an error only where it is used.
-    let tokenizer = match Tokenizer::load(&checkpoint) {
+    let tokenizer = match Tokenizer::load(checkpoint) {
         Ok(tokenizer) => tokenizer
             .ok_or_else(|| "this model has no tokenizer\n  give it token ids, with --token-ids".into()),
         Err(error) => Err(error.to_string()),
     };
-    let template = ChatTemplate::load(&checkpoint, options.chat_template.as_deref())?;
-    let defaults = Defaults::load(&checkpoint, tokenizer.as_ref().ok())?;
-
-    let quant = options.quant.map(Quant::dtype);
-    let (ledger, measured) = Ledger::measure(&checkpoint, &placement, quant, build)?;
-    check_use(&checkpoint, &ledger)?;
-    let needs = needs(&ledger, measured.vocabulary(), &card, &placement, options);
-    let context = plan_context(&checkpoint, &needs, &card, options)?;
-
-    let bar = progress::loading(ledger.bytes);
-    let model = Ledger::load(&checkpoint, &placement, quant, build, &|bytes| bar.set_position(bytes as u64))?;
-    drop(bar);
-    let pages = needs.pages(context);
-    let cache = Rc::new(Cache::new(&placement, &ledger.attention, pages + 1));
-    let kernels = match options.kernels {
-        Kernels::Plain => "plain",
-        _ if cache.has_plain_layer() => {
-            log::warn!(
-                "this model's heads are too long for the fused attention: it runs as its slower plain twin"
-            );
-            "mixed"
+    let template = match (ChatTemplate::load(checkpoint, options.chat_template.as_deref())?, options.thinking)
+    {
+        (Some(template), Some(enabled)) => Some(template.with_thinking(enabled)?),
+        (None, Some(_)) => {
+            return Err(Error::Text("this model has no chat template, and so no thinking switch".into()));
         }
-        _ => "fused",
+        (template, None) => template,
     };
-    let vocabulary = model.vocabulary();
-    let parts = Parts { model: model.into(), cache, placement, scratch_page: pages as u32 };
-    let executor = executor::new(parts, options, context)?;
-    let runner =
-        Runner::new(executor, Limits { pages, rows: options.step_tokens, sequences: options.sequences });
-    Ok(Engine { runner, card, kernels, context, vocabulary, needs, tokenizer, template, defaults })
-}
+    let defaults = Defaults::load(checkpoint, tokenizer.as_ref().ok())?;
 
-/// A tensor that the model left out is a part of the network that it would silently skip.
-fn check_use(checkpoint: &Checkpoint, ledger: &Ledger) -> Result<()> {
-    if ledger.unquantized > 0 {
-        log::warn!(
-            "{} tensors keep their type, since their rows are not whole blocks of 32",
-            ledger.unquantized
-        );
+    let (ledger, measured) = loader.measure(&build)?;
+    if ledger.attention.iter().any(|shape| !shape.is_causal) {
+        return Err(Error::Model("a model that generates text needs causal attention in every layer".into()));
     }
-    let unused: Vec<&str> = checkpoint.names().filter(|name| !ledger.used.contains(*name)).collect();
-    let Some(first) = unused.first() else { return Ok(()) };
-    Err(Error::Model(format!(
-        "the `{}` model has no use for {} of the checkpoint's tensors, such as `{first}`\n  \
-         the checkpoint is of another architecture, or its settings do not match its weights",
-        checkpoint.config().model_type(),
-        unused.len(),
-    )))
-}
+    let (vocabulary, context) = (measured.vocabulary(), loader.wanted_context(measured.max_context())?);
+    drop(measured);
+    let wanted = Capacity { sequences: options.sequences, context, step_tokens: options.step_tokens };
+    let capacity = loader.plan(&ledger, wanted, options.context.is_some(), vocabulary)?;
 
-fn needs(ledger: &Ledger, vocabulary: usize, card: &Card, placement: &Placement, options: &Options) -> Needs {
-    // For what the driver and the allocator's pools hold beyond the tensors.
-    let slack = if card.backend == Backend::Cpu { 0 } else { 128 << 20 };
-    let step = 2 * options.step_tokens * ledger.widest + 4 * options.sequences * vocabulary;
-    let (page, max_pages) = Cache::measure(placement, &ledger.attention);
-    let workspace = (step * size_of::<f32>() + slack) as u64;
-    Needs {
-        weights: ledger.bytes as u64,
-        looked_up: ledger.looked_up as u64,
-        workspace,
-        page: page as u64,
-        max_pages,
-        sequences: options.sequences,
-    }
-}
-
-fn plan_context(checkpoint: &Checkpoint, needs: &Needs, card: &Card, options: &Options) -> Result<usize> {
-    let trained =
-        checkpoint.config().get("max_position_embeddings")?.map_or(ASSUMED_LENGTH, NonZeroUsize::get);
-    if let Some(context) = options.context.filter(|&context| context > trained) {
-        log::warn!(
-            "a context of {context} is longer than the {trained} tokens that this model was trained for"
-        );
-    }
-    let cap = options.gpu_memory.filter(|_| card.backend != Backend::Cpu);
-    needs.context(
-        options.context,
-        trained,
-        card.free_memory().min(cap.unwrap_or(u64::MAX)),
-        &card.to_string(),
-    )
+    let (model, cache) = loader.load(&build, &ledger, capacity)?;
+    let (kernels, limits) = (loader.kernels(&cache), cache.limits());
+    let executor = executor::new(Parts { model: model.into(), cache, placement: loader.placement }, options)?;
+    Ok(Engine {
+        runner: Runner::new(executor, limits),
+        card: loader.card,
+        kernels,
+        context: capacity.context,
+        vocabulary,
+        step_weights: ledger.bytes - ledger.looked_up,
+        tokenizer,
+        template,
+        defaults,
+    })
 }

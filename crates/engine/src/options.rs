@@ -54,6 +54,8 @@ pub struct Options {
     pub gpu_memory: Option<u64>,
     /// A Jinja file, or a built-in name: `chatml`, `llama2`, `llama3` or `mistral`.
     pub chat_template: Option<String>,
+    /// Whether a model such as Qwen 3 reasons before it answers. By default, as its template has it.
+    pub thinking: Option<bool>,
     /// Sequences that run at once. Each has a context's worth of cache.
     pub sequences: usize,
     /// Tokens in one step: a longer prompt is prefilled in chunks of this size.
@@ -71,6 +73,7 @@ impl Default for Options {
             context: None,
             gpu_memory: None,
             chat_template: None,
+            thinking: None,
             sequences: 1,
             step_tokens: 512,
             graphs: true,

@@ -1,9 +1,9 @@
 //! Perplexity by the method of `llama-perplexity`: the text is cut into windows, each is run from an empty
 //! cache, and the tokens of each window's second half are scored.
 
-use portfire_sched::{Batch, PAGE, Span, Token, log_sum_exp};
+use portfire_sched::{Batch, Span, log_sum_exp};
 
-use crate::error::{device_failure, guarded};
+use crate::error::{check_tokens, guarded, read};
 use crate::{Engine, Error, Result};
 
 /// Rows of logits to hold at once.
@@ -38,7 +38,7 @@ pub fn measure(
     mut on_window: impl FnMut(usize, usize),
 ) -> Result<Perplexity> {
     let (tokens, beginning, length) = (engine.encode(text)?, engine.encode("")?, engine.context);
-    engine.check_tokens(&tokens)?;
+    check_tokens(&tokens, engine.vocabulary)?;
     if length < 4 || tokens.len() < length {
         return Err(Error::Input(format!(
             "the text has {} tokens, and a window takes {length}\n  give a longer text, or another --context of 4 or more",
@@ -57,19 +57,16 @@ pub fn measure(
 }
 
 fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Result<()> {
-    let rows = engine.runner.limits().rows.min(MAX_ROWS);
+    let limits = engine.runner.limits();
+    let (rows, is_long) =
+        (limits.rows.min(MAX_ROWS), limits.short_length.is_some_and(|short| window.len() > short));
     for (start, chunk) in (0..).step_by(rows).zip(window.chunks(rows)) {
-        let tokens = chunk.iter().copied().map(Token::Known).collect();
-        let pages = (0..(start + chunk.len()).div_ceil(PAGE) as u32).collect();
-        let logits = engine
-            .runner
-            .executor
-            .score(&Batch { spans: vec![Span { start, tokens, pages, ..Span::filler(0) }] });
+        let spans = vec![Span { is_long, ..Span::alone(start, chunk) }];
+        let logits = engine.runner.executor.parts().score(&Batch { spans });
         if start + chunk.len() <= window.len() / 2 {
             continue;
         }
-        let logits: Vec<f32> =
-            logits.try_into_data().map_err(device_failure)?.try_into_vec().map_err(device_failure)?;
+        let logits = read(logits)?;
         let predictions = logits.chunks(engine.vocabulary).zip(&window[start + 1..]);
         for (row, &next) in predictions.skip((window.len() / 2).saturating_sub(start)) {
             let loss = f64::from(log_sum_exp(row) - row[next as usize]);

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-pub fn loading(bytes: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("loading {wide_bar} {binary_bytes}/{binary_total_bytes}");
+pub fn bytes(message: &'static str, bytes: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes}/{binary_total_bytes}");
     ProgressBar::new(bytes as u64)
+        .with_message(message)
         .with_style(style.expect("the template is valid"))
         .with_finish(ProgressFinish::AndClear)
 }

@@ -47,12 +47,12 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// Up to three names that are most like `name`, the nearest first.
-    pub fn nearest_names(&self, name: &str) -> Vec<&str> {
-        let mut names: Vec<_> = self.names().collect();
-        names.sort_by_cached_key(|other| strsim::levenshtein(name, other));
-        names.truncate(3);
-        names
+    /// Up to three tensors whose names are most like `name`, the nearest first.
+    pub fn nearest(&self, name: &str) -> impl Iterator<Item = (&str, &TensorInfo)> {
+        let mut tensors: Vec<_> =
+            self.tensors.iter().map(|(name, stored)| (&name[..], &stored.info)).collect();
+        tensors.sort_by_cached_key(|(other, _)| strsim::levenshtein(name, other));
+        tensors.into_iter().take(3)
     }
 
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {

@@ -32,6 +32,9 @@ pub enum Error {
     #[error("the checkpoint has no tensor named {0}")]
     MissingTensor(String),
 
+    #[error("{} was not written: {reason}", path.display())]
+    Export { path: PathBuf, reason: String },
+
     #[error("cannot convert weights from {from} to {to}: {reason}")]
     Conversion { from: DType, to: DType, reason: String },
 }

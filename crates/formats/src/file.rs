@@ -1,8 +1,9 @@
-//! Opening a model's files, and recognising what is often found in their place.
+//! Opening and writing a model's files, and recognising what is often found in their place.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::process;
 
 use memmap2::{Mmap, MmapOptions};
 use serde::de::DeserializeOwned;
@@ -72,6 +73,17 @@ impl ModelFile {
         };
         Err(Error::file(path, problem))
     }
+}
+
+/// Has `write` fill a file of another name, which takes the place of `path` only if that succeeds.
+pub(crate) fn write_whole(path: &Path, write: impl FnOnce(File, &Path) -> Result<()>) -> Result<()> {
+    let draft = path.with_added_extension(format!("{}.partial", process::id()));
+    let file = File::create(&draft).map_err(Error::io(path))?;
+    let written = write(file, &draft).and_then(|()| fs::rename(&draft, path).map_err(Error::io(path)));
+    if written.is_err() {
+        fs::remove_file(&draft).ok();
+    }
+    written
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -106,6 +106,24 @@ impl Pooling {
             prompt,
         })
     }
+
+    /// The vector of a text, from its `rows` of `width` values. There must be at least one.
+    pub fn pool(&self, rows: &[f32], width: usize) -> Vec<f32> {
+        let count = (rows.len() / width) as f64;
+        let pool = |column: usize| {
+            let values = rows[column..].iter().step_by(width).map(|&value| f64::from(value));
+            match self.mode {
+                PoolingMode::Mean => values.sum::<f64>() / count,
+                PoolingMode::MeanSqrtLen => values.sum::<f64>() / count.sqrt(),
+                PoolingMode::Max => values.fold(f64::NEG_INFINITY, f64::max),
+                PoolingMode::Cls => rows[column].into(),
+                PoolingMode::LastToken => rows[rows.len() - width + column].into(),
+            }
+        };
+        let vector: Vec<f64> = (0..width).map(pool).collect();
+        let length = vector.iter().map(|value| value * value).sum::<f64>().sqrt().max(1e-12);
+        vector.iter().map(|value| (if self.normalize { value / length } else { *value }) as f32).collect()
+    }
 }
 
 fn read_if_present<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {

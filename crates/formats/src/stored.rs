@@ -71,7 +71,7 @@ impl Stored {
             }
             None if self.plus_one => {
                 let weights = bytes.as_chunks().0.iter().map(|stored| f32::from_le_bytes(*stored) - 1.0);
-                RawTensor::new(dtype, shape, weights.flat_map(f32::to_le_bytes).collect())
+                RawTensor::of_f32(shape, weights)
             }
             None => RawTensor::over(dtype, shape, bytes),
         })

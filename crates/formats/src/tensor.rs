@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::blocks::{QUANTIZE_TARGETS, dequantize, quantize};
 use crate::error::list;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, TensorInfo};
 
 /// Row-major weights in GGML's block layout. The shape is in PyTorch's order: `[rows, columns]`.
 pub struct RawTensor {
@@ -42,6 +42,14 @@ impl RawTensor {
         &self.shape
     }
 
+    pub(crate) fn of_f32(shape: Vec<usize>, values: impl Iterator<Item = f32>) -> Self {
+        Self::new(DType::F32, shape, values.flat_map(f32::to_le_bytes).collect())
+    }
+
+    pub(crate) fn info(&self) -> TensorInfo {
+        TensorInfo { dtype: self.dtype, shape: self.shape.clone() }
+    }
+
     /// Of no particular alignment.
     pub fn bytes(&self) -> &[u8] {
         (*self.bytes).as_ref()
@@ -68,6 +76,17 @@ impl RawTensor {
         let mut values = vec![0.0; self.rows() * self.columns()];
         dequantize(self.dtype, self.bytes(), &mut values);
         values
+    }
+
+    /// A matrix with its rows for columns, in F32.
+    pub fn transposed(&self) -> Self {
+        let (values, rows, columns) = (self.to_f32(), self.rows(), self.columns());
+        Self::of_f32(vec![columns, rows], (0..values.len()).map(|at| values[at % rows * columns + at / rows]))
+    }
+
+    /// As [`convert`](Self::convert), with no copy of a tensor that has the type already.
+    pub fn into_type(self, to: DType) -> Result<Self> {
+        if to == self.dtype { Ok(self) } else { self.convert(to) }
     }
 
     /// The same weights in another type. No more than a row for each thread is ever held as f32.
@@ -131,8 +150,9 @@ impl fmt::Debug for RawTensor {
 fn out_of_range(dtype: DType, values: &[f32]) -> Option<f32> {
     const F16_OVERFLOW: f32 = 65520.0;
     let limit = match dtype {
-        DType::F16 => F16_OVERFLOW,
-        DType::Q4_0 => 8.0 * F16_OVERFLOW,
+        DType::F16 | DType::Q5_1 => F16_OVERFLOW,
+        DType::Q4_0 | DType::Q5_0 => 8.0 * F16_OVERFLOW,
+        DType::Q4K | DType::Q5K | DType::Q6K => 32.0 * F16_OVERFLOW,
         DType::Q8_0 => 127.0 * F16_OVERFLOW,
         _ => return None,
     };

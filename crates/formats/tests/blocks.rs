@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use portfire_formats::blocks::QUANTIZE_TARGETS;
 use portfire_formats::{DType, RawTensor};
 use tempfile::TempDir;
 
@@ -56,7 +57,10 @@ fn a_file_of_each_type_holds_the_weights_of_its_source() {
 
 #[test]
 fn a_file_expands_to_its_twin() {
-    for kind in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"] {
+    for kind in ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"]
+        .into_iter()
+        .chain(["q2_k", "q3_k", "iq4_nl", "iq4_xs"])
+    {
         let blocks = open(data(&format!("tiny-wide-{kind}.gguf"))).unwrap();
         assert_same_weights(&blocks, &open(data(&format!("tiny-wide-{kind}-twin"))).unwrap(), 0.0);
     }
@@ -65,7 +69,7 @@ fn a_file_expands_to_its_twin() {
 #[test]
 fn conversion_writes_the_bytes_of_llama_quantize() {
     let source = open(data("tiny-wide")).unwrap();
-    for dtype in [DType::F32, DType::F16, DType::BF16, DType::Q8_0, DType::Q4_0] {
+    for dtype in [DType::F32, DType::F16, DType::BF16, DType::Q8_0, DType::Q5_1, DType::Q5_0, DType::Q4_0] {
         let theirs = open(data(&format!("tiny-wide-{dtype}.gguf").to_lowercase())).unwrap();
         let matrices: Vec<_> = source.names().filter(|name| !name.contains("norm")).collect();
         assert_eq!(matrices.len(), 16);
@@ -77,17 +81,32 @@ fn conversion_writes_the_bytes_of_llama_quantize() {
     }
 }
 
+/// These types leave a quantiser choices, so the bytes differ.
+#[test]
+fn types_with_sub_scales_lose_no_more_than_in_llama_quantize() {
+    const NAME: &str = "model.layers.0.mlp.down_proj.weight";
+    let source = open(data("tiny-wide")).unwrap().tensor(NAME).unwrap();
+    let error = |tensor: RawTensor| -> f32 {
+        tensor.to_f32().iter().zip(source.to_f32()).map(|(got, want)| (got - want).powi(2)).sum()
+    };
+    for dtype in [DType::Q4K, DType::Q5K, DType::Q6K] {
+        let theirs = open(data(&format!("tiny-wide-{dtype}.gguf").to_lowercase())).unwrap();
+        let ratio = error(source.convert(dtype).unwrap()) / error(theirs.tensor(NAME).unwrap());
+        assert!(ratio < 1.02, "{dtype}: {ratio}");
+    }
+}
+
 #[test]
 fn a_block_of_zeros_stays_zero() {
-    for dtype in [DType::Q8_0, DType::Q4_0] {
-        assert_eq!(vector(&[0.0; 32]).convert(dtype).unwrap().to_f32(), [0.0; 32]);
+    for dtype in QUANTIZE_TARGETS {
+        assert_eq!(vector(&[0.0; 256]).convert(dtype).unwrap().to_f32(), [0.0; 256]);
     }
 }
 
 #[test]
 fn a_conversion_that_would_lose_the_weights_is_refused() {
     assert_refused(vector(&[1.0; 40]).convert(DType::Q8_0), &["rows of 40", "blocks of 32"]);
-    assert_refused(vector(&[1.0; 256]).convert(DType::Q4K), &["Q4_K", "Q8_0, Q4_0"]);
+    assert_refused(vector(&[1.0; 256]).convert(DType::Q3K), &["Q3_K", "Q4_K, Q4_0"]);
     assert_refused(vector(&[1.0, 7e4]).convert(DType::F16), &["7e4", "range"]);
     assert_refused(vector(&[f32::NAN; 32]).convert(DType::Q4_0), &["NaN"]);
     assert_refused(vector(&[1e7; 32]).convert(DType::Q8_0), &["1e7"]);

@@ -53,7 +53,9 @@ fn every_spelling_gives_what_transformers_gives() {
             assert_eq!(config.model_type(), case.config["model_type"]);
             println!("{}", case.config);
             for (layer, Recorded { frequencies, factor, long }) in case.rotary.iter().enumerate() {
-                let theirs = Rotary { frequencies: frequencies.clone(), factor: *factor, long: long.clone() };
+                let mut theirs = Rotary::default();
+                (theirs.frequencies, theirs.factor, theirs.long) =
+                    (frequencies.clone(), *factor, long.clone());
                 assert_same_rotary(&config.rotary(16, layer).unwrap(), &theirs);
             }
             for (layer, window) in case.windows.iter().enumerate() {

@@ -144,6 +144,6 @@ fn real_checkpoints_show_their_weights_and_nothing_else() {
 #[test]
 fn the_nearest_name_comes_first() {
     let checkpoint = open(data("tiny-qwen3")).unwrap();
-    let nearest = checkpoint.nearest_names("layers.1.attn.q_proj.weight");
+    let nearest: Vec<_> = checkpoint.nearest("layers.1.attn.q_proj.weight").map(|(name, _)| name).collect();
     assert_eq!((nearest[0], nearest.len()), ("model.layers.1.self_attn.q_proj.weight", 3));
 }

@@ -39,6 +39,7 @@ codes! {
     LaunchFailure = 719: c"unspecified launch failure",
     CaptureUnsupported = 900: c"operation not permitted when stream is capturing",
     CaptureInvalidated = 901: c"operation failed due to a previous error during capture",
+    CapturedEvent = 907: c"operation not permitted on an event last recorded in a capturing stream",
 }
 
 #[derive(Clone, Debug)]

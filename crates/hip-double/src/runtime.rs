@@ -126,6 +126,13 @@ impl Runtime {
         self.check_health(self.card_of(stream)?)
     }
 
+    /// For an event that was last recorded on `stream`.
+    pub fn await_event(&mut self, stream: StreamId, card: usize) -> Result {
+        let waited = self.forbid_in_capture("hipEventSynchronize", |capturing, _| capturing == stream);
+        waited.map_err(|_| Code::CapturedEvent)?;
+        self.check_health(card)
+    }
+
     pub fn begin_capture(&mut self, stream: StreamId) -> Result {
         if !self.streams.contains_key(&stream) || self.captures.contains_key(&stream) {
             return Err(Code::IllegalState.because("a capture needs a created stream that is not capturing"));

@@ -50,6 +50,11 @@ fn waiting_or_allocating_spoils_a_capture() {
         let stream = begin_capture();
         assert_eq!(hip!(hipStreamSynchronize(stream)), 900);
         assert_eq!(hip!(hipStreamEndCapture(stream, &raw mut graph)), 901);
+        let (stream, mut event) = (begin_capture(), 0usize);
+        hip!(hipEventCreateWithFlags(&raw mut event, 0));
+        hip!(hipEventRecord(event, stream));
+        assert_eq!(hip!(hipEventSynchronize(event)), 907);
+        assert_eq!(hip!(hipStreamEndCapture(stream, &raw mut graph)), 901);
         let stream = begin_capture();
         assert_eq!(hip!(hipMalloc(&raw mut address, 4)), 900);
         assert_eq!(hip!(hipStreamEndCapture(stream, &raw mut graph)), 901);

@@ -47,9 +47,8 @@ pub struct AttentionTile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// Weight rows for each team of the matrix-vector product, and the units in its cube.
+    /// Weight rows for each team of the matrix-vector product.
     pub vector_rows: usize,
-    pub vector_units: usize,
     /// Chunks of weights that each of its lanes has in flight.
     pub vector_chunks: usize,
     /// For batches that fill its tokens, and for smaller ones.
@@ -66,19 +65,11 @@ impl Tuning {
         let product = |lane_rows, planes, tokens| ProductTile { lane_rows, planes, tokens };
         let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
         let (wide, narrow, attention) = match isa {
-            Isa::Nvidia => (product(4, 8, 128), product(4, 8, 32), attention(2, 8, 2)),
+            Isa::Nvidia => (product(4, 8, 128), product(2, 8, 32), attention(4, 4, 2)),
             Isa::Rdna3 | Isa::Rdna4 => (product(2, 4, 64), product(1, 4, 32), attention(1, 8, 1)),
             Isa::AmdDot | Isa::Portable => (product(2, 2, 32), product(1, 4, 32), attention(1, 2, 1)),
         };
-        Self {
-            vector_rows: 1,
-            vector_units: 128,
-            vector_chunks: 4,
-            wide,
-            narrow,
-            attention,
-            planes_per_core: 16,
-        }
+        Self { vector_rows: 1, vector_chunks: 4, wide, narrow, attention, planes_per_core: 16 }
     }
 }
 

@@ -76,7 +76,7 @@ pub fn first_row(#[comptime] form: Form) -> usize {
 
 /// Which of the lanes that share a row's sums this is.
 #[cube]
-fn sum_part(#[comptime] form: Form) -> usize {
+pub fn sum_part(#[comptime] form: Form) -> usize {
     lane() / comptime!(form.lane_stride()) % form.row_lanes
 }
 
@@ -105,7 +105,7 @@ pub fn across_row(value: f32, #[comptime] form: Form, #[comptime] how: Fold) -> 
     across(value, comptime!(form.row_lanes), comptime!(form.lane_stride()), how)
 }
 
-/// Makes one run of this lane's sums the next row of a left operand.
+/// Makes the next row of a left operand from a chunk in each of the lanes that share its sums.
 #[cube]
 pub fn push_row(left: &mut Sequence<Chunk>, run: Chunk, #[comptime] form: Form) {
     if comptime!(form.isa == Isa::Rdna3) {

@@ -43,6 +43,31 @@ pub fn mask_and_set(word: u32, mask: u32, bits: u32, #[comptime] isa: Isa) -> u3
     }
 }
 
+/// Each byte of `indices`, which is under 8, replaced by that byte of `low` followed by `high`.
+#[cube]
+pub fn pick_bytes(low: u32, high: u32, indices: u32, #[comptime] isa: Isa) -> u32 {
+    match isa {
+        Isa::Nvidia => {
+            // The instruction takes its indices as nibbles.
+            let paired = indices | (indices >> 4u32);
+            let nibbles = (paired & 0xffu32) | ((paired >> 8u32) & 0xff00u32);
+            let picked: u32;
+            gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) nibbles, options(pure, nomem));
+            picked
+        }
+        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => amd::perm(indices, high, low),
+        Isa::Portable => {
+            let mut picked = 0u32;
+            #[unroll]
+            for byte in 0..4u32 {
+                let index = (indices >> (8 * byte)) & 7u32;
+                picked |= ((select(index < 4, low, high) >> (index % 4 * 8)) & 255u32) << (8 * byte);
+            }
+            picked
+        }
+    }
+}
+
 /// Starts a copy to shared memory that bypasses the registers. NVIDIA only: see `Stage`.
 #[cube]
 pub fn start_copy(source: &[Chunk], from: usize, shared: &mut [Chunk], to: usize) {
@@ -102,5 +127,6 @@ mod amd {
 
     builtin!(sudot4, Sudot4Op, "portfire.sudot4", (a, b, c): i32, "__builtin_amdgcn_sudot4(true, {}, true, {}, {}, false)");
     builtin!(sdot4, Sdot4Op, "portfire.sdot4", (a, b, c): i32, "__builtin_amdgcn_sdot4({}, {}, {}, false)");
+    builtin!(perm, PermOp, "portfire.perm", (a, b, c): u32, "__builtin_amdgcn_perm({1}, {2}, {0})");
     builtin!(exp2, Exp2Op, "portfire.exp2", (x): f32, "__builtin_amdgcn_exp2f({})");
 }

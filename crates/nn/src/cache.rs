@@ -1,64 +1,45 @@
 //! The paged cache of keys and values.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 
-use portfire_sched::PAGE;
+use portfire_sched::{Limits, PAGE, Span};
 
 use crate::ops::PlainCache;
 use crate::placement::Runs;
-use crate::{Error, Placement, Result};
+use crate::{AttentionShape, Placement};
 
-/// What one layer's attention computes.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct AttentionShape {
-    pub query_heads: usize,
-    pub key_value_heads: usize,
-    pub head_dim: usize,
-    /// Rotary angles, in radians for each position: one for each pair of a head.
-    pub frequencies: Vec<f64>,
-    /// What scores are multiplied by.
-    pub scale: f32,
-    /// How many keys a query sees, its own among them.
-    pub window: Option<usize>,
+/// What a cache must have room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub sequences: usize,
+    /// Tokens in each.
+    pub context: usize,
+    pub step_tokens: usize,
 }
 
-impl AttentionShape {
-    /// Causal attention over all earlier keys, with heads twice as long as `frequencies`, and the usual scale.
-    pub fn new(query_heads: usize, key_value_heads: usize, frequencies: Vec<f64>) -> Self {
-        let head_dim = 2 * frequencies.len();
-        let scale = (head_dim as f32).powf(-0.5);
-        Self { query_heads, key_value_heads, head_dim, frequencies, scale, window: None }
+impl Capacity {
+    /// The page after the sequences' own, for rows that only fill a batch.
+    pub fn scratch_page(self) -> usize {
+        self.context.div_ceil(PAGE) * self.sequences
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let Self { query_heads, key_value_heads, head_dim, .. } = *self;
-        let problem = if query_heads == 0 || !query_heads.is_multiple_of(key_value_heads) {
-            format!("{query_heads} query heads cannot be shared among {key_value_heads} key-value heads")
-        } else if head_dim == 0 || head_dim != 2 * self.frequencies.len() {
-            format!("heads of {head_dim} values do not match {} rotary frequencies", self.frequencies.len())
-        } else if self.window == Some(0) {
-            "a sliding window of 0 leaves nothing to attend to".into()
-        } else {
-            return Ok(());
-        };
-        Err(Error::Setting(problem))
+    /// Where it saves memory, a layer with a window keeps a ring of this many pages for each sequence.
+    fn ring(self, shape: &AttentionShape) -> Option<usize> {
+        let ring = shape.window?.saturating_add(self.step_tokens).div_ceil(PAGE) + 1;
+        (ring < self.context.div_ceil(PAGE)).then_some(ring)
     }
 
-    #[cfg(feature = "gpu")]
-    fn on_card(&self) -> Option<portfire_kernels::Heads> {
-        let heads = portfire_kernels::Heads {
-            query: self.query_heads,
-            key_value: self.key_value_heads,
-            dim: self.head_dim,
-        };
-        (self.head_dim <= portfire_kernels::Heads::MAX_DIM).then_some(heads)
+    fn pages(self, shape: &AttentionShape) -> usize {
+        self.ring(shape).map_or(self.scratch_page(), |ring| ring * self.sequences) + 1
     }
 }
 
 pub struct Layer {
     pub shape: AttentionShape,
     pub storage: Storage,
+    capacity: Capacity,
+    page_bytes: usize,
 }
 
 pub enum Storage {
@@ -68,54 +49,99 @@ pub enum Storage {
     Gpu(portfire_kernels::Cache),
 }
 
+impl Layer {
+    fn new(placement: &Placement, shape: &AttentionShape, capacity: Capacity) -> Self {
+        let (query, key_value, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
+        let pages = capacity.pages(shape);
+        let storage = match &placement.runs {
+            Runs::Cpu => {
+                let heads = portfire_cpu::Heads { query, key_value, dim };
+                Storage::Cpu(portfire_cpu::Cache::new(heads, pages, PAGE).into())
+            }
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape) => {
+                let settings = portfire_kernels::Settings {
+                    frequencies: [false, true].map(|is_long| shape.frequencies(is_long)),
+                    rotary_factor: shape.rotary.factor,
+                    scale: shape.scale,
+                    soft_cap: shape.soft_cap,
+                    window: shape.window,
+                    is_causal: shape.is_causal,
+                    ring: capacity.ring(shape),
+                };
+                Storage::Gpu(
+                    placement.resident(|| portfire_kernels::Cache::new(gpu, heads, pages, &settings)),
+                )
+            }
+            _ => Storage::Plain(PlainCache::new(pages).into()),
+        };
+        Self { shape: shape.clone(), storage, capacity, page_bytes: measure_page(placement, shape).0 }
+    }
+
+    /// The page for each 32 positions of a span's sequence, in this layer.
+    pub(crate) fn pages<'a>(&self, span: &'a Span) -> Cow<'a, [u32]> {
+        let Some(length) = self.capacity.ring(&self.shape) else { return Cow::from(&span.pages[..]) };
+        let first = span.ring.map_or(self.capacity.sequences, |ring| ring as usize) * length;
+        (0..span.pages.len()).map(|page| (first + page % length) as u32).collect()
+    }
+}
+
+#[cfg(feature = "gpu")]
+fn heads_on_card(shape: &AttentionShape) -> Option<portfire_kernels::Heads> {
+    use portfire_kernels::Heads;
+    let heads = Heads { query: shape.query_heads, key_value: shape.key_value_heads, dim: shape.head_dim };
+    (heads.dim <= Heads::MAX_DIM).then_some(heads)
+}
+
+/// The memory that a page takes, and the most pages that the device can address.
+fn measure_page(placement: &Placement, shape: &AttentionShape) -> (usize, usize) {
+    let values = PAGE * 2 * shape.widths().1;
+    match &placement.runs {
+        Runs::Cpu => (values * size_of::<half::f16>(), usize::MAX),
+        #[cfg(feature = "gpu")]
+        Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape) => {
+            (heads.page_bytes(), portfire_kernels::Cache::max_pages(gpu, heads))
+        }
+        _ => (values * size_of::<f32>(), usize::MAX),
+    }
+}
+
 /// Every attention layer's keys and values. A page's number means the same tokens in each.
 pub struct Cache {
     pub(crate) layers: Vec<Layer>,
-    pub(crate) pages: usize,
+    pub capacity: Capacity,
 }
 
 impl Cache {
-    pub fn new(placement: &Placement, shapes: &[AttentionShape], pages: usize) -> Self {
-        let storage = |shape: &AttentionShape| match &placement.runs {
-            Runs::Cpu => {
-                let (query, key_value, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
-                Storage::Cpu(
-                    portfire_cpu::Cache::new(portfire_cpu::Heads { query, key_value, dim }, pages, PAGE)
-                        .into(),
-                )
-            }
-            #[cfg(feature = "gpu")]
-            Runs::Gpu(gpu) if let Some(heads) = shape.on_card() => Storage::Gpu(placement.resident(|| {
-                portfire_kernels::Cache::new(gpu, heads, pages, &shape.frequencies, shape.scale, shape.window)
-            })),
-            _ => Storage::Plain(PlainCache::new(pages).into()),
-        };
-        Self {
-            layers: shapes
-                .iter()
-                .map(|shape| Layer { shape: shape.clone(), storage: storage(shape) })
-                .collect(),
-            pages,
+    pub fn new(placement: &Placement, shapes: &[AttentionShape], capacity: Capacity) -> Self {
+        Self { layers: shapes.iter().map(|shape| Layer::new(placement, shape, capacity)).collect(), capacity }
+    }
+
+    /// The memory that such a cache takes, and whether the device can address each layer's.
+    pub fn measure(placement: &Placement, shapes: &[AttentionShape], capacity: Capacity) -> (u64, bool) {
+        shapes.iter().fold((0, true), |(bytes, is_addressable), shape| {
+            let (pages, (page_bytes, most)) = (capacity.pages(shape), measure_page(placement, shape));
+            let own = (pages as u64).saturating_mul(page_bytes as u64);
+            (own.saturating_add(bytes), is_addressable && pages <= most)
+        })
+    }
+
+    /// What the scheduler must keep to.
+    pub fn limits(&self) -> Limits {
+        let (capacity, shapes) = (self.capacity, self.layers.iter().map(|layer| &layer.shape));
+        Limits {
+            pages: capacity.scratch_page(),
+            rows: capacity.step_tokens,
+            sequences: capacity.sequences,
+            ring_window: shapes.clone().filter_map(|shape| capacity.ring(shape).and(shape.window)).min(),
+            short_length: shapes.filter_map(|shape| Some(shape.rotary.long.as_ref()?.0)).min(),
         }
     }
 
-    /// The memory that one page takes over all layers, and the most pages that the device can address.
-    pub fn measure(placement: &Placement, shapes: &[AttentionShape]) -> (usize, usize) {
-        let layer = |shape: &AttentionShape| {
-            let values = PAGE * 2 * shape.key_value_heads * shape.head_dim;
-            match &placement.runs {
-                Runs::Cpu => (values * size_of::<half::f16>(), usize::MAX),
-                #[cfg(feature = "gpu")]
-                Runs::Gpu(gpu) if let Some(heads) = shape.on_card() => {
-                    (heads.page_bytes(), portfire_kernels::Cache::max_pages(gpu, heads))
-                }
-                _ => (values * size_of::<f32>(), usize::MAX),
-            }
-        };
-        shapes
-            .iter()
-            .map(layer)
-            .fold((0, usize::MAX), |(bytes, most), layer| (bytes + layer.0, most.min(layer.1)))
+    /// The bytes that a new token reads, after `length` others.
+    pub fn bytes_read(&self, length: usize) -> usize {
+        let visible = |layer: &Layer| length.min(layer.shape.window.unwrap_or(length));
+        self.layers.iter().map(|layer| visible(layer) * layer.page_bytes / PAGE).sum()
     }
 
     /// Whether any layer runs as its plain twin.
@@ -125,11 +151,23 @@ impl Cache {
 
     /// Wipes what a failed step may have left, which could spoil later sequences.
     pub fn clear(&self) {
-        #[cfg(feature = "gpu")]
         for layer in &self.layers {
-            if let Storage::Gpu(cache) = &layer.storage {
-                cache.clear();
+            match &layer.storage {
+                Storage::Plain(cache) => {
+                    drop(cache.replace(PlainCache::new(self.capacity.pages(&layer.shape))))
+                }
+                // It skips what is hidden, where the others multiply it by zero.
+                Storage::Cpu(_) => {}
+                #[cfg(feature = "gpu")]
+                Storage::Gpu(cache) => cache.clear(),
             }
+        }
+    }
+
+    /// Replaces every buffer, a layer at a time.
+    pub fn renew(&mut self, placement: &Placement) {
+        for layer in &mut self.layers {
+            *layer = Layer::new(placement, &layer.shape, self.capacity);
         }
     }
 }

@@ -3,35 +3,61 @@
 //! Each fused operation has a plain twin: a few lines of Burn tensor code that specify it, and that run
 //! in its place under `Kernels::Plain`.
 
+#[cfg(feature = "gpu")]
+mod buffer;
 mod cache;
 mod error;
 mod layers;
+mod ledger;
 pub mod ops;
 mod placement;
 pub mod selftest;
+mod shape;
 mod step;
 #[cfg(feature = "gpu")]
 mod step_buffer;
+pub mod trace;
 mod weights;
 
 use burn::tensor::{Int, Tensor};
 
-pub use cache::{AttentionShape, Cache};
+#[cfg(feature = "gpu")]
+pub use buffer::Buffer;
+pub use cache::{Cache, Capacity};
+#[cfg(feature = "gpu")]
+pub use cubecl;
 pub use error::{Error, Result};
-pub use layers::{Attention, Embedding, GatedMlp, Linear, RmsNorm};
+pub use layers::{Attention, Embedding, Linear, Mlp, Norm};
+pub use ledger::{Ledger, Source};
 pub use placement::{Kernels, Placement};
+pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
 pub use portfire_kernels::{AttentionTile, Gpu, NON_FINITE, ProductTile, Tuning, copy_bandwidth};
+pub use shape::AttentionShape;
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
 pub use step_buffer::{StepBuffer, buffer_of};
-pub use weights::{Ledger, Weights};
+pub use weights::Weights;
 
-/// A language model: a function of tokens and a step.
+/// A language model: a function of tokens and a step, with no state of its own.
 pub trait Model {
     /// Logits for the step's sampled rows. `tokens` holds the new tokens of every sequence, end to end.
     fn forward(&self, tokens: Tensor<1, Int>, step: &Step) -> Tensor<2>;
 
     /// The number of token ids, and so the width of the logits.
+    fn vocabulary(&self) -> usize;
+
+    /// The longest sequence that it can run at all, as with a table of learned positions.
+    fn max_context(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// A model that turns whole texts into vectors.
+pub trait Encoder {
+    /// A row for each token. `tokens` holds every text, end to end.
+    fn forward(&self, tokens: Tensor<1, Int>, step: &Step) -> Tensor<2>;
+
+    /// The number of token ids.
     fn vocabulary(&self) -> usize;
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn::tensor::{DType, Int, Tensor, TensorData};
 use portfire_sched::{Batch, Token};
 
 use crate::{Cache, Placement};
@@ -45,17 +45,19 @@ impl Step {
 }
 
 impl Cache {
-    /// A step for calling attention on its own, under any placement.
-    pub fn step_once(self: &Rc<Self>, placement: &Placement, batch: &Batch) -> Step {
+    /// The tokens and the step for `batch`, whose tokens must all be known.
+    pub fn inputs(
+        self: &Rc<Self>,
+        placement: &Placement,
+        batch: &Batch,
+        rows: Rows,
+    ) -> (Tensor<1, Int>, Step) {
         #[cfg(feature = "gpu")]
         if let Some(gpu) = placement.gpu() {
-            return crate::StepBuffer::new(placement, gpu, self, batch, self.pages).step(Rows::All);
+            let buffer = crate::StepBuffer::new(placement, gpu, self, batch);
+            return (buffer.known_tokens(), buffer.step(rows));
         }
-        self.step(batch, Rows::All, &placement.device).1
-    }
-
-    /// The tokens and the step for `batch`, where no fused kernel runs on a card.
-    pub fn step(self: &Rc<Self>, batch: &Batch, rows: Rows, device: &Device) -> (Tensor<1, Int>, Step) {
+        let device = &placement.device;
         let ints = |values: Vec<i32>| {
             let shape = [values.len()];
             Tensor::from_data(TensorData::new(values, shape), (device, DType::I32))

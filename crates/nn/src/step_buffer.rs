@@ -7,7 +7,7 @@ use burn::tensor::{Bytes, DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::Gpu;
+use portfire_kernels::{Gpu, SPAN_WORDS};
 use portfire_sched::{Batch, PAGE};
 
 use crate::step::{ids, last_rows, positions};
@@ -41,13 +41,14 @@ pub struct StepBuffer {
 }
 
 impl StepBuffer {
-    /// A buffer that holds `batch`, with room for each sequence to list up to `max_pages` pages.
-    pub fn new(placement: &Placement, gpu: &Gpu, cache: &Rc<Cache>, batch: &Batch, max_pages: usize) -> Self {
+    /// A buffer that holds `batch`, with room for each sequence to list a whole context's pages.
+    pub fn new(placement: &Placement, gpu: &Gpu, cache: &Rc<Cache>, batch: &Batch) -> Self {
+        let max_pages = cache.capacity.context.div_ceil(PAGE);
         let mut starts = [0; 5];
-        for (index, section) in sections(batch)[..4].iter().enumerate() {
+        for (index, section) in sections(batch, 0)[..4].iter().enumerate() {
             starts[index + 1] = (starts[index] + section.len()).next_multiple_of(ALIGNMENT);
         }
-        let size = starts[Section::Table as usize] + batch.spans.len() * (4 + max_pages);
+        let size = starts[Section::Table as usize] + batch.spans.len() * (SPAN_WORDS + max_pages);
         let template = primitive(Tensor::<1>::empty([1], &placement.device));
         let (words, first) = (gpu.client.empty(4 * size), Rc::new(batch.clone()));
         let buffer = Self { gpu: gpu.clone(), template, cache: cache.clone(), words, starts, first };
@@ -62,15 +63,18 @@ impl StepBuffer {
             batch.spans.len() == self.first.spans.len()
                 && pairs.all(|(a, b)| a.tokens.len() == b.tokens.len())
         );
+        let (capacity, has_rings) = (self.cache.capacity, self.cache.limits().ring_window.is_some());
         for span in &batch.spans {
+            let has_room = span.ring.map_or(span.end() <= PAGE, |ring| (ring as usize) < capacity.sequences);
+            assert!(has_room || !has_rings, "a sequence lacks a ring");
             assert!(span.end() <= span.pages.len() * PAGE, "a sequence lacks pages");
             assert!(
-                span.pages.iter().all(|&page| (page as usize) < self.cache.pages),
+                span.pages.iter().all(|&page| page as usize <= capacity.scratch_page()),
                 "a page is outside the cache"
             );
         }
         let mut words = Vec::new();
-        for (section, start) in sections(batch).into_iter().zip(self.starts) {
+        for (section, start) in sections(batch, capacity.sequences).into_iter().zip(self.starts) {
             words.resize(start, 0);
             words.extend(section);
         }
@@ -81,7 +85,7 @@ impl StepBuffer {
     pub fn step(&self, rows: Rows) -> Step {
         let (sequences, tokens) = (self.first.spans.len(), self.first.rows());
         let longest = self.first.spans.iter().map(|span| span.tokens.len()).max().unwrap_or(0);
-        // SAFETY: `write` lets in only batches of this shape, whose pages suffice and lie in the cache.
+        // SAFETY: `write` lets in only batches of this shape, whose pages and rings suffice and lie in the cache.
         let table =
             unsafe { portfire_kernels::Batch::new(self.section(Section::Table), sequences, tokens, longest) };
         Step {
@@ -99,6 +103,10 @@ impl StepBuffer {
     pub fn tokens(&self, drawn: &Handle) -> Tensor<1, Int> {
         let (count, spans) = (self.first.rows(), drawn.size_in_used() as usize / 4);
         self.ints(portfire_kernels::feed(&self.gpu, &self.section(Section::Ids), count, drawn, spans), count)
+    }
+
+    pub(crate) fn known_tokens(&self) -> Tensor<1, Int> {
+        self.ints(self.section(Section::Ids), self.first.rows())
     }
 
     /// Draws a token for each sequence into `drawn`.
@@ -123,13 +131,16 @@ impl StepBuffer {
     }
 }
 
-fn sections(batch: &Batch) -> [Vec<i32>; 5] {
+/// `scratch_ring` is for spans that have none.
+fn sections(batch: &Batch, scratch_ring: usize) -> [Vec<i32>; 5] {
     let sampling = batch.spans.iter().flat_map(|span| span.sampling.words(span.end())).map(u32::cast_signed);
     let (mut table, mut pages, mut row) = (Vec::new(), Vec::new(), 0);
     for span in &batch.spans {
-        table.extend(
-            [row, span.tokens.len(), span.start, 4 * batch.spans.len() + pages.len()].map(|word| word as i32),
-        );
+        let pages_at = SPAN_WORDS * batch.spans.len() + pages.len();
+        let ring = span.ring.map_or(scratch_ring, |ring| ring as usize);
+        let words: [usize; SPAN_WORDS] =
+            [row, span.tokens.len(), span.start, pages_at, ring, span.is_long.into()];
+        table.extend(words.map(|word| word as i32));
         pages.extend_from_slice(bytemuck::cast_slice(&span.pages));
         row += span.tokens.len();
     }

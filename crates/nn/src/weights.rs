@@ -1,89 +1,67 @@
-//! A checkpoint's tensors, on their way to a device.
+//! A checkpoint's tensors and settings, on their way to a device.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use burn::tensor::{Device, Tensor, TensorData};
-use portfire_formats::{Checkpoint, Config, DType, RawTensor};
+use portfire_formats::{DType, RawTensor, Role, Rotary};
+use serde::de::DeserializeOwned;
 
 use crate::ops::Matrix;
 use crate::placement::Runs;
-use crate::{AttentionShape, Error, Placement, Result};
-
-/// What building a model took from its checkpoint, and so what the model needs to run.
-#[derive(Debug, Default)]
-pub struct Ledger {
-    pub used: BTreeSet<String>,
-    /// On the device.
-    pub bytes: usize,
-    /// Of those, tables of embeddings that no product reads.
-    pub looked_up: usize,
-    /// The most values that a token has going into and out of any one matrix, the vocabulary's aside.
-    pub widest: usize,
-    /// Each attention layer, in the order of the cache.
-    pub attention: Vec<AttentionShape>,
-    /// Tensors that `--quant` could not apply to.
-    pub unquantized: usize,
-}
+use crate::{AttentionShape, Error, Kernels, Ledger, Result, Source};
 
 /// The tensors under one prefix of their Hugging Face names, whichever format holds them.
 #[derive(Clone)]
 pub struct Weights<'a> {
     prefix: String,
-    checkpoint: &'a Checkpoint,
-    placement: &'a Placement,
-    quant: Option<DType>,
+    source: Source<'a>,
     ledger: &'a RefCell<Ledger>,
-    /// Told the bytes placed so far. With none, nothing is placed: the model is only being measured.
+    /// With none, no matrix is placed: the model is only being measured.
     progress: Option<&'a dyn Fn(usize)>,
 }
 
-impl Ledger {
-    /// Builds a model with no weights in it, to learn its needs before anything is loaded.
-    pub fn measure<M>(
-        checkpoint: &Checkpoint,
-        placement: &Placement,
-        quant: Option<DType>,
-        build: impl FnOnce(&Weights) -> Result<M>,
-    ) -> Result<(Self, M)> {
-        let ledger = RefCell::default();
-        let model = build(&Weights {
-            prefix: String::new(),
-            checkpoint,
-            placement,
-            quant,
-            ledger: &ledger,
-            progress: None,
-        })?;
-        Ok((ledger.into_inner(), model))
-    }
-
-    /// Builds the model that was measured.
-    pub fn load<M>(
-        checkpoint: &Checkpoint,
-        placement: &Placement,
-        quant: Option<DType>,
-        build: impl FnOnce(&Weights) -> Result<M>,
-        progress: &dyn Fn(usize),
-    ) -> Result<M> {
-        let (ledger, progress) = (&RefCell::default(), Some(progress));
-        build(&Weights { prefix: String::new(), checkpoint, placement, quant, ledger, progress })
-    }
-}
-
 impl<'a> Weights<'a> {
-    pub fn config(&self) -> &'a Config {
-        self.checkpoint.config()
+    pub(crate) fn new(
+        source: Source<'a>,
+        ledger: &'a RefCell<Ledger>,
+        progress: Option<&'a dyn Fn(usize)>,
+    ) -> Self {
+        Self { prefix: String::new(), source, ledger, progress }
     }
 
-    /// The tensors whose names go on with `name`.
+    /// `config.json`, as a struct of the model's own. A null counts as a missing key.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        self.source.checkpoint.config().parse().map_err(Error::new)
+    }
+
+    /// The rotary positions that the settings give a layer, with any scaling.
+    pub fn rotary(&self, head_dim: usize, layer: usize) -> Result<Rotary> {
+        self.source.checkpoint.config().rotary(head_dim, layer).map_err(Error::new)
+    }
+
+    /// The sliding window that the settings give a layer.
+    pub fn window(&self, layer: usize) -> Result<Option<usize>> {
+        self.source.checkpoint.config().window(layer).map_err(Error::new)
+    }
+
+    /// Whether a layer with a kernel of its own is to run that, or its plain twin.
+    pub fn kernels(&self) -> Kernels {
+        self.source.placement.kernels()
+    }
+
+    /// Where tensors that the model makes while it loads belong.
+    pub fn device(&self) -> Device {
+        if self.progress.is_some() { self.source.placement.device.clone() } else { Device::flex() }
+    }
+
+    /// The tensors whose names go on with `name` and a dot.
     pub fn at(&self, name: impl Display) -> Self {
         Self { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.checkpoint.info(&self.full_name(name)).is_some()
+        self.source.checkpoint.info(&self.full_name(name)).is_some()
     }
 
     /// A tensor as f32, for Burn's own operations.
@@ -92,31 +70,44 @@ impl<'a> Weights<'a> {
         Ok(self.place(values, shape))
     }
 
+    /// The prefix, as `transformers` names the module.
+    pub(crate) fn module(&self) -> String {
+        self.prefix.trim_end_matches('.').into()
+    }
+
     pub(crate) fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let name = self.full_name(name);
-        self.claim(&name, shape)?;
-        Ok(self.checkpoint.tensor(&name)?.to_f32())
+        self.claim(&name, shape, Role::Values)?;
+        Ok(self.read(&name)?.to_f32())
     }
 
     pub(crate) fn place<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
         self.ledger.borrow_mut().bytes += size_of_val(&values[..]);
-        let device = if self.progress.is_some() { self.placement.device.clone() } else { Device::flex() };
-        Tensor::from_data(TensorData::new(values, shape), &device)
+        Tensor::from_data(TensorData::new(values, shape), &self.device())
     }
 
     /// The named tensors, each with its number of rows, stacked and left in their blocks.
-    pub(crate) fn matrix(&self, parts: &[(String, usize)], columns: usize) -> Result<Matrix> {
-        let mut tensors = Vec::new();
+    pub(crate) fn matrix(&self, parts: &[(String, usize)], columns: usize, role: Role) -> Result<Matrix> {
+        let (placement, mut tensors) = (self.source.placement, Vec::new());
         for (name, rows) in parts {
             let name = self.full_name(name);
-            let dtype = self.resident_type(self.claim(&name, &[*rows, columns])?, columns);
-            self.ledger.borrow_mut().bytes += Matrix::bytes(self.placement, dtype, *rows, columns);
+            let shape = if role == Role::Transposed { [columns, *rows] } else { [*rows, columns] };
+            let stored = self.claim(&name, &shape, role)?;
+            let dtype =
+                self.resident_type(if role == Role::Transposed { DType::F32 } else { stored }, columns);
+            self.ledger.borrow_mut().bytes += Matrix::bytes(placement, dtype, *rows, columns);
             if self.progress.is_some() {
-                tensors.push(self.read(name, dtype)?);
+                let tensor = self.read(&name)?;
+                let tensor = if role == Role::Transposed { tensor.transposed() } else { tensor };
+                tensors.push(
+                    tensor
+                        .into_type(dtype)
+                        .map_err(|cause| Error::new(format!("tensor `{name}`: {cause}")))?,
+                );
             }
         }
         let Some(progress) = self.progress else { return Ok(Matrix::Measured) };
-        let matrix = Matrix::new(self.placement, &tensors);
+        let matrix = Matrix::new(placement, &tensors);
         progress(self.ledger.borrow().bytes);
         Ok(matrix)
     }
@@ -124,67 +115,73 @@ impl<'a> Weights<'a> {
     /// A matrix whose rows are looked up. With tied embeddings, the output layer reads all of it too.
     pub(crate) fn table(&self, rows: usize, columns: usize) -> Result<Matrix> {
         let before = self.ledger.borrow().bytes;
-        let table = self.matrix(&[("weight".into(), rows)], columns)?;
-        if self.config().get("tie_word_embeddings")? != Some(true) {
+        let table = self.matrix(&[("weight".into(), rows)], columns, Role::Matrix)?;
+        if self.source.checkpoint.config().get("tie_word_embeddings").map_err(Error::new)? != Some(true) {
             let mut ledger = self.ledger.borrow_mut();
             ledger.looked_up += ledger.bytes - before;
         }
         Ok(table)
     }
 
-    /// Notes that a token has `values` in flight at once.
-    pub(crate) fn note_width(&self, values: usize) {
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.widest = ledger.widest.max(values);
+    pub(crate) fn note_product(&self, inputs: usize, outputs: usize) {
+        self.ledger.borrow_mut().products.insert((inputs, outputs));
     }
 
     /// Reserves a layer of the cache, and gives its number.
-    pub(crate) fn cache_layer(&self, shape: AttentionShape) -> usize {
+    pub(crate) fn cache_layer(&self, shape: AttentionShape) -> Result<usize> {
         let layers = &mut self.ledger.borrow_mut().attention;
+        // An encoder never reads its keys again, so its layers can take turns in one place.
+        if let Some(shared) = layers.iter().position(|other| !shape.is_causal && *other == shape) {
+            return Ok(shared);
+        }
+        let switch = |shape: &AttentionShape| Some(shape.rotary.long.as_ref()?.0);
+        if switch(&shape).is_some_and(|own| layers.iter().filter_map(switch).any(|other| other != own)) {
+            return Err(Error::new(
+                "every layer must change to its long rotary frequencies at the same length",
+            ));
+        }
         layers.push(shape);
-        layers.len() - 1
-    }
-
-    pub(crate) fn placement(&self) -> &'a Placement {
-        self.placement
+        Ok(layers.len() - 1)
     }
 
     fn full_name(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
 
-    fn claim(&self, name: &str, shape: &[usize]) -> Result<DType> {
-        let info = self.checkpoint.info(name).ok_or_else(|| Error::Missing(name.into()))?;
-        if info.shape != shape {
-            return Err(Error::Shape {
-                name: name.into(),
-                found: info.shape.clone(),
-                expected: shape.into(),
-            });
-        }
-        if shape.contains(&0) {
-            return Err(Error::Setting(format!("tensor `{name}` is empty: its shape is {shape:?}")));
-        }
-        self.ledger.borrow_mut().used.insert(name.into());
-        Ok(info.dtype)
+    fn claim(&self, name: &str, shape: &[usize], role: Role) -> Result<DType> {
+        let problem = match self.source.checkpoint.info(name) {
+            None => {
+                format!("the checkpoint has no tensor `{name}`, which the model wants with shape {shape:?}")
+            }
+            Some(info) if info.shape != shape => {
+                format!("tensor `{name}` has shape {:?}, but the model wants {shape:?}", info.shape)
+            }
+            Some(_) if shape.contains(&0) => format!("tensor `{name}` is empty: its shape is {shape:?}"),
+            Some(info) => {
+                self.ledger.borrow_mut().used.insert(name.into(), role);
+                return Ok(info.dtype);
+            }
+        };
+        let nearest =
+            self.source.checkpoint.nearest(name).map(|(name, info)| format!("\n    {name} {:?}", info.shape));
+        Err(Error::new(format!(
+            "{problem}\n  the nearest names in the checkpoint are:{}",
+            nearest.collect::<String>()
+        )))
     }
 
     fn resident_type(&self, stored: DType, columns: usize) -> DType {
-        match self.quant {
+        match self.source.quant {
             Some(quant) if columns.is_multiple_of(quant.block_len()) => return quant,
             Some(_) => self.ledger.borrow_mut().unquantized += 1,
             None => {}
         }
         // bf16 is not portable to Vulkan, and matrix cores take f16.
-        let is_on_card = !matches!(self.placement.runs, Runs::Plain | Runs::Cpu);
+        let is_on_card = !matches!(self.source.placement.runs, Runs::Plain | Runs::Cpu);
         if is_on_card && !stored.is_quantized() { DType::F16 } else { stored }
     }
 
-    fn read(&self, name: String, dtype: DType) -> Result<RawTensor> {
-        let tensor = self.checkpoint.tensor(&name)?;
-        if tensor.dtype() == dtype {
-            return Ok(tensor);
-        }
-        tensor.convert(dtype).map_err(|cause| Error::Tensor { name, cause })
+    fn read(&self, name: &str) -> Result<RawTensor> {
+        self.source.checkpoint.tensor(name).map_err(Error::new)
     }
 }

@@ -17,6 +17,10 @@ pub struct Span {
     pub tokens: Vec<Token>,
     /// Every page of the sequence, up to the one that holds its last new token.
     pub pages: Vec<u32>,
+    /// Its ring, in layers that keep only their window. Without one, it must end within a page.
+    pub ring: Option<u32>,
+    /// Whether the sequence takes LongRoPE's long frequencies.
+    pub is_long: bool,
     pub sampling: Sampling,
     /// The sequence that waits for the token drawn after these. A chunk inside a prompt has none.
     pub draws_for: Option<Id>,
@@ -26,7 +30,22 @@ impl Span {
     /// A span that only fills a row, and writes to `scratch_page`.
     pub fn filler(scratch_page: u32) -> Self {
         let (tokens, pages) = (vec![Token::Known(0)], vec![scratch_page]);
-        Self { start: 0, tokens, pages, sampling: Sampling::GREEDY, draws_for: None }
+        Self {
+            start: 0,
+            tokens,
+            pages,
+            ring: None,
+            is_long: false,
+            sampling: Sampling::GREEDY,
+            draws_for: None,
+        }
+    }
+
+    /// The `tokens` from `start` on, of a sequence that has the cache to itself.
+    pub fn alone(start: usize, tokens: &[u32]) -> Self {
+        let pages = (0..(start + tokens.len()).div_ceil(PAGE) as u32).collect();
+        let tokens = tokens.iter().copied().map(Token::Known).collect();
+        Self { start, tokens, pages, ring: Some(0), ..Self::filler(0) }
     }
 
     /// The position after the last new token.

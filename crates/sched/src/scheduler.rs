@@ -1,6 +1,6 @@
 //! Batching: which tokens of which sequences make the next step.
 
-use crate::pages::{PAGE, Pages, Prefix};
+use crate::pages::{Held, PAGE, Pages, Prefix};
 use crate::{Batch, Sampling, Span, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -12,6 +12,16 @@ pub struct Limits {
     /// In one step.
     pub rows: usize,
     pub sequences: usize,
+    /// The shortest window among the layers that keep rings.
+    pub ring_window: Option<usize>,
+    /// LongRoPE: a sequence that grows longer is rotated otherwise throughout, and so prefilled again.
+    pub short_length: Option<usize>,
+}
+
+impl Limits {
+    pub fn is_long(&self, length: usize) -> bool {
+        self.short_length.is_some_and(|short| length > short)
+    }
 }
 
 struct Sequence {
@@ -23,7 +33,7 @@ struct Sequence {
     span: usize,
     /// Tokens that are in the cache once the planned steps have run.
     cached: usize,
-    pages: Vec<u32>,
+    held: Held,
     /// The length at which nothing more is drawn.
     end: usize,
     sampling: Sampling,
@@ -47,7 +57,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, pages: Pages::new(limits.pages), sequences: Vec::new(), next_id: 0 }
+        Self { limits, pages: Pages::new(limits), sequences: Vec::new(), next_id: 0 }
     }
 
     /// Adds a sequence that draws up to `max_tokens`. Also gives how much of its prompt was in the cache.
@@ -58,9 +68,10 @@ impl Scheduler {
         let id = Id(self.next_id);
         self.next_id += 1;
         // The last token always runs: its logits are not cached.
-        let Prefix { tokens: reused, pages } = self.pages.reuse(&prompt[..prompt.len() - 1]);
+        let Prefix { tokens: reused, held } =
+            self.pages.reuse(&prompt[..prompt.len() - 1], self.limits.is_long(prompt.len()));
         let (tokens, cached) = (prompt.to_vec(), reused.len());
-        self.sequences.push(Sequence { id, tokens, awaited: 0, span: 0, cached, pages, end, sampling });
+        self.sequences.push(Sequence { id, tokens, awaited: 0, span: 0, cached, held, end, sampling });
         (id, cached)
     }
 
@@ -70,9 +81,13 @@ impl Scheduler {
         let mut batch = Batch::default();
         let mut rows = self.limits.rows;
         for index in 0..self.sequences.len() {
-            let sequence = &self.sequences[index];
+            let sequence = &mut self.sequences[index];
             if sequence.length() == sequence.end {
                 continue;
+            }
+            if self.limits.is_long(sequence.length()) && !sequence.held.is_long {
+                self.pages.release(&mut sequence.held);
+                (sequence.cached, sequence.held.is_long) = (0, true);
             }
             let end = sequence.length().min(sequence.cached + rows);
             if rows == 0 || batch.spans.len() == self.limits.sequences || !self.reserve(index, end) {
@@ -87,14 +102,10 @@ impl Scheduler {
 
     /// Gives a sequence pages for `length` tokens, from younger sequences if need be.
     fn reserve(&mut self, index: usize, length: usize) -> bool {
-        while self.sequences[index].pages.len() * PAGE < length {
-            if let Some(page) = self.pages.take() {
-                self.sequences[index].pages.push(page);
-                continue;
-            }
+        while !self.pages.grow(&mut self.sequences[index].held, length) {
             let mut younger = self.sequences[index + 1..].iter_mut();
-            let Some(youngest) = younger.rfind(|sequence| !sequence.pages.is_empty()) else { return false };
-            self.pages.release(&mut youngest.pages);
+            let Some(youngest) = younger.rfind(|sequence| !sequence.held.is_empty()) else { return false };
+            self.pages.release(&mut youngest.held);
             youngest.cached = 0;
         }
         true
@@ -111,8 +122,17 @@ impl Scheduler {
             sequence.awaited += 1;
             sequence.span = span;
         }
-        let pages = sequence.pages[..end.div_ceil(PAGE)].to_vec();
-        Span { start, tokens, pages, sampling: sequence.sampling, draws_for: draws.then_some(sequence.id) }
+        let (pages, Held { ring, is_long, .. }) =
+            (sequence.held.pages[..end.div_ceil(PAGE)].to_vec(), &sequence.held);
+        Span {
+            start,
+            tokens,
+            pages,
+            ring: *ring,
+            is_long: *is_long,
+            sampling: sequence.sampling,
+            draws_for: draws.then_some(sequence.id),
+        }
     }
 
     /// False once the sequence is finished, though a step that was planned before may still draw for it.
@@ -130,11 +150,11 @@ impl Scheduler {
 
     /// Ends a sequence. Its pages stay in the cache until others need them.
     pub fn finish(&mut self, id: Id) {
-        for Sequence { mut tokens, cached, pages, .. } in
+        for Sequence { mut tokens, cached, held, .. } in
             self.sequences.extract_if(.., |sequence| sequence.id == id)
         {
             tokens.truncate(cached);
-            self.pages.keep(Prefix { tokens, pages });
+            self.pages.keep(Prefix { tokens, held });
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use portfire_formats::Checkpoint;
-use portfire_formats::gguf::Metadata;
+use portfire_formats::gguf::{Fields, Metadata};
 use serde_json::{Value, json};
 
 use crate::files::{JsonObject, read_object};
@@ -100,6 +100,17 @@ impl Defaults {
 
         source.warn_of_unapplied(&settings);
         Ok(Self { stop_tokens, ..source.sampling(&settings)? })
+    }
+
+    pub(crate) fn state_sampling(&self, fields: &mut Fields) {
+        for (key, value) in
+            [(GGUF.temperature, self.temperature), (GGUF.top_p, self.top_p), (GGUF.min_p, self.min_p)]
+        {
+            value.into_iter().for_each(|value| fields.set(key, value));
+        }
+        if let Some(count) = self.top_k {
+            fields.set(GGUF.top_k, i32::try_from(count).unwrap_or(0));
+        }
     }
 }
 

@@ -22,6 +22,9 @@ pub enum Error {
     )]
     UnsupportedTokenizer { key: &'static str, name: String, supported: String },
 
+    #[error("GGUF cannot hold this model's tokenizer: {0}")]
+    NotForGguf(&'static str),
+
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
 

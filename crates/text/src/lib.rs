@@ -2,6 +2,7 @@
 
 mod defaults;
 mod error;
+mod export;
 mod files;
 mod named_tokens;
 mod stream;
@@ -10,6 +11,7 @@ mod tokenizer;
 
 pub use defaults::Defaults;
 pub use error::{Error, Result};
+pub use export::gguf_fields;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message};
 pub use tokenizer::Tokenizer;

@@ -1,6 +1,7 @@
 //! Expected values come from `transformers` (see `tests/reference/make_text_data.py`) and `llama-tokenize`.
 
 mod defaults;
+mod export;
 mod fixtures;
 mod stream;
 mod template;

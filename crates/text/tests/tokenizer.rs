@@ -12,7 +12,7 @@ use crate::fixtures::{
     CONTROL, Model, NORMAL, USER_DEFINED, assert_error, data, data_json, expected, seeded, test_data,
 };
 
-fn llama_tokenize(model: &Model, text: &str) -> Vec<u32> {
+pub fn llama_tokenize(model: &Model, text: &str) -> Vec<u32> {
     let output = Command::new(test_data().join("../llama/bin/llama-tokenize"))
         .args(["--ids", "--no-escape", "--prompt", text, "--model"])
         .arg(&model.path)

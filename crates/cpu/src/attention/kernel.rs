@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice};
 
 use super::pages::{Block, KEYS, Pages};
-use super::{Heads, Sequence};
+use super::{Heads, Sequence, Settings};
 use crate::memory::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -24,8 +24,7 @@ pub struct Task<'a> {
     pub head: usize,
     /// Counted token by token, and within a token over the query heads of the group.
     pub queries: Range<usize>,
-    pub scale: f32,
-    pub window: usize,
+    pub settings: Settings<'a>,
     /// Holds the rotated queries, until their results replace them.
     pub out: &'a Disjoint<'a, f32>,
 }
@@ -34,6 +33,7 @@ pub struct Task<'a> {
 struct Query<'a, S: Simd> {
     elements: &'a mut [f32],
     visible: Range<usize>,
+    soft_cap: Option<f32>,
     max: f32,
     weight_sums: S::Floats,
     weighted_values: &'a mut [S::Floats],
@@ -44,6 +44,7 @@ impl Kernel for &Task<'_> {
     fn run<S: Simd>(self, s: S) {
         let Heads { query: query_heads, key_value, dim } = self.heads;
         let (group, vectors) = (query_heads / key_value, dim.div_ceil(LANES));
+        let Settings { scale, soft_cap, window, is_causal, .. } = self.settings;
         let mut sums = vec![s.splat(0.0); self.queries.len() * vectors];
         let mut queries = Vec::with_capacity(self.queries.len());
         for (index, weighted_values) in self.queries.clone().zip(sums.chunks_exact_mut(vectors)) {
@@ -51,12 +52,13 @@ impl Kernel for &Task<'_> {
             let start = ((self.first_token + token) * query_heads + head) * dim;
             // SAFETY: this head of this token is a query of this task alone.
             let elements = unsafe { self.out.slice(start..start + dim) };
-            elements.iter_mut().for_each(|element| *element *= self.scale);
-            let end = self.sequence.start + token + 1;
-            let visible = end.saturating_sub(self.window)..end;
+            elements.iter_mut().for_each(|element| *element *= scale);
+            let end = self.sequence.start + if is_causal { token + 1 } else { self.sequence.tokens };
+            let visible = end.saturating_sub(window.unwrap_or(usize::MAX))..end;
             queries.push(Query {
                 elements,
                 visible,
+                soft_cap,
                 max: f32::MIN,
                 weight_sums: s.splat(0.0),
                 weighted_values,
@@ -104,6 +106,13 @@ impl<S: Simd> Query<'_, S> {
     /// Turns a block's scores into weights, and rescales the sums if the maximum has grown.
     #[inline(always)]
     fn weigh(&mut self, s: S, mut scores: [S::Floats; KEY_VECTORS], slots: &Range<usize>) -> [f32; KEYS] {
+        if let Some(cap) = self.soft_cap {
+            // `cap * tanh(score / cap)`.
+            for score in &mut scores {
+                let growth = s.add(s.exp(s.mul(*score, s.splat(2.0 / cap))), s.splat(1.0));
+                *score = s.add(s.splat(cap), s.div(s.splat(-2.0 * cap), growth));
+            }
+        }
         if slots.len() < KEYS {
             let mut masked: [f32; KEYS] = cast(scores);
             masked[..slots.start].fill(f32::NEG_INFINITY);

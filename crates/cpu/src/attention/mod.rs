@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over a paged cache of f16 keys and values.
+//! Grouped-query attention over a paged cache of f16 keys and values.
 
 mod kernel;
 mod pages;
@@ -7,7 +7,7 @@ mod rope;
 mod tests;
 
 use std::fmt;
-use std::iter::repeat_n;
+use std::iter::repeat;
 
 use self::kernel::Task;
 use self::pages::Pages;
@@ -35,6 +35,30 @@ pub struct Sequence<'a> {
     pub tokens: usize,
     /// Position `p` lives in `pages[p / page_size]`. Entries wholly behind the window are not read.
     pub pages: &'a [u32],
+    /// With `n` of them, element `i` of a head turns with element `i + n`, by `frequencies[i]` radians for
+    /// each position.
+    pub frequencies: &'a [f64],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings<'a> {
+    pub norms: Option<HeadNorms<'a>>,
+    /// Multiplies the elements that turn.
+    pub rotary_factor: f32,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// How many keys a query sees, up to its last.
+    pub window: Option<usize>,
+    /// Whether a query's last key is its own, and not the sequence's.
+    pub is_causal: bool,
+}
+
+/// RMSNorm of each query and key, ahead of the rotation.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadNorms<'a> {
+    pub query: &'a [f32],
+    pub key: &'a [f32],
+    pub epsilon: f32,
 }
 
 /// One layer's keys and values.
@@ -57,33 +81,23 @@ impl Cache {
     /// Rotates the new queries and keys, stores the keys and values, and attends.
     ///
     /// A row of `qkv` is the query heads, the key heads and the value heads of a token, and the rows are
-    /// packed sequence after sequence. Element `i` of a head turns with element `i + dim / 2`, by
-    /// `frequencies[i]` radians for each position. A query sees a key if `0 <= position - key < window`.
-    /// `out` is `[tokens, query * dim]`.
-    pub fn attend(
-        &mut self,
-        qkv: &[f32],
-        sequences: &[Sequence],
-        frequencies: &[f64],
-        scale: f32,
-        window: Option<usize>,
-        out: &mut [f32],
-    ) {
+    /// packed sequence after sequence. `out` is `[tokens, query * dim]`.
+    pub fn attend(&mut self, qkv: &[f32], sequences: &[Sequence], settings: Settings, out: &mut [f32]) {
         let Heads { query, key_value, dim } = self.heads;
         let (query_width, key_width) = (query * dim, key_value * dim);
         let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
         assert_eq!(qkv.len(), tokens * (query_width + 2 * key_width), "the input is not {tokens} rows");
         assert_eq!(out.len(), tokens * query_width, "the output is not {tokens} rows");
-        assert_eq!(2 * frequencies.len(), dim, "there is not a frequency for each pair");
-        assert_ne!(window, Some(0), "a window must hold a position");
+        assert!(sequences.iter().all(|new| 2 * new.frequencies.len() <= dim), "a head lacks pairs to turn");
+        assert_ne!(settings.window, Some(0), "a window must hold a position");
 
-        let positions: Vec<usize> =
-            sequences.iter().flat_map(|new| new.start..new.start + new.tokens).collect();
-        let tables = sequences.iter().flat_map(|new| repeat_n(new.pages, new.tokens));
+        let places: Vec<(&Sequence, usize)> =
+            sequences.iter().flat_map(|new| repeat(new).zip(new.start..new.start + new.tokens)).collect();
         // The rotated queries wait in `out`, where each is replaced by its result.
-        let keys = rope::rotate(self.heads, qkv, &positions, frequencies, out);
+        let keys = rope::rotate(self.heads, qkv, &places, settings, out);
         let values = qkv.chunks_exact(query_width + 2 * key_width).map(|row| &row[query_width + key_width..]);
-        self.pages.write(tables.zip(positions), keys.chunks_exact(key_width).zip(values));
+        let places = places.iter().map(|&(new, position)| (new.pages, position));
+        self.pages.write(places, keys.chunks_exact(key_width).zip(values));
 
         let out = Disjoint::new(out);
         let task_queries = (tokens * query).div_ceil(pool::threads()).clamp(1, TASK_QUERIES);
@@ -99,8 +113,7 @@ impl Cache {
                     first_token,
                     head,
                     queries: first..queries.min(first + task_queries),
-                    scale,
-                    window: window.unwrap_or(usize::MAX),
+                    settings,
                     out: &out,
                 }));
             }

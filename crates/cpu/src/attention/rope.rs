@@ -1,47 +1,54 @@
-//! Rotary position embedding, with the halves of a head paired as `transformers` pairs them.
+//! The norms and rotary positions of queries and keys, paired as `transformers` pairs them.
 
-use super::Heads;
+use super::{Heads, Sequence, Settings};
 use crate::memory::Disjoint;
-use crate::pool;
-use crate::rowwise::task_rows;
+use crate::norm::rms_norm_row;
+use crate::pool::{self, task_rows};
 
-/// Writes the rotated queries to `queries`, and returns the rotated keys.
+/// Writes the rotated queries to `queries`, and returns the rotated keys. `places` has each token's
+/// sequence and position.
 pub fn rotate(
     heads: Heads,
     qkv: &[f32],
-    positions: &[usize],
-    frequencies: &[f64],
+    places: &[(&Sequence, usize)],
+    settings: Settings,
     queries: &mut [f32],
 ) -> Vec<f32> {
     let (query_width, key_width) = (heads.query * heads.dim, heads.key_value * heads.dim);
     let width = query_width + 2 * key_width;
-    let mut keys = vec![0.0; positions.len() * key_width];
+    let mut keys = vec![0.0; places.len() * key_width];
     let shared_keys = Disjoint::new(&mut keys);
+    let query_norm = settings.norms.map(|norms| (norms.query, norms.epsilon));
+    let key_norm = settings.norms.map(|norms| (norms.key, norms.epsilon));
     pool::run_chunks(queries, task_rows(width) * query_width, |start, queries| {
-        let (mut sines, mut cosines) = (vec![0.0; frequencies.len()], vec![0.0; frequencies.len()]);
         for (token, queries) in (start / query_width..).zip(queries.chunks_exact_mut(query_width)) {
-            for ((sine, cosine), frequency) in sines.iter_mut().zip(&mut cosines).zip(frequencies) {
+            let (sequence, position) = places[token];
+            let turn = |frequency: &f64| {
                 // An f32 angle would be a hundredth of a radian out, far into a long context.
-                let turn = (positions[token] as f64 * frequency).sin_cos();
-                (*sine, *cosine) = (turn.0 as f32, turn.1 as f32);
-            }
+                let (sine, cosine) = (position as f64 * frequency).sin_cos();
+                (sine as f32 * settings.rotary_factor, cosine as f32 * settings.rotary_factor)
+            };
+            let (sines, cosines): (Vec<f32>, Vec<f32>) = sequence.frequencies.iter().map(turn).unzip();
             // SAFETY: the task that has a token's queries is the only one to take its keys.
             let keys = unsafe { shared_keys.slice(token * key_width..(token + 1) * key_width) };
             let row = &qkv[token * width..][..width];
-            rotate_heads(row, &sines, &cosines, queries);
-            rotate_heads(&row[query_width..], &sines, &cosines, keys);
+            for (row, norm, out) in [(row, query_norm, queries), (&row[query_width..], key_norm, keys)] {
+                for (head, out) in row.chunks_exact(heads.dim).zip(out.chunks_exact_mut(heads.dim)) {
+                    match norm {
+                        Some((weight, epsilon)) => rms_norm_row(head, weight, epsilon, out),
+                        None => out.copy_from_slice(head),
+                    }
+                    rotate_head(out, &sines, &cosines);
+                }
+            }
         }
     });
     keys
 }
 
-fn rotate_heads(heads: &[f32], sines: &[f32], cosines: &[f32], out: &mut [f32]) {
-    let half = sines.len();
-    for (head, out) in heads.chunks_exact(2 * half).zip(out.chunks_exact_mut(2 * half)) {
-        let ((first, second), (out_first, out_second)) = (head.split_at(half), out.split_at_mut(half));
-        for i in 0..half {
-            out_first[i] = first[i] * cosines[i] - second[i] * sines[i];
-            out_second[i] = second[i] * cosines[i] + first[i] * sines[i];
-        }
+fn rotate_head(head: &mut [f32], sines: &[f32], cosines: &[f32]) {
+    let (firsts, seconds) = head.split_at_mut(sines.len());
+    for (((first, second), sine), cosine) in firsts.iter_mut().zip(seconds).zip(sines).zip(cosines) {
+        (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
     }
 }

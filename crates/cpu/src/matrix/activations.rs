@@ -4,13 +4,13 @@ use bytemuck::{Pod, Zeroable, cast};
 use portfire_formats::blocks::Group;
 
 use crate::pool;
-use crate::rowwise::task_rows;
+use crate::pool::task_rows;
 use crate::simd::{Isa, Kernel, LANES, ROUNDER, Simd};
 
 /// A group whose scale is this many times the median gets a remainder.
-const OUTLIER: f32 = 2.0;
+const OUTLIER: f32 = 1.5;
 /// Bounds what remainders add to a product's time.
-const GROUPS_PER_REMAINDER: usize = 8;
+const GROUPS_PER_REMAINDER: usize = 4;
 
 /// 32 activations, each `scale` times a code within ±127.
 #[derive(Clone, Copy, Pod, Zeroable)]

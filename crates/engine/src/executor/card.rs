@@ -2,19 +2,24 @@
 //! and reads results. A decode step is one replay of the graph for its batch size.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 
-use burn::tensor::{Graph, Tensor, capture};
+use burn::tensor::{Graph, capture};
 use cubecl::client::Client;
 use cubecl::server::Handle;
 use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, buffer_of};
-use portfire_sched::{Batch, PAGE, Span};
+use portfire_sched::{Batch, Span};
 
 use super::{Executor, Outcome, Parts, Pending};
 use crate::error::device_failure;
 use crate::{Options, Result, progress};
 
-/// Queues a step's kernels, and gives the buffer of its logits.
-type Work = Box<dyn FnMut() -> Handle>;
+/// A decode step for some number of sequences. Its output is the buffer of the logits.
+struct Recorded {
+    buffer: StepBuffer,
+    graph: Graph<Option<Handle>, Box<dyn FnMut() -> Option<Handle>>>,
+}
 
 pub struct OnCard {
     parts: Parts,
@@ -24,67 +29,101 @@ pub struct OnCard {
     /// The latest step's token for each span.
     drawn: Handle,
     /// By number of sequences, a power of two. `None` where graphs are not to be used.
-    graphs: Option<HashMap<usize, (StepBuffer, Graph<Handle, Work>)>>,
-    max_pages: usize,
+    graphs: Option<HashMap<usize, Recorded>>,
 }
 
 impl OnCard {
-    pub fn new(parts: Parts, gpu: Gpu, options: &Options, context: usize) -> Result<Self> {
-        let drawn = gpu.client.create_from_slice(&vec![0; 4 * options.sequences.next_power_of_two()]);
+    pub fn new(parts: Parts, gpu: Gpu, options: &Options) -> Result<Self> {
         let reader = Box::leak(Box::new(gpu.client.clone()));
-        // A plain twin reads the step on the host, which a replay would not do again.
-        let graphs = (options.graphs && !parts.cache.has_plain_layer()).then(HashMap::new);
-        let mut card = Self { parts, gpu, reader, drawn, graphs, max_pages: context.div_ceil(PAGE) };
+        let mut card = Self { drawn: no_tokens(&gpu, &parts), parts, gpu, reader, graphs: None };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
-        let _waiting = progress::waiting("compiling kernels");
+        let waiting = progress::waiting("compiling kernels");
+        // A plain twin reads the step on the host, which a replay would not do again.
+        let wants_graphs = options.graphs && !card.parts.cache.has_plain_layer();
+        if wants_graphs {
+            card.graphs = card.record(1)?.map(|recorded| HashMap::from([(1, recorded)]));
+        }
         card.start(&card.padded(&Batch::default(), 1), false)?()?;
+        drop(waiting);
+        if wants_graphs && card.graphs.is_none() {
+            log::warn!(
+                "this model's steps run eagerly, and so decode more slowly: the device cannot record them as a graph\n  \
+                 a `forward` that reads a tensor back has this effect, and on Vulkan one that uploads data"
+            );
+        }
         Ok(card)
     }
 
     fn padded(&self, batch: &Batch, sequences: usize) -> Batch {
         let mut batch = batch.clone();
-        batch.spans.resize_with(sequences, || Span::filler(self.parts.scratch_page));
+        batch.spans.resize_with(sequences, || Span::filler(self.parts.cache.capacity.scratch_page() as u32));
         batch
     }
 
     fn buffer(&self, batch: &Batch) -> StepBuffer {
-        StepBuffer::new(&self.parts.placement, &self.gpu, &self.parts.cache, batch, self.max_pages)
+        StepBuffer::new(&self.parts.placement, &self.gpu, &self.parts.cache, batch)
     }
 
-    fn work(&self, buffer: &StepBuffer, sequences: usize) -> Work {
+    /// Queues a step's kernels, and gives the buffer of its logits.
+    fn work(&self, buffer: &StepBuffer, sequences: usize) -> impl Fn() -> Handle + use<> {
         let (parts, buffer, drawn) = (self.parts.clone(), buffer.clone(), self.drawn.clone());
-        Box::new(move || {
+        move || {
             let logits = buffer_of(parts.logits(buffer.tokens(&drawn), &buffer.step(Rows::Last), sequences));
             buffer.draw(&logits, parts.model.vocabulary(), &drawn);
             logits
-        })
+        }
     }
 
-    fn record(&self, sequences: usize) -> Result<(StepBuffer, Graph<Handle, Work>)> {
+    /// `None` if the step cannot be recorded. All graphs, the cache and the drawn tokens are then gone,
+    /// since a failed recording can leave every buffer that it wrote unreadable.
+    fn record(&mut self, sequences: usize) -> Result<Option<Recorded>> {
         // Recording runs the step a few times, on the scratch page, and so overwrites the drawn tokens.
         let drawn = self.gpu.client.read_one(self.drawn.clone()).map_err(device_failure)?;
         let buffer = self.buffer(&self.padded(&Batch::default(), sequences));
-        let graph = capture(&self.parts.placement.device, self.work(&buffer, sequences));
-        if !graph.is_hardware() {
-            log::warn!("the device could not record a decode step as a graph: decoding will be slower");
+        let (work, mut has_failed) = (self.work(&buffer, sequences), false);
+        // A panic must not get past `capture`, which would leave the device recording.
+        let attempt = move || {
+            let logits = (!has_failed).then(|| catch_unwind(AssertUnwindSafe(&work)).ok()).flatten();
+            has_failed = logits.is_none();
+            logits
+        };
+        let recorded = Recorded { buffer, graph: capture(&self.parts.placement.device, Box::new(attempt)) };
+        if recorded.graph.is_hardware() && recorded.graph.output().is_some() {
+            self.gpu.client.write(&self.drawn, drawn);
+            return Ok(Some(recorded));
         }
-        self.gpu.client.write(&self.drawn, drawn);
-        Ok((buffer, graph))
+        drop((recorded, self.graphs.take()));
+        let cache =
+            Rc::get_mut(&mut self.parts.cache).ok_or_else(|| device_failure("the model kept a `Step`"))?;
+        cache.renew(&self.parts.placement);
+        self.drawn = no_tokens(&self.gpu, &self.parts);
+        Ok(None)
     }
 
     fn queue(&mut self, batch: &Batch) -> Result<Handle> {
         let sequences = batch.spans.len().next_power_of_two();
-        let Some(mut graphs) = self.graphs.take_if(|_| batch.is_decode()) else {
+        let Some(graphs) = self.graphs.as_mut().filter(|_| batch.is_decode()) else {
             return Ok(self.work(&self.buffer(batch), batch.spans.len())());
         };
-        let recorded = graphs.remove(&sequences).map_or_else(|| self.record(sequences), Ok);
-        let padded = self.padded(batch, sequences);
-        let (buffer, graph) = self.graphs.insert(graphs).entry(sequences).or_insert(recorded?);
-        buffer.write(&padded);
+        let mut recorded = match graphs.remove(&sequences) {
+            Some(recorded) => recorded,
+            None => self.record(sequences)?.ok_or_else(|| {
+                device_failure(format!(
+                    "a step of {sequences} sequences could not be recorded; later ones run eagerly"
+                ))
+            })?,
+        };
+        recorded.buffer.write(&self.padded(batch, sequences));
         // SAFETY: the graph's closure keeps the weights, the cache and both buffers alive, and this one
         // thread queues every write, replay and read in order.
-        Ok(unsafe { graph.replay() }.clone())
+        let logits = unsafe { recorded.graph.replay() }.clone();
+        self.graphs.get_or_insert_default().insert(sequences, recorded);
+        Ok(logits.expect("a recorded step has logits"))
     }
+}
+
+fn no_tokens(gpu: &Gpu, parts: &Parts) -> Handle {
+    gpu.client.create_from_slice(&vec![0; 4 * parts.cache.capacity.sequences.next_power_of_two()])
 }
 
 impl Executor for OnCard {
@@ -105,17 +144,12 @@ impl Executor for OnCard {
         }))
     }
 
-    fn score(&mut self, batch: &Batch) -> Tensor<2> {
-        let buffer = self.buffer(batch);
-        self.parts.logits(buffer.tokens(&self.drawn), &buffer.step(Rows::All), batch.rows())
-    }
-
     fn looks_ahead(&self) -> bool {
         true
     }
 
     fn has_hardware_graph(&self) -> bool {
-        self.graphs.as_ref().is_some_and(|graphs| graphs.values().all(|(_, graph)| graph.is_hardware()))
+        self.graphs.is_some()
     }
 
     fn parts(&self) -> &Parts {

@@ -7,7 +7,7 @@ mod host;
 use std::rc::Rc;
 
 use burn::tensor::{Int, Tensor};
-use portfire_nn::{Cache, Model, Placement, Step};
+use portfire_nn::{Cache, Model, Placement, Rows, Step};
 use portfire_sched::Batch;
 
 use crate::{Options, Result};
@@ -18,16 +18,23 @@ pub struct Parts {
     pub model: Rc<dyn Model>,
     pub cache: Rc<Cache>,
     pub placement: Placement,
-    /// For rows that belong to no sequence.
-    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
-    pub scratch_page: u32,
 }
 
 impl Parts {
     fn logits(&self, tokens: Tensor<1, Int>, step: &Step, rows: usize) -> Tensor<2> {
         let logits = self.model.forward(tokens, step);
-        assert_eq!(logits.dims(), [rows, self.model.vocabulary()], "the model's logits have the wrong shape");
+        assert_eq!(
+            logits.dims(),
+            [rows, self.model.vocabulary()],
+            "the logits must have a row for each sampled token"
+        );
         logits
+    }
+
+    /// The logits of every row of `batch`.
+    pub fn score(&self, batch: &Batch) -> Tensor<2> {
+        let (tokens, step) = self.cache.inputs(&self.placement, batch, Rows::All);
+        self.logits(tokens, &step, batch.rows())
     }
 }
 
@@ -45,9 +52,6 @@ pub type Pending = Box<dyn FnOnce() -> Result<Outcome>>;
 pub trait Executor {
     fn start(&mut self, batch: &Batch, wants_logits: bool) -> Result<Pending>;
 
-    /// The logits of every row of `batch`.
-    fn score(&mut self, batch: &Batch) -> Tensor<2>;
-
     /// Whether a step can be started on tokens that the one before it has yet to draw.
     fn looks_ahead(&self) -> bool;
 
@@ -58,10 +62,10 @@ pub trait Executor {
 }
 
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
-pub fn new(parts: Parts, options: &Options, context: usize) -> Result<Box<dyn Executor>> {
+pub fn new(parts: Parts, options: &Options) -> Result<Box<dyn Executor>> {
     #[cfg(feature = "gpu")]
     if let Some(gpu) = parts.placement.gpu().cloned() {
-        return Ok(Box::new(card::OnCard::new(parts, gpu, options, context)?));
+        return Ok(Box::new(card::OnCard::new(parts, gpu, options)?));
     }
     Ok(Box::new(host::OnHost(parts)))
 }

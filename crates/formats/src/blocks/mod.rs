@@ -3,6 +3,8 @@
 //! These functions take slices whose lengths agree, in whole blocks, and panic otherwise.
 
 mod dequantize;
+mod fit;
+mod pack;
 mod quantize;
 mod scheme;
 mod unpack;

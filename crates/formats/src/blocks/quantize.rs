@@ -1,23 +1,31 @@
-//! f32 to stored weights, rounding as llama.cpp's reference quantisers do.
+//! f32 to stored weights. Types with one scale to a block round as llama.cpp's reference quantisers do.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::DType;
+use super::fit::fit;
+use super::{Group, pack};
+use crate::DType::{self, BF16, F16, F32, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
 
 /// The types that [`quantize`] can write.
-pub const QUANTIZE_TARGETS: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::Q8_0, DType::Q4_0];
+pub const QUANTIZE_TARGETS: [DType; 10] = [F32, F16, BF16, Q8_0, Q6K, Q5K, Q5_1, Q5_0, Q4K, Q4_0];
 
 /// Packs `values` into `out`, which needs no alignment. `dtype` is one of [`QUANTIZE_TARGETS`].
 pub fn quantize(dtype: DType, values: &[f32], out: &mut [u8]) {
     assert!(values.len().is_multiple_of(dtype.block_len()), "the values end inside a block");
     assert_eq!(out.len(), dtype.row_bytes(values.len()), "the values and the output differ in length");
+    let scheme = || dtype.scheme().expect("a block type has a scheme");
     match dtype {
-        DType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
-        DType::F16 => halves(values, out),
-        DType::BF16 => each_block(values, out, |&[value]| bf16::from_f32(value).to_le_bytes()),
-        DType::Q8_0 => each_block(values, out, q8_0),
-        DType::Q4_0 => each_block(values, out, q4_0),
+        F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
+        F16 => halves(values, out),
+        BF16 => each_block(values, out, |&[value]| bf16::from_f32(value).to_le_bytes()),
+        Q8_0 => each_block(values, out, q8_0),
+        Q4_0 => each_block(values, out, |values| pack::q4_0(&centred(values, 8))),
+        Q5_0 => each_block(values, out, |values| pack::q5_0(&centred(values, 16))),
+        Q5_1 => each_block(values, out, |values| pack::q5_1(&from_minimum(values, 31))),
+        Q4K => each_block(values, out, |values| pack::q4_k(&fit::<32>(scheme(), values))),
+        Q5K => each_block(values, out, |values| pack::q5_k(&fit::<32>(scheme(), values))),
+        Q6K => each_block(values, out, |values| pack::q6_k(&fit::<16>(scheme(), values))),
         _ => panic!("there is no quantiser for {dtype}"),
     }
 }
@@ -55,24 +63,29 @@ fn q8_0(values: &[f32; 32]) -> [u8; 34] {
     block
 }
 
-/// The extreme value gets code 0, which stands for -8, so the scale has the opposite sign.
-fn q4_0(values: &[f32; 32]) -> [u8; 18] {
-    let scale = extreme(values) / -8.0;
+/// The extreme value gets code 0, which stands for `-zero`, so the scale has the opposite sign.
+#[inline(always)]
+fn centred(values: &[f32; 32], zero: u8) -> Group {
+    let scale = extreme(values) / -f32::from(zero);
+    let (inverse, shift) = (inverse(scale), f32::from(zero) + 0.5);
+    let codes = values.map(|value| ((value * inverse + shift) as u8).min(2 * zero - 1));
+    Group { codes, scale: f16::from_f32(scale), ..Group::default() }
+}
+
+fn from_minimum(values: &[f32; 32], top: u8) -> Group {
+    let (min, max) =
+        values.iter().fold((f32::MAX, f32::MIN), |(min, max), &value| (min.min(value), max.max(value)));
+    let scale = (max - min) / f32::from(top);
     let inverse = inverse(scale);
-    let codes = values.map(|value| ((value * inverse + 8.5) as u8).min(15));
-    let mut block = [0; 18];
-    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-    for (i, byte) in block[2..].iter_mut().enumerate() {
-        *byte = codes[i] | (codes[i + 16] << 4);
-    }
-    block
+    let codes = values.map(|value| (((value - min) * inverse + 0.5) as u8).min(top));
+    Group { codes, scale: f16::from_f32(scale), min: f16::from_f32(min), ..Group::default() }
 }
 
 /// The first value of the greatest magnitude.
-fn extreme(values: &[f32; 32]) -> f32 {
+pub(super) fn extreme(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |best: f32, &value| if value.abs() > best.abs() { value } else { best })
 }
 
-fn inverse(scale: f32) -> f32 {
+pub(super) fn inverse(scale: f32) -> f32 {
     if scale == 0.0 { 0.0 } else { 1.0 / scale }
 }

@@ -23,7 +23,7 @@ pub struct Config {
     /// The file to name in errors.
     path: PathBuf,
     model_type: String,
-    values: Value,
+    pub(crate) values: Value,
     /// What each rotary frequency is divided by: GGUF's form of Llama 3's scaling.
     pub(crate) rope_divisors: Option<Vec<f32>>,
 }
@@ -80,6 +80,10 @@ impl Config {
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).map(T::deserialize);
         value.transpose().map_err(|error| self.error(format!("`{key}`: {error}")))
+    }
+
+    pub(crate) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
     }
 
     pub(crate) fn family(&self) -> &'static Family {

@@ -16,6 +16,7 @@ pub(crate) const MAX_HEAD_DIM: usize = 1 << 16;
 /// With `n` frequencies, element `i` of a head is paired with element `i + n`, and those from `2n` on
 /// are left as they are.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Rotary {
     /// The radians per position of each pair.
     pub frequencies: Vec<f64>,
@@ -34,16 +35,14 @@ impl Default for Rotary {
 impl Config {
     /// The rotation of `layer`'s heads, scaling included.
     pub fn rotary(&self, head_dim: usize, layer: usize) -> Result<Rotary> {
-        let rope = if self.model_type == GEMMA3 { Rope::of_gemma(self, layer)? } else { Rope::shared(self)? };
-        let (width, theta) = (rope.width(head_dim)?, rope.theta()?);
-        let frequencies = (0..width).step_by(2).map(|at| theta.powf(-(at as f64) / width as f64)).collect();
-        let mut rotary = Rotary { frequencies, ..Rotary::default() };
+        let rope = self.rope(layer)?;
+        let mut rotary = Rotary { frequencies: rope.unscaled(head_dim)?, ..Rotary::default() };
         match rope.kind()? {
             "default" => {}
             "linear" => rope.linear(&mut rotary)?,
             "llama3" => rope.llama3(&mut rotary)?,
             // Phi-3's first releases called LongRoPE by both other names.
-            "yarn" if self.model_type != PHI3 => rope.yarn(&mut rotary, width)?,
+            "yarn" if self.model_type != PHI3 => rope.yarn(&mut rotary, rope.width(head_dim)?)?,
             "longrope" | "su" | "yarn" => rope.longrope(&mut rotary)?,
             kind => {
                 return Err(self.error(format!(
@@ -59,9 +58,13 @@ impl Config {
         }
         Ok(rotary)
     }
+
+    pub(crate) fn rope(&self, layer: usize) -> Result<Rope<'_>> {
+        if self.model_type == GEMMA3 { Rope::of_gemma(self, layer) } else { Rope::shared(self) }
+    }
 }
 
-pub(super) struct Rope<'a> {
+pub(crate) struct Rope<'a> {
     pub config: &'a Config,
     /// The spelling to name in errors.
     key: &'static str,
@@ -130,7 +133,7 @@ impl<'a> Rope<'a> {
         Ok(())
     }
 
-    fn kind(&self) -> Result<&str> {
+    pub fn kind(&self) -> Result<&str> {
         let Some(kind) = self.settings.get("rope_type") else { return Ok("default") };
         kind.as_str().ok_or_else(|| self.config.error(format!("`rope_type` must be a name, not {kind}")))
     }
@@ -155,6 +158,11 @@ impl<'a> Rope<'a> {
 
     pub fn theta(&self) -> Result<f64> {
         Ok(self.number("rope_theta")?.unwrap_or(DEFAULT_THETA))
+    }
+
+    pub fn unscaled(&self, head_dim: usize) -> Result<Vec<f64>> {
+        let (width, theta) = (self.width(head_dim)?, self.theta()?);
+        Ok((0..width).step_by(2).map(|at| theta.powf(-(at as f64) / width as f64)).collect())
     }
 
     /// How many of a head's elements are rotated.

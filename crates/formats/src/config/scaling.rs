@@ -83,13 +83,13 @@ impl Rope<'_> {
         Ok(())
     }
 
-    fn trained_context(&self) -> Result<f64> {
+    pub fn trained_context(&self) -> Result<f64> {
         self.number("original_max_position_embeddings")?
             .map_or_else(|| self.required("max_position_embeddings"), Ok)
     }
 
     /// How many times longer the context has become.
-    fn stretch(&self) -> Result<f64> {
+    pub fn stretch(&self) -> Result<f64> {
         match self.number("factor")? {
             Some(factor) => Ok(factor),
             None => Ok(self.required("max_position_embeddings")? / self.trained_context()?),

@@ -8,7 +8,7 @@ use crate::family::{GEMMA3, PHI3};
 use crate::stored::{Stored, Tensors};
 use crate::{Config, DType, Error, Result, TensorInfo};
 
-pub(super) struct Architecture {
+pub(crate) struct Architecture {
     /// The value of `general.architecture`, and the prefix of its settings.
     pub name: &'static str,
     pub model_type: &'static str,
@@ -103,12 +103,36 @@ impl Architecture {
         })
     }
 
+    /// The architecture that a model is written as, if llama.cpp has one for it.
+    pub fn for_model_type(model_type: &str) -> Option<&'static Self> {
+        let model_type = if model_type == "mistral" { LLAMA.model_type } else { model_type };
+        ARCHITECTURES.iter().find(|known| known.model_type == model_type)
+    }
+
+    pub fn is_interleaved(&self, gguf_name: &str) -> bool {
+        layer_parts(gguf_name).is_some_and(|(_, module, _)| self.interleaved.contains(&module))
+    }
+
+    pub fn is_plus_one(&self, gguf_name: &str) -> bool {
+        self.norms_plus_one && gguf_name.ends_with("norm.weight")
+    }
+
+    /// The inverse of [`rename`](Self::rename).
+    pub fn gguf_name(&self, name: &str) -> Option<String> {
+        let find = |table: &'static [(&str, &str)], module| Some(table.iter().find(|row| row.1 == module)?.0);
+        let (module, parameter) = name.rsplit_once('.')?;
+        Some(match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
+            Some((layer, module)) => format!("blk.{layer}.{}.{parameter}", find(self.layer_modules, module)?),
+            None => format!("{}.{parameter}", find(OUTER_MODULES, module)?),
+        })
+    }
+
     /// A tensor that the tables lack keeps its name, for the model to use or refuse.
     pub fn translate(&self, tensors: Tensors, config: &Config) -> Result<Tensors> {
         let head_dim = config.get("head_dim")?.unwrap_or(0);
         let mut translated = Tensors::new();
         for (name, mut stored) in tensors {
-            if layer_parts(&name).is_some_and(|(_, module, _)| self.interleaved.contains(&module)) {
+            if self.is_interleaved(&name) {
                 if !holds_whole_heads(&stored, head_dim) {
                     let shape = &stored.info.shape;
                     return Err(
@@ -117,7 +141,7 @@ impl Architecture {
                 }
                 stored.interleaved_head = Some(head_dim);
             }
-            if self.norms_plus_one && name.ends_with("norm.weight") {
+            if self.is_plus_one(&name) {
                 if stored.info.dtype != DType::F32 {
                     return Err(config.error(format!("{name} is {}; a norm must be F32", stored.info.dtype)));
                 }
@@ -142,7 +166,7 @@ impl Architecture {
 }
 
 /// `blk.7.attn_q.weight` is `("7", "attn_q", "weight")`.
-fn layer_parts(name: &str) -> Option<(&str, &str, &str)> {
+pub(crate) fn layer_parts(name: &str) -> Option<(&str, &str, &str)> {
     let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     let (module, parameter) = rest.split_once('.')?;
     Some((layer, module, parameter))

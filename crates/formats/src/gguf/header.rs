@@ -1,5 +1,6 @@
 //! The bytes before the tensors. No count in them is believed until the file is seen to have room for it.
 
+use std::ops::Range;
 use std::path::Path;
 
 use super::metadata::{Metadata, Value};
@@ -13,26 +14,28 @@ const MAX_HEADER_BYTES: usize = 256 << 20;
 const MAX_ITEMS: u64 = 1 << 25;
 const MAX_ENTRIES: u64 = 1 << 20;
 
-const MAX_DIMENSIONS: u32 = 4;
-const DEFAULT_ALIGNMENT: i64 = 32;
+pub(crate) const MAX_DIMENSIONS: u32 = 4;
+pub(super) const DEFAULT_ALIGNMENT: usize = 32;
 
 // The numbers of the value types.
 const U8: u32 = 0;
 const I8: u32 = 1;
 const U16: u32 = 2;
 const I16: u32 = 3;
-const U32: u32 = 4;
-const I32: u32 = 5;
-const F32: u32 = 6;
-const BOOL: u32 = 7;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+pub(super) const U32: u32 = 4;
+pub(super) const I32: u32 = 5;
+pub(super) const F32: u32 = 6;
+pub(super) const BOOL: u32 = 7;
+pub(super) const STRING: u32 = 8;
+pub(super) const ARRAY: u32 = 9;
 const U64: u32 = 10;
 const I64: u32 = 11;
 const F64: u32 = 12;
 
 pub(super) struct Header {
     pub metadata: Metadata,
+    /// Where each key's value lies in the file.
+    pub values: Vec<(String, Range<usize>)>,
     pub entries: Vec<Entry>,
     pub data_start: usize,
 }
@@ -51,23 +54,25 @@ impl Header {
         reader.signature()?;
         let tensors = reader.count("tensors", MAX_ENTRIES)?;
         let keys = reader.count("keys", MAX_ENTRIES)?;
-        let mut metadata = Metadata::default();
+        let (mut metadata, mut values) = (Metadata::default(), Vec::new());
         for _ in 0..keys {
             let key = reader.string()?;
             if metadata.contains(&key) {
                 return Err(Error::damaged(path, format!("it has the key `{key}` twice")));
             }
-            metadata.0.insert(key, reader.value()?);
+            let start = reader.at;
+            metadata.0.insert(key.clone(), reader.value()?);
+            values.push((key, start..reader.at));
         }
         let entries: Vec<_> = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-        let alignment = metadata.integer("general.alignment").unwrap_or(DEFAULT_ALIGNMENT);
+        let alignment = metadata.integer("general.alignment").unwrap_or(DEFAULT_ALIGNMENT as i64);
         let Some(alignment) = u32::try_from(alignment).ok().filter(|bytes| bytes.is_power_of_two()) else {
             return Err(Error::damaged(path, format!("its alignment, {alignment}, is no power of two")));
         };
         if let Some(entry) = entries.iter().find(|entry| !entry.offset.is_multiple_of(alignment as usize)) {
             return Err(Error::damaged(path, format!("{} is not aligned to {alignment} bytes", entry.name)));
         }
-        Ok(Self { metadata, entries, data_start: reader.at.next_multiple_of(alignment as usize) })
+        Ok(Self { metadata, values, entries, data_start: reader.at.next_multiple_of(alignment as usize) })
     }
 }
 

@@ -1,11 +1,10 @@
-//! Full-size Llama models with random weights and no tokenizer, for timing with no download.
+//! Full-size models with random weights and no tokenizer, for timing with no download.
 
 mod plan;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::process;
 use std::sync::{LazyLock, Mutex};
 
 use half::f16;
@@ -13,6 +12,7 @@ use hf_hub::api::Progress;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
 
+use crate::file::write_whole;
 use crate::tensor::{Noise, typical_scales};
 use crate::{DType, Error, Result};
 use plan::Plan;
@@ -24,7 +24,7 @@ const PIECE_LEN: usize = 1 << 20;
 
 /// The bytes that [`write()`] will write.
 pub fn size(spec: &str) -> Result<u64> {
-    Ok(Plan::new(spec)?.size())
+    Ok(Plan::new(spec)?.contents.size)
 }
 
 /// Writes a GGUF file with the shapes and block types of `spec`, such as `llama-2-7b:q4_0`. A spec
@@ -33,31 +33,28 @@ pub fn write(spec: &str, path: &Path) -> Result<()> {
     let plan = Plan::new(spec)?;
     // Drawn on standard error, and only on a terminal.
     let mut bar = ProgressBar::no_length();
-    bar.init(plan.size() as usize, spec);
-    let partial = path.with_added_extension(format!("{}.partial", process::id()));
-    let written = stream(&plan, &partial, &bar).and_then(|()| fs::rename(&partial, path));
+    bar.init(plan.contents.size as usize, spec);
+    let written = write_whole(path, |file, _| stream(&plan, file, &bar).map_err(Error::io(path)));
     bar.finish_and_clear();
-    written.map_err(|cause| {
-        fs::remove_file(&partial).ok();
-        Error::io(path)(cause)
-    })
+    written
 }
 
-fn stream(plan: &Plan, path: &Path, bar: &ProgressBar) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(&plan.header)?;
+fn stream(plan: &Plan, mut file: File, bar: &ProgressBar) -> io::Result<()> {
+    file.write_all(&plan.contents.header)?;
+    file.set_len(plan.contents.size)?;
     let file = Mutex::new(file);
-    let pieces = plan.tensors.iter().flat_map(|tensor| {
-        let (step, end) = (tensor.dtype.row_bytes(PIECE_LEN), tensor.offset + tensor.bytes);
-        (tensor.offset..end).step_by(step).map(move |at| (tensor.dtype, at, (end - at).min(step as u64)))
+    let pieces = plan.tensors.iter().zip(&plan.contents.starts).flat_map(|((_, tensor), &start)| {
+        let (dtype, step) = (tensor.dtype, tensor.dtype.row_bytes(PIECE_LEN));
+        let end = start + dtype.row_bytes(tensor.shape.iter().product()) as u64;
+        (start..end).step_by(step).map(move |at| (dtype, at, (end - at).min(step as u64)))
     });
-    // Handed out in order, so that the file grows from its start. A piece's place is its seed.
+    // Handed out in order, so that the file fills from its start. A piece's place is its seed.
     pieces.par_bridge().try_for_each_init(Vec::new, |piece, (dtype, at, len)| {
         piece.resize(len as usize, 0);
         fill(piece, dtype, Noise(Noise(at).bits()));
         bar.inc(len);
         let mut file = file.lock().expect("writing does not panic");
-        file.seek(SeekFrom::Start(plan.header.len() as u64 + at))?;
+        file.seek(SeekFrom::Start(at))?;
         file.write_all(piece)
     })
 }

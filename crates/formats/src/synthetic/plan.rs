@@ -1,19 +1,21 @@
-//! Which tensors a synthetic model has, and the GGUF header that lists them.
+//! Which tensors and settings a synthetic model has.
 
-use crate::DType::{self, F16, F32, Q4_0, Q4K, Q6K, Q8_0};
+use crate::DType::{self, F32, Q8_0};
 use crate::error::list;
-use crate::{Error, Result};
+use crate::gguf::{Contents, Fields};
+use crate::{Error, Mix, Result, TensorInfo};
 
-const CONTEXT: usize = 32768;
-/// GGUF's default, which every tensor here fills exactly.
-const ALIGNMENT: usize = 32;
+const CONTEXT: u32 = 32768;
+const GEMMA_WINDOW: u32 = 1024;
 
 struct Shape {
     name: &'static str,
+    architecture: &'static str,
     layers: usize,
     width: usize,
     heads: usize,
     kv_heads: usize,
+    head_dim: usize,
     hidden: usize,
     vocabulary: usize,
     rope_base: f32,
@@ -21,146 +23,105 @@ struct Shape {
 }
 
 #[rustfmt::skip]
-const SHAPES: [Shape; 5] = [
-    Shape { name: "smollm2-135m", layers: 30, width: 576, heads: 9, kv_heads: 3,
-            hidden: 1536, vocabulary: 49152, rope_base: 1e5, tied: true },
-    Shape { name: "llama-3.2-1b", layers: 16, width: 2048, heads: 32, kv_heads: 8,
-            hidden: 8192, vocabulary: 128256, rope_base: 5e5, tied: true },
-    Shape { name: "llama-2-7b", layers: 32, width: 4096, heads: 32, kv_heads: 32,
-            hidden: 11008, vocabulary: 32000, rope_base: 1e4, tied: false },
-    Shape { name: "llama-3-8b", layers: 32, width: 4096, heads: 32, kv_heads: 8,
-            hidden: 14336, vocabulary: 128256, rope_base: 5e5, tied: false },
-    Shape { name: "llama-2-13b", layers: 40, width: 5120, heads: 40, kv_heads: 40,
-            hidden: 13824, vocabulary: 32000, rope_base: 1e4, tied: false },
+const SHAPES: [Shape; 7] = [
+    Shape { name: "smollm2-135m", architecture: "llama", layers: 30, width: 576, heads: 9, kv_heads: 3,
+            head_dim: 64, hidden: 1536, vocabulary: 49152, rope_base: 1e5, tied: true },
+    Shape { name: "llama-3.2-1b", architecture: "llama", layers: 16, width: 2048, heads: 32, kv_heads: 8,
+            head_dim: 64, hidden: 8192, vocabulary: 128256, rope_base: 5e5, tied: true },
+    Shape { name: "llama-2-7b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 32,
+            head_dim: 128, hidden: 11008, vocabulary: 32000, rope_base: 1e4, tied: false },
+    Shape { name: "llama-3-8b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 8,
+            head_dim: 128, hidden: 14336, vocabulary: 128256, rope_base: 5e5, tied: false },
+    Shape { name: "llama-2-13b", architecture: "llama", layers: 40, width: 5120, heads: 40, kv_heads: 40,
+            head_dim: 128, hidden: 13824, vocabulary: 32000, rope_base: 1e4, tied: false },
+    Shape { name: "gemma-3-4b", architecture: "gemma3", layers: 34, width: 2560, heads: 8, kv_heads: 4,
+            head_dim: 256, hidden: 10240, vocabulary: 262144, rope_base: 1e6, tied: true },
+    Shape { name: "qwen3-8b", architecture: "qwen3", layers: 36, width: 4096, heads: 32, kv_heads: 8,
+            head_dim: 128, hidden: 12288, vocabulary: 151936, rope_base: 1e6, tied: false },
 ];
-
-/// The types in a file of that name.
-struct Mix {
-    name: &'static str,
-    usual: DType,
-    output: DType,
-    /// For the value and down projections of about half the layers.
-    sensitive: DType,
-}
-
-const MIXES: [Mix; 4] = [
-    Mix { name: "f16", usual: F16, output: F16, sensitive: F16 },
-    Mix { name: "q8_0", usual: Q8_0, output: Q8_0, sensitive: Q8_0 },
-    Mix { name: "q4_0", usual: Q4_0, output: Q6K, sensitive: Q4_0 },
-    Mix { name: "q4_k_m", usual: Q4K, output: Q6K, sensitive: Q6K },
-];
-
-pub(super) struct Tensor {
-    name: String,
-    pub dtype: DType,
-    /// In GGUF's order: columns first.
-    dimensions: Vec<usize>,
-    /// From the end of the header.
-    pub offset: u64,
-    pub bytes: u64,
-}
 
 pub(super) struct Plan {
-    pub header: Vec<u8>,
-    pub tensors: Vec<Tensor>,
+    pub contents: Contents,
+    pub tensors: Vec<(String, TensorInfo)>,
 }
 
 impl Plan {
     pub fn new(spec: &str) -> Result<Self> {
-        let lowercase = spec.to_ascii_lowercase();
-        let (shape, mix) = lowercase.split_once(':').unwrap_or_default();
-        let shape = SHAPES.iter().find(|known| known.name == shape);
-        let Some((shape, mix)) = shape.zip(MIXES.iter().find(|known| known.name == mix)) else {
-            let (shapes, types) = (list(SHAPES.map(|shape| shape.name)), list(MIXES.map(|mix| mix.name)));
+        let (shape, mix) = spec.split_once(':').unwrap_or_default();
+        let shape = SHAPES.iter().find(|known| known.name.eq_ignore_ascii_case(shape));
+        let Some((shape, mix)) = shape.zip(mix.parse().ok()) else {
+            let (shapes, types) = (list(SHAPES.map(|shape| shape.name)), list(Mix::ALL));
             let form = "write SHAPE:TYPE, such as llama-2-7b:q4_0";
             let problem = format!("is not a synthetic model\n  {form}\n  shapes: {shapes}\n  types: {types}");
             return Err(Error::model(format!("{spec:?}"), problem));
         };
         let tensors = tensors(shape, mix);
-        Ok(Self { header: header(shape, &tensors), tensors })
-    }
-
-    pub fn size(&self) -> u64 {
-        self.header.len() as u64 + self.tensors.iter().map(|tensor| tensor.bytes).sum::<u64>()
+        Ok(Self { contents: fields(shape).contents(&tensors), tensors })
     }
 }
 
-fn tensors(shape: &Shape, mix: &Mix) -> Vec<Tensor> {
-    let Shape { layers, width, hidden, vocabulary, .. } = *shape;
-    let kv_width = width / shape.heads * shape.kv_heads;
-    let (mut tensors, mut offset) = (Vec::new(), 0);
-    let mut add = |name: &str, dtype: DType, dimensions: &[usize]| {
-        let dtype = if dimensions[0].is_multiple_of(dtype.block_len()) { dtype } else { Q8_0 };
-        let bytes = dtype.row_bytes(dimensions.iter().product()) as u64;
-        assert!(bytes.is_multiple_of(ALIGNMENT as u64), "{name} would need padding");
-        tensors.push(Tensor {
-            name: format!("{name}.weight"),
-            dtype,
-            dimensions: dimensions.into(),
-            offset,
-            bytes,
-        });
-        offset += bytes;
-    };
-    if shape.tied {
-        add("token_embd", mix.output, &[width, vocabulary]);
-    } else {
-        add("token_embd", mix.usual, &[width, vocabulary]);
-        add("output", mix.output, &[width, vocabulary]);
-    }
-    add("output_norm", F32, &[width]);
-    // llama.cpp spends its extra bits on the first and last eighth of the layers, and every third between.
-    let middle = layers / 8..7 * layers / 8;
-    for layer in 0..layers {
-        let favoured = !middle.contains(&layer) || (layer - middle.start) % 3 == 2;
-        let sensitive = if favoured { mix.sensitive } else { mix.usual };
-        let mut add =
-            |part, dtype, dimensions: &[usize]| add(&format!("blk.{layer}.{part}"), dtype, dimensions);
-        add("attn_norm", F32, &[width]);
-        add("attn_q", mix.usual, &[width, width]);
-        add("attn_k", mix.usual, &[width, kv_width]);
-        add("attn_v", sensitive, &[width, kv_width]);
-        add("attn_output", mix.usual, &[width, width]);
-        add("ffn_norm", F32, &[width]);
-        add("ffn_gate", mix.usual, &[width, hidden]);
-        add("ffn_up", mix.usual, &[width, hidden]);
-        add("ffn_down", sensitive, &[hidden, width]);
-    }
-    tensors
-}
-
-fn header(shape: &Shape, tensors: &[Tensor]) -> Vec<u8> {
-    let word = |value: usize| (value as u32).to_le_bytes().to_vec();
-    let long = |value: usize| (value as u64).to_le_bytes().to_vec();
-    let string = |text: &str| [long(text.len()), text.into()].concat();
-    // A value follows the number of its type.
-    let count = |value| [word(4), word(value)].concat();
-    let float = |value: f32| [word(6), value.to_le_bytes().into()].concat();
-    let text = |value| [word(8), string(value)].concat();
-    let settings = [
-        ("general.architecture", text("llama")),
-        ("tokenizer.ggml.model", text("none")),
-        ("llama.vocab_size", count(shape.vocabulary)),
-        ("llama.context_length", count(CONTEXT)),
-        ("llama.block_count", count(shape.layers)),
-        ("llama.embedding_length", count(shape.width)),
-        ("llama.feed_forward_length", count(shape.hidden)),
-        ("llama.attention.head_count", count(shape.heads)),
-        ("llama.attention.head_count_kv", count(shape.kv_heads)),
-        ("llama.attention.layer_norm_rms_epsilon", float(1e-5)),
-        ("llama.rope.dimension_count", count(shape.width / shape.heads)),
-        ("llama.rope.freq_base", float(shape.rope_base)),
+fn tensors(shape: &Shape, mix: Mix) -> Vec<(String, TensorInfo)> {
+    let Shape { layers, width, head_dim, hidden, vocabulary, .. } = *shape;
+    let (queries, keys) = (shape.heads * head_dim, shape.kv_heads * head_dim);
+    let mut tensors = vec![("token_embd".to_string(), vec![vocabulary, width])];
+    tensors.extend((!shape.tied).then(|| ("output".into(), vec![vocabulary, width])));
+    tensors.push(("output_norm".into(), vec![width]));
+    let mut parts = vec![
+        ("attn_norm", vec![width]),
+        ("attn_q", vec![queries, width]),
+        ("attn_k", vec![keys, width]),
+        ("attn_v", vec![keys, width]),
+        ("attn_output", vec![width, queries]),
+        ("ffn_norm", vec![width]),
+        ("ffn_gate", vec![hidden, width]),
+        ("ffn_up", vec![hidden, width]),
+        ("ffn_down", vec![width, hidden]),
     ];
-    let mut header = [b"GGUF".into(), word(3), long(tensors.len()), long(settings.len())].concat();
-    for (key, value) in settings {
-        header.extend([string(key), value].concat());
+    if shape.architecture != "llama" {
+        parts.extend(["attn_q_norm", "attn_k_norm"].map(|name| (name, vec![head_dim])));
     }
-    for Tensor { name, dtype, dimensions, offset, .. } in tensors {
-        header.extend([string(name), word(dimensions.len())].concat());
-        header.extend(dimensions.iter().copied().flat_map(long));
-        header.extend(dtype.ggml_id().to_le_bytes());
-        header.extend(offset.to_le_bytes());
+    if shape.architecture == "gemma3" {
+        parts.extend(["post_attention_norm", "post_ffw_norm"].map(|name| (name, vec![width])));
     }
-    header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
-    header
+    for layer in 0..layers {
+        tensors.extend(parts.iter().map(|(part, shape)| (format!("blk.{layer}.{part}"), shape.clone())));
+    }
+    let output = if shape.tied { "token_embd" } else { "output" };
+    let describe = |(module, shape): (String, Vec<usize>)| {
+        let name = format!("{module}.weight");
+        let wanted: DType = if module == output { mix.output } else { mix.of_matrix(&name, layers) };
+        let dtype = match shape[..] {
+            [_, columns] if columns.is_multiple_of(wanted.block_len()) => wanted,
+            [_, _] => Q8_0,
+            _ => F32,
+        };
+        (name, TensorInfo { dtype, shape })
+    };
+    tensors.into_iter().map(describe).collect()
+}
+
+fn fields(shape: &Shape) -> Fields {
+    let (mut fields, key) = (Fields::default(), |name: &str| format!("{}.{name}", shape.architecture));
+    fields.set("general.architecture", shape.architecture);
+    fields.set("tokenizer.ggml.model", "none");
+    fields.set(&key("context_length"), CONTEXT);
+    let mut counts = vec![
+        ("vocab_size", shape.vocabulary),
+        ("block_count", shape.layers),
+        ("embedding_length", shape.width),
+        ("feed_forward_length", shape.hidden),
+        ("attention.head_count", shape.heads),
+        ("attention.head_count_kv", shape.kv_heads),
+        ("rope.dimension_count", shape.head_dim),
+    ];
+    if shape.head_dim * shape.heads != shape.width {
+        counts.extend([("attention.key_length", shape.head_dim), ("attention.value_length", shape.head_dim)]);
+    }
+    counts.into_iter().for_each(|(name, count)| fields.set(&key(name), count as u32));
+    fields.set(&key("attention.layer_norm_rms_epsilon"), 1e-5f32);
+    fields.set(&key("rope.freq_base"), shape.rope_base);
+    if shape.architecture == "gemma3" {
+        fields.set(&key("attention.sliding_window"), GEMMA_WINDOW);
+    }
+    fields
 }

@@ -8,11 +8,11 @@ use super::{Out, answer, status};
 use crate::error::{Code, Result};
 use crate::runtime::{StreamId, runtime};
 
-/// The card and time of the last record.
+/// The stream, card and time of the last record.
 #[derive(Default)]
-struct Event(Mutex<Option<(usize, Instant)>>);
+struct Event(Mutex<Option<(StreamId, usize, Instant)>>);
 
-fn last_record(event: Option<&Event>) -> Result<Option<(usize, Instant)>> {
+fn last_record(event: Option<&Event>) -> Result<Option<(StreamId, usize, Instant)>> {
     Ok(*event.and_then(|event| event.0.lock().ok()).ok_or(Code::InvalidHandle)?)
 }
 
@@ -51,14 +51,14 @@ extern "C" fn hipEventRecord(event: Option<&Event>, stream: StreamId) -> c_int {
     status(|| {
         let card = runtime().card_of(stream)?;
         *event.and_then(|event| event.0.lock().ok()).ok_or(Code::InvalidHandle)? =
-            Some((card, Instant::now()));
+            Some((stream, card, Instant::now()));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipEventSynchronize(event: Option<&Event>) -> c_int {
-    status(|| last_record(event)?.map_or(Ok(()), |(card, _)| runtime().check_health(card)))
+    status(|| last_record(event)?.map_or(Ok(()), |(stream, card, _)| runtime().await_event(stream, card)))
 }
 
 /// The time that the simulation took, which says nothing of a card's.
@@ -69,7 +69,8 @@ extern "C" fn hipEventElapsedTime(
     end: Option<&Event>,
 ) -> c_int {
     answer(milliseconds, || {
-        let ((_, start), (_, end)) = last_record(start)?.zip(last_record(end)?).ok_or(Code::InvalidHandle)?;
+        let ((.., start), (.., end)) =
+            last_record(start)?.zip(last_record(end)?).ok_or(Code::InvalidHandle)?;
         Ok((end - start).as_secs_f32() * 1e3)
     })
 }

@@ -9,10 +9,10 @@ use cubecl::server::Handle;
 use half::f16;
 
 use super::merge::{self, Partials, Splitting, UNITS, partials_argument};
-use super::rotate::{Fresh, fresh_argument};
-use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Span, first_visible};
+use super::rotate::{Fresh, FreshLaunch};
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
 use crate::chunk::{Chunk, Eight, Floats, unpack};
-use crate::gpu::{Target, cubes, units};
+use crate::gpu::{Isa, Target, cubes, units};
 use crate::team::{Fold, across_team};
 use crate::tile::LANES;
 use crate::vendor::exp2;
@@ -21,16 +21,16 @@ const MAX_SPLITS: usize = 64;
 /// The most values of queries in one cube; a larger group takes several cubes.
 const MAX_QUERY_VALUES: usize = 1024;
 
-pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch, out: &Handle) {
+pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
-    let plan = Plan { heads, target: gpu.target, queries };
+    let plan = Plan { heads, pattern: cache.pattern, target: gpu.target, queries };
     let splits = gpu.splits(batch.sequences * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
 
     let buffers = merge::buffers(cache, batch, splits);
     let grid = cubes(heads.query / queries, splits, batch.sequences);
-    let (fresh, [keys, values]) = (fresh_argument(cache, joined, batch), cache.as_chunks());
+    let [keys, values] = cache.as_chunks();
     let (table, partials) = (batch.argument(), partials_argument(&buffers));
     // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
     // passed twice, but the one slot that is written is hidden from every read.
@@ -45,6 +45,7 @@ pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch, out: &Handle) {
             table,
             partials,
             cache.window,
+            1,
             plan,
         )
     };
@@ -54,12 +55,24 @@ pub fn launch(cache: &Cache, joined: &Handle, batch: &Batch, out: &Handle) {
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 struct Plan {
     heads: Heads,
+    pattern: Pattern,
     target: Target,
     /// Query heads in a cube.
     queries: usize,
 }
 
 impl Plan {
+    /// AMD's compiler fetches an unrolled loop's operands all at once, and spills. It unrolls any loop whose
+    /// count it knows, so there the counts are multiplied by an argument, `one`.
+    fn unrolls(self) -> bool {
+        self.target.isa == Isa::Nvidia
+    }
+
+    /// Values of a key that are scored at a time. That many of each query take registers.
+    fn run(self) -> usize {
+        if self.queries > 3 { 16 } else { 32 }
+    }
+
     /// Dimensions of the values that each lane sums.
     fn lane_dims(self) -> usize {
         self.heads.padded_dim() / self.target.team
@@ -83,6 +96,7 @@ fn decode_attention(
     table: &[u32],
     partials: &mut Partials,
     window: u32,
+    one: u32,
     #[comptime] plan: Plan,
 ) {
     let (heads, queries, dim) = comptime!((plan.heads, plan.queries, plan.heads.padded_dim()));
@@ -96,22 +110,29 @@ fn decode_attention(
     }
     let first_query = CUBE_POS_X as usize * queries;
     let head = first_query / comptime!(heads.group());
-    if (UNIT_POS as usize) < dim / 2 {
-        let pair = fresh.pair(UNIT_POS as usize, span.start, heads);
+    let has_pair = (UNIT_POS as usize) < dim / 2;
+    let pair = fresh.pair(UNIT_POS as usize % comptime!(dim / 2), &span, span.start);
+    let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
+    let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
+    let mut own = Array::<f32>::new(comptime!(2 * queries));
+    #[unroll]
+    for q in 0..queries {
+        let (first, second) = fresh.query(span.first_row, first_query + q, &pair, heads);
+        own[2 * q] = first;
+        own[2 * q + 1] = second;
+    }
+    if has_pair {
         #[unroll]
         for q in 0..queries {
-            let (first, second) = fresh.query(span.first_row, first_query + q, &pair, heads);
-            newest[q * dim + pair.first] = first;
-            newest[q * dim + pair.second] = second;
+            newest[q * dim + pair.first] = own[2 * q];
+            newest[q * dim + pair.second] = own[2 * q + 1];
         }
-        let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
-        let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
         newest[queries * dim + pair.first] = as_cached(first_key);
         newest[queries * dim + pair.second] = as_cached(second_key);
         newest[(queries + 1) * dim + pair.first] = as_cached(first_value);
         newest[(queries + 1) * dim + pair.second] = as_cached(second_value);
         if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
-            let page = span.page_start(table, span.start / PAGE, head, heads);
+            let page = span.page_start(table, span.start / PAGE, head, heads, comptime!(plan.pattern));
             fresh.store(page, span.start % PAGE, pair.first, first_key, first_value, heads);
             fresh.store(page, span.start % PAGE, pair.second, second_key, second_value, heads);
         }
@@ -122,9 +143,9 @@ fn decode_attention(
     let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
     for step in first_step..(first_step + splitting.steps).min(splitting.end_step) {
         let key = step * UNITS + UNIT_POS as usize;
-        let page = span.page_start(table, key.min(span.start) / PAGE, head, heads);
+        let page = span.page_start(table, key.min(span.start) / PAGE, head, heads, comptime!(plan.pattern));
         let is_visible = key < span.start && key >= first_visible(span.start, window);
-        absorb(&mut running, &newest, keys, values, page, is_visible, plan);
+        absorb(&mut running, &newest, keys, values, page, is_visible, one, plan);
     }
     let first_partial =
         (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
@@ -135,6 +156,11 @@ fn decode_attention(
 #[cube]
 fn as_cached(value: f32) -> f32 {
     f32::cast_from(f16::cast_from(value))
+}
+
+#[cube]
+fn cap(score: f32, #[comptime] plan: Plan) -> f32 {
+    capped(score, comptime!(plan.pattern), comptime!(plan.target.isa))
 }
 
 /// The first team of the first split starts from the new token; the others from nothing.
@@ -158,7 +184,7 @@ fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
             score += newest[q * dim + at] * newest[queries * dim + at];
             running.sums[q * lane_dims + i] = select(is_first, newest[(queries + 1) * dim + at], 0.0);
         }
-        running.maxima[q] = select(is_first, across_team(score, team, Fold::Sum), LOWEST);
+        running.maxima[q] = select(is_first, cap(across_team(score, team, Fold::Sum), plan), LOWEST);
         running.totals[q] = select(is_first && lane == 0, 1.0, 0.0);
     }
     running
@@ -173,6 +199,7 @@ fn absorb(
     values: &[Chunk],
     page: usize,
     is_visible: bool,
+    one: u32,
     #[comptime] plan: Plan,
 ) {
     let (queries, dim, team, lane_dims) =
@@ -184,18 +211,21 @@ fn absorb(
     for q in 0..queries {
         products[q] = Floats::new(0.0f32);
     }
-    #[unroll]
-    for chunk in 0..comptime!(dim / 8) {
-        let key = unpack(keys[page + chunk * PAGE + slot]);
+    let (key_runs, value_runs) = comptime!((dim / plan.run(), team / 8));
+    if comptime!(plan.unrolls()) {
         #[unroll]
-        for q in 0..queries {
-            products[q] = key.add_products(&Eight::read(newest, comptime!(q * dim + 8 * chunk)), products[q]);
+        for run in 0..key_runs {
+            score_run(&mut products, newest, keys, page + slot, run, plan);
+        }
+    } else {
+        for run in 0..one as usize * key_runs {
+            score_run(&mut products, newest, keys, page + slot, run, plan);
         }
     }
     let mut weights = Array::<f32>::new(queries);
     #[unroll]
     for q in 0..queries {
-        let score = select(is_visible, products[q].vector_sum(), HIDDEN);
+        let score = select(is_visible, cap(products[q].vector_sum(), plan), HIDDEN);
         let largest = across_team(score, team, Fold::Max).max(running.maxima[q]);
         let decay = exp2(running.maxima[q] - largest, comptime!(plan.target.isa));
         weights[q] = exp2(score - largest, comptime!(plan.target.isa));
@@ -207,22 +237,66 @@ fn absorb(
         }
     }
 
-    let first_lane = UNIT_POS_PLANE - lane as u32;
     let first_value = page + (slot - lane) / 8 * dim + lane;
+    if comptime!(plan.unrolls()) {
+        #[unroll]
+        for run in 0..value_runs {
+            add_values(running, &weights, values, first_value, run, plan);
+        }
+    } else {
+        for run in 0..one as usize * value_runs {
+            add_values(running, &weights, values, first_value, run, plan);
+        }
+    }
+}
+
+/// Adds this lane's dimensions of the values of one run of eight keys.
+#[cube]
+fn add_values(
+    running: &mut Running,
+    weights: &Array<f32>,
+    values: &[Chunk],
+    at: usize,
+    run: usize,
+    #[comptime] plan: Plan,
+) {
+    let (queries, dim, team, lane_dims) =
+        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+    let first_lane = UNIT_POS_PLANE - UNIT_POS % team as u32 + 8 * run as u32;
+    let mut run_weights = Sequence::<Eight>::new();
     #[unroll]
-    for run in 0..comptime!(team / 8) {
-        let mut run_weights = Sequence::<Eight>::new();
+    for q in 0..queries {
+        run_weights.push(from_eight_lanes(weights[q], first_lane));
+    }
+    #[unroll]
+    for i in 0..lane_dims {
+        let value = unpack(values[at + run * dim + comptime!(i * team)]);
         #[unroll]
         for q in 0..queries {
-            run_weights.push(from_eight_lanes(weights[q], first_lane + comptime!(8 * run as u32)));
+            running.sums[q * lane_dims + i] += value.dot(run_weights.index(q));
         }
+    }
+}
+
+/// Adds each query's products with one run of the key whose first chunk is `keys[at]`.
+#[cube]
+fn score_run(
+    products: &mut Array<Floats>,
+    newest: &[f32],
+    keys: &[Chunk],
+    at: usize,
+    run: usize,
+    #[comptime] plan: Plan,
+) {
+    let (dim, length) = comptime!((plan.heads.padded_dim(), plan.run()));
+    let queries = &newest[run * length..comptime!(plan.queries * dim)];
+    #[unroll]
+    for chunk in 0..comptime!(length / 8) {
+        let key = unpack(keys[at + (run * comptime!(length / 8) + chunk) * PAGE]);
         #[unroll]
-        for i in 0..lane_dims {
-            let value = unpack(values[first_value + comptime!(run * dim + i * team)]);
-            #[unroll]
-            for q in 0..queries {
-                running.sums[q * lane_dims + i] += value.dot(run_weights.index(q));
-            }
+        for q in 0..comptime!(plan.queries) {
+            products[q] =
+                key.add_products(&Eight::read(queries, comptime!(q * dim + 8 * chunk)), products[q]);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over a paged f16 cache, with rotary positions.
+//! Grouped-query attention over a paged f16 cache, with rotary positions.
 //!
 //! A page holds, for each head, keys as `[dim / 8][slot][8]` and values as `[slot / 8][dim][8]`. Either
 //! way a chunk runs along the dimension that its product sums over, and neighbouring lanes read
@@ -8,7 +8,9 @@ mod decode;
 mod merge;
 mod prefill;
 mod rotate;
+mod span;
 
+use std::f32::consts::LOG2_E;
 use std::f64::consts::TAU;
 
 use cubecl::prelude::*;
@@ -16,7 +18,10 @@ use cubecl::server::Handle;
 use half::f16;
 
 use crate::chunk::Chunk;
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use crate::vendor::exp2;
+pub use span::{Batch, SPAN_WORDS};
+use span::{Span, first_visible};
 
 /// Tokens in a page.
 pub const PAGE: usize = 32;
@@ -59,68 +64,55 @@ impl Heads {
     }
 }
 
-/// The sequences of a step.
-#[derive(Clone)]
-pub struct Batch {
-    /// Words. For each sequence: its first row, its number of rows, the position of the first, and the
-    /// index in this buffer of its list of pages.
-    table: Handle,
-    sequences: usize,
-    tokens: usize,
-    /// The most rows in one sequence.
-    longest: usize,
+/// What a layer's attention computes, beyond the shape of its heads.
+pub struct Settings<'a> {
+    /// Radians for each position, of each pair that turns: in an ordinary sequence, and in a long one.
+    pub frequencies: [&'a [f64]; 2],
+    /// Multiplies the pairs that turn.
+    pub rotary_factor: f32,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// How many keys a query sees, its own among them.
+    pub window: Option<usize>,
+    pub is_causal: bool,
+    /// The pages of each sequence's ring, where the layer ignores the lists of pages.
+    pub ring: Option<usize>,
 }
 
-impl Batch {
-    /// # Safety
-    /// Whenever a kernel runs with this batch, `table` must agree with the three counts, and list for
-    /// each sequence enough pages, all within the cache.
-    pub unsafe fn new(table: Handle, sequences: usize, tokens: usize, longest: usize) -> Self {
-        Self { table, sequences, tokens, longest }
-    }
-
-    fn argument(&self) -> BufferArg {
-        slice::<u32>(&self.table, 4 * self.sequences)
-    }
+/// RMSNorm of each query and key, ahead of the rotation.
+#[derive(Clone, Copy)]
+pub struct HeadNorms<'a> {
+    pub query: &'a Handle,
+    pub key: &'a Handle,
+    pub epsilon: f32,
 }
 
-/// One sequence's entry in the table.
-#[derive(CubeType)]
-struct Span {
-    first_row: usize,
-    tokens: usize,
-    start: usize,
-    pages_at: usize,
+/// The part of `Settings` that kernels are specialised on.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+struct Pattern {
+    is_causal: bool,
+    /// The bits of an f32.
+    soft_cap: Option<u32>,
+    /// 0 for none.
+    ring: usize,
 }
 
+/// `cap * tanh(score / cap)`, of a score that is in powers of two.
 #[cube]
-impl Span {
-    fn read(table: &[u32], sequence: u32) -> Span {
-        let at = 4 * sequence as usize;
-        Span {
-            first_row: table[at] as usize,
-            tokens: table[at + 1] as usize,
-            start: table[at + 2] as usize,
-            pages_at: table[at + 3] as usize,
-        }
+fn capped(score: f32, #[comptime] pattern: Pattern, #[comptime] isa: Isa) -> f32 {
+    if comptime!(pattern.soft_cap.is_some()) {
+        let cap = comptime!(f32::from_bits(pattern.soft_cap.unwrap()));
+        (1.0 - 2.0 / (exp2(score * comptime!(2.0 / cap), isa) + 1.0)) * comptime!(cap * LOG2_E)
+    } else {
+        score
     }
-
-    /// The first chunk of `head` in the sequence's page number `page`.
-    fn page_start(&self, table: &[u32], page: usize, head: usize, #[comptime] heads: Heads) -> usize {
-        (table[self.pages_at + page] as usize * heads.key_value + head) * comptime!(heads.page_chunks())
-    }
-}
-
-/// The first key that the query at `position` sees.
-#[cube]
-fn first_visible(position: usize, window: u32) -> usize {
-    (position + 1).max(window as usize) - window as usize
 }
 
 /// One layer's keys and values.
 pub struct Cache {
     gpu: Gpu,
     heads: Heads,
+    pattern: Pattern,
     keys: Handle,
     values: Handle,
     /// In each of the two.
@@ -128,34 +120,35 @@ pub struct Cache {
     /// For each pair of a head, the angle of one position in 2⁻³² turns. Integers wrap at a whole turn,
     /// so the angle is as exact at position 100,000 as at 1.
     turns: Handle,
+    /// Pairs that turn. `turns` has two lists of them.
+    pairs: usize,
+    rotary_factor: f32,
     /// Queries are multiplied by it, so that softmax can use powers of two.
     scale: f32,
     window: u32,
 }
 
 impl Cache {
-    /// `frequencies` are in radians. A query sees `window` keys, its own among them.
-    pub fn new(
-        gpu: &Gpu,
-        heads: Heads,
-        pages: usize,
-        frequencies: &[f64],
-        scale: f32,
-        window: Option<usize>,
-    ) -> Self {
-        assert!(heads.dim <= Heads::MAX_DIM && heads.dim == 2 * frequencies.len());
+    pub fn new(gpu: &Gpu, heads: Heads, pages: usize, settings: &Settings) -> Self {
+        let Settings { frequencies, rotary_factor, scale, soft_cap, window, is_causal, ring } = *settings;
+        let pairs = frequencies[0].len();
+        assert!((2 * pairs..=Heads::MAX_DIM).contains(&heads.dim) && frequencies[1].len() == pairs);
         assert!(heads.query.is_multiple_of(heads.key_value) && pages <= Self::max_pages(gpu, heads));
         let chunks = pages * heads.key_value * heads.page_chunks();
         let turn = |radians: &f64| ((radians / TAU).rem_euclid(1.0) * 2f64.powi(32)).round() as u64 as u32;
-        let turns: Vec<u32> = frequencies.iter().map(turn).collect();
+        // The last is for the pairs that do not turn.
+        let turns: Vec<u32> = frequencies.into_iter().flatten().map(turn).chain([0]).collect();
         let cache = Self {
             gpu: gpu.clone(),
             heads,
+            pattern: Pattern { is_causal, soft_cap: soft_cap.map(f32::to_bits), ring: ring.unwrap_or(0) },
             keys: gpu.client.empty(chunks * 16),
             values: gpu.client.empty(chunks * 16),
             chunks,
             turns: gpu.client.create_from_slice(bytemuck::cast_slice(&turns)),
-            scale: scale * std::f32::consts::LOG2_E,
+            pairs,
+            rotary_factor,
+            scale: scale * LOG2_E,
             window: window.map_or(u32::MAX, |window| window.min(u32::MAX as usize) as u32),
         };
         cache.clear();
@@ -182,12 +175,13 @@ impl Cache {
 
     /// Stores the batch's keys and values and attends. A row of `joined` is a token's queries, keys and
     /// values, not yet rotated.
-    pub fn attend(&self, joined: &Handle, batch: &Batch) -> Handle {
+    pub fn attend(&self, joined: &Handle, norms: Option<HeadNorms>, batch: &Batch) -> Handle {
         let out = self.gpu.floats(batch.tokens * self.heads.query * self.heads.dim);
+        let fresh = rotate::fresh_argument(self, joined, norms, batch);
         if batch.longest == 1 {
-            decode::launch(self, joined, batch, &out);
+            decode::launch(self, fresh, batch, &out);
         } else {
-            prefill::launch(self, &rotate::launch(self, joined, batch), batch, &out);
+            prefill::launch(self, &rotate::launch(self, fresh, batch), batch, &out);
         }
         out
     }

@@ -7,7 +7,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Span, first_visible};
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
 use crate::chunk::{Chunk, filled, pack};
 use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
 use crate::stage::Stage;
@@ -17,7 +17,7 @@ use crate::vendor::exp2;
 
 pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
-    let plan = Plan::new(gpu, heads);
+    let plan = Plan::new(gpu, heads, cache.pattern);
     let grid =
         cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
     let queries = slice::<u32>(queries, batch.tokens * heads.query * heads.padded_dim() / 2);
@@ -29,6 +29,7 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
             &gpu.client,
             grid,
             cube,
+            if heads.dim.is_multiple_of(4) { 4 } else { 2 },
             queries,
             keys,
             values,
@@ -43,15 +44,20 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 struct Plan {
     heads: Heads,
+    pattern: Pattern,
     form: Form,
     tile: AttentionTile,
 }
 
 impl Plan {
-    fn new(gpu: &Gpu, heads: Heads) -> Self {
-        let mut plan = Self { heads, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
+    fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
+        let mut plan = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
         if heads.padded_dim() > 128 || plan.shared_bytes() > gpu.shared_memory() {
             plan.tile = AttentionTile { lane_rows: plan.fewest_rows(), pages: 1, ..plan.tile };
+        }
+        // RDNA3's operands take twice the registers. More units make up for it: each stages less.
+        if heads.padded_dim() > 128 && plan.form.isa == Isa::Rdna3 {
+            plan.tile.planes *= 2;
         }
         plan
     }
@@ -83,7 +89,7 @@ impl Plan {
 
     /// A lane's chunks of one query.
     fn query_chunks(self) -> usize {
-        self.heads.padded_dim() / 8 / self.form.share
+        self.heads.padded_dim() / 8 / self.form.row_lanes
     }
 
     /// On NVIDIA, four lanes read the same column of four chunks together: padding parts their banks.
@@ -148,6 +154,7 @@ fn stage_pages(
             (first_key / PAGE + page).min(last_page),
             CUBE_POS_X as usize,
             comptime!(plan.heads),
+            comptime!(plan.pattern),
         );
         #[unroll]
         for i in 0..copies {
@@ -187,12 +194,12 @@ fn stage_values(
 }
 
 #[cube(launch_unchecked)]
-fn prefill_attention(
+fn prefill_attention<N: Size>(
     queries: &[Chunk],
     keys: &[Chunk],
     values: &[Chunk],
     table: &[u32],
-    out: &mut [f32],
+    out: &mut [Vector<f32, N>],
     window: u32,
     #[comptime] plan: Plan,
 ) {
@@ -210,8 +217,10 @@ fn prefill_attention(
     if cube_row > last_row {
         terminate!();
     }
-    let first_position = span.start + cube_row / group;
-    let last_position = span.start + (cube_row + comptime!(plan.cube_rows() - 1)).min(last_row) / group;
+    let pattern = comptime!(plan.pattern);
+    let first_position = span.last_visible(cube_row / group, pattern);
+    let last_position =
+        span.last_visible((cube_row + comptime!(plan.cube_rows() - 1)).min(last_row) / group, pattern);
     let step = comptime!(plan.keys());
     let first_step = first_visible(first_position, window) / step;
     let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, plan);
@@ -224,11 +233,11 @@ fn prefill_attention(
     #[unroll]
     for r in 0..rows {
         let row = (lane_row + comptime!(r * form.row_step)).min(last_row);
-        positions[r] = span.start + row / group;
-        let at = head_of(&span, row, heads) * comptime!(heads.padded_dim() / 8) + tile::chunk_part(form);
+        positions[r] = span.last_visible(row / group, pattern);
+        let at = head_of(&span, row, heads) * comptime!(heads.padded_dim() / 8) + tile::sum_part(form);
         #[unroll]
         for i in 0..own_chunks {
-            let chunk = queries[at + comptime!(i * form.share)];
+            let chunk = queries[at + comptime!(i * form.row_lanes)];
             if comptime!(plan.shares_queries()) {
                 staged_queries[comptime!((r * own_chunks + i) * plan.units()) + UNIT_POS as usize] = chunk;
             } else {
@@ -236,7 +245,7 @@ fn prefill_attention(
             }
         }
     }
-    let mut softmax = Softmax { maxima: filled(rows, LOWEST), totals: filled(rows, 0.0) };
+    let mut softmax = Softmax { references: filled(rows, LOWEST), totals: filled(rows, 0.0) };
     let mut sums = Sums::zeros(comptime!(plan.outputs()));
     first_stage.finish(&mut staged_keys);
 
@@ -255,6 +264,7 @@ fn prefill_attention(
         stage.finish(&mut staged_keys);
     }
 
+    let vector = N::value().comptime();
     let (row_sums, first_dim) = (comptime!(plan.outputs().row_sums()), tile::first_column(form));
     #[unroll]
     for r in 0..rows {
@@ -263,10 +273,15 @@ fn prefill_attention(
         if row <= last_row {
             let at = head_of(&span, row, heads) * heads.dim;
             #[unroll]
-            for i in 0..row_sums {
-                let dim = first_dim + comptime!(form.column_offset(i));
+            for i in 0..comptime!(row_sums / vector) {
+                let dim = first_dim + comptime!(form.column_offset(i * vector));
+                let mut values = Vector::<f32, N>::new(0.0f32);
+                #[unroll]
+                for e in 0..vector {
+                    values.insert(e, sums.get(r, comptime!(i * vector + e)) * inverse);
+                }
                 if comptime!(heads.dim == heads.padded_dim()) || dim < heads.dim {
-                    out[at + dim] = sums.get(r, i) * inverse;
+                    out[(at + dim) / vector] = values;
                 }
             }
         }
@@ -290,19 +305,26 @@ fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan
     let (form, shape, own_chunks) = comptime!((plan.form, plan.scores(), plan.query_chunks()));
     let mut scores = Sums::zeros(shape);
     #[unroll(form.unrolls())]
-    for product in 0..comptime!(own_chunks / form.depth) {
+    for product in 0..own_chunks {
         let mut left = Sequence::<Chunk>::new();
         #[unroll]
-        for i in 0..comptime!(shape.rows * form.depth) {
-            let own = product * form.depth + comptime!(i / form.depth * own_chunks + i % form.depth);
-            left.push(if comptime!(plan.shares_queries()) {
+        for r in 0..comptime!(shape.rows) {
+            let own = product + comptime!(r * own_chunks);
+            let chunk = if comptime!(plan.shares_queries()) {
                 staged[own * comptime!(plan.units()) + UNIT_POS as usize]
             } else {
                 held[own]
-            });
+            };
+            tile::push_row(&mut left, chunk, form);
         }
         let chunk = tile::chunk_part(form) + product * form.row_lanes;
         scores.multiply(&left, keys, chunk * shape.chunk_stride);
+    }
+    #[unroll]
+    for i in 0..comptime!(plan.pattern.soft_cap.map_or(0, |_| shape.rows * shape.row_sums())) {
+        let (r, index) = comptime!((i / shape.row_sums(), i % shape.row_sums()));
+        let score = capped(scores.get(r, index), comptime!(plan.pattern), comptime!(form.isa));
+        scores.set(r, index, score);
     }
     scores
 }
@@ -324,10 +346,14 @@ fn hide(scores: &mut Sums, positions: &Array<usize>, first_key: usize, window: u
     }
 }
 
-/// For each row: the largest score so far, and this lane's share of the weights' sum.
+/// How far, in powers of two, a score may lead its row's reference before the sums are rescaled. With
+/// some slack that is rare, and the weights still fit f16.
+const SLACK: f32 = 8.0;
+
+/// For each row: the score that weights are relative to, and this lane's share of the weights' sum.
 #[derive(CubeType)]
 struct Softmax {
-    maxima: Array<f32>,
+    references: Array<f32>,
     totals: Array<f32>,
 }
 
@@ -335,31 +361,39 @@ struct Softmax {
 impl Softmax {
     /// Turns `scores` into weights, and rescales `sums` to match.
     fn absorb(&mut self, scores: &mut Sums, sums: &mut Sums, #[comptime] plan: Plan) {
-        let (count, row_sums, isa) =
-            comptime!((plan.scores().row_sums(), plan.outputs().row_sums(), plan.form.isa));
+        let (rows, count, isa) = comptime!((plan.tile.lane_rows, plan.scores().row_sums(), plan.form.isa));
+        let mut maxima = Array::<f32>::new(rows);
+        let mut lead = 0.0f32;
         #[unroll]
-        for r in 0..comptime!(plan.tile.lane_rows) {
-            let mut largest = self.maxima[r];
+        for r in 0..rows {
+            let mut largest = self.references[r];
             #[unroll]
             for i in 0..count {
                 largest = largest.max(scores.get(r, i));
             }
-            let largest = tile::across_row(largest, comptime!(plan.form), Fold::Max);
-            let decay = exp2(self.maxima[r] - largest, isa);
-            let mut total = self.totals[r] * decay;
+            maxima[r] = tile::across_row(largest, comptime!(plan.form), Fold::Max);
+            lead = lead.max(maxima[r] - self.references[r]);
+        }
+        // The lanes that share a row share all their rows, and so agree.
+        if lead > SLACK {
             #[unroll]
-            for i in 0..count {
-                let weight = exp2(scores.get(r, i) - largest, isa);
-                scores.set(r, i, weight);
-                total += weight;
+            for r in 0..rows {
+                let decay = exp2(self.references[r] - maxima[r], isa);
+                self.references[r] = maxima[r];
+                self.totals[r] *= decay;
+                #[unroll]
+                for i in 0..comptime!(plan.outputs().row_sums()) {
+                    let sum = sums.get(r, i) * decay;
+                    sums.set(r, i, sum);
+                }
             }
-            #[unroll]
-            for i in 0..row_sums {
-                let sum = sums.get(r, i) * decay;
-                sums.set(r, i, sum);
-            }
-            self.maxima[r] = largest;
-            self.totals[r] = total;
+        }
+        #[unroll]
+        for i in 0..comptime!(rows * count) {
+            let (r, index) = comptime!((i / count, i % count));
+            let weight = exp2(scores.get(r, index) - self.references[r], isa);
+            scores.set(r, index, weight);
+            self.totals[r] += weight;
         }
     }
 }

@@ -5,11 +5,11 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use half::f16;
-use portfire_formats::DType;
+use portfire_formats::blocks::{Scheme, SubField};
 
 use crate::chunk::{Chunk, Halves};
 use crate::gpu::{Isa, slice};
-use crate::vendor::mask_and_set;
+use crate::vendor::{mask_and_set, pick_bytes};
 use portfire_layout::{Layout, ROUND};
 
 /// One buffer of rows, seen at three widths.
@@ -82,30 +82,74 @@ pub fn load_block(
     };
 }
 
-/// The unsigned codes of weights `4 * index..4 * index + 4`.
+pub fn scheme(layout: Layout) -> Scheme {
+    layout.scheme.expect("only quantised weights have codes")
+}
+
+/// Whether `quad` gives whole bytes, which overflow a signed one.
+pub fn has_byte_codes(layout: Layout) -> bool {
+    scheme(layout).bits == 8 || scheme(layout).table.is_some()
+}
+
+/// The code that `quad` gives for a zero weight.
+pub fn zero_code(layout: Layout) -> f32 {
+    if has_byte_codes(layout) { 128.0 } else { layout.zero as f32 }
+}
+
+/// The unsigned codes of weights `4 * index..4 * index + 4`. Those of a table are looked up.
 #[cube]
 pub fn quad(
     blocks: &Array<u32>,
     #[comptime] slot: usize,
     #[comptime] index: usize,
     #[comptime] layout: Layout,
+    #[comptime] isa: Isa,
 ) -> u32 {
-    let at = comptime!(slot * layout.registers());
-    if comptime!(layout.chunks == 2) {
+    let (at, scheme) = comptime!((slot * layout.registers(), scheme(layout)));
+    if comptime!(scheme.bits == 8) {
         blocks[at + index]
     } else {
-        let low = (blocks[comptime!(at + index / 2)] >> comptime!(4 * (index as u32 % 2))) & 0x0f0f_0f0fu32;
-        let bits = comptime!(layout.high_words);
-        if comptime!(bits == 0) {
-            low
-        } else {
-            let high = blocks[comptime!(at + 4 + index * bits / 8)] >> comptime!((index * bits % 8) as u32);
-            low | ((high << 4u32) & comptime!(0x1010_1010u32 * ((1u32 << bits) - 1)))
+        let (low, high) = comptime!((scheme.planes()[0], scheme.planes()[1]));
+        let mut codes = (blocks[comptime!(at + low.word(index))] >> comptime!(low.shift(index) as u32))
+            & comptime!(low.mask());
+        if comptime!(high.bits > 0) {
+            let bits = blocks[comptime!(at + high.word(index))] >> comptime!(high.shift(index) as u32);
+            codes |= (bits << comptime!(high.first_bit as u32)) & comptime!(high.mask() << high.first_bit);
         }
+        if comptime!(scheme.table.is_some()) { look_up(codes, scheme, isa) } else { codes }
     }
 }
 
-/// A weight is `scale * (code - zero) + minimum`. Only Q6_K has another scale in a block's second half.
+/// Four entries of a table as a word, each raised by 128.
+fn table_word(scheme: Scheme, word: usize) -> u32 {
+    let table = scheme.table.unwrap_or_default();
+    u32::from_le_bytes(std::array::from_fn(|byte| table[4 * word + byte].cast_unsigned() ^ 128))
+}
+
+#[cube]
+fn look_up(codes: u32, #[comptime] scheme: Scheme, #[comptime] isa: Isa) -> u32 {
+    let indices = codes & 0x0707_0707u32;
+    let mut table = Array::<u32>::new(4usize);
+    #[unroll]
+    for word in 0..4usize {
+        table[word] = comptime!(table_word(scheme, word));
+    }
+    let is_high = ((codes >> 3u32) & 0x0101_0101u32) * 255u32;
+    (pick_bytes(table[0], table[1], indices, isa) & (is_high ^ 0xffff_ffffu32))
+        | (pick_bytes(table[2], table[3], indices, isa) & is_high)
+}
+
+#[cube]
+fn sub_field(short: u32, #[comptime] field: SubField) -> f32 {
+    if comptime!(field.signed) {
+        let at_top = i32::reinterpret(short << comptime!((32 - field.shift - field.bits) as u32));
+        f32::cast_from(at_top >> comptime!(32 - field.bits as i32))
+    } else {
+        f32::cast_from((short >> comptime!(field.shift as u32)) & comptime!((1u32 << field.bits) - 1))
+    }
+}
+
+/// A weight in that `half` of its block is `scale * (code - zero) + minimum`.
 #[cube]
 pub fn scale(
     blocks: &Array<u32>,
@@ -113,24 +157,29 @@ pub fn scale(
     #[comptime] half: usize,
     #[comptime] layout: Layout,
 ) -> f32 {
-    let end = comptime!((slot + 1) * layout.registers());
-    let short = blocks[end - 2];
-    let shared = f16_at(blocks[end - 1], 0usize);
-    match comptime!(layout.dtype) {
-        DType::Q4_1 | DType::Q5_1 => shared,
-        DType::Q4K | DType::Q5K => shared * f32::cast_from(short & 255u32),
-        DType::Q6K => {
-            shared * f32::cast_from(i32::reinterpret(short << comptime!(24 - 8 * half as u32)) >> 24i32)
-        }
-        _ => f16_at(short, 0usize),
+    let (end, field) = comptime!(((slot + 1) * layout.registers(), scheme(layout).sub_scale(half)));
+    let whole = f16_at(blocks[comptime!(if layout.pair_blocks > 0 { end - 1 } else { end - 2 })], 0usize);
+    if comptime!(field.is_some()) {
+        whole * sub_field(blocks[end - 2], comptime!(field.unwrap()))
+    } else {
+        whole
     }
 }
 
 #[cube]
-pub fn minimum(blocks: &Array<u32>, #[comptime] slot: usize, #[comptime] layout: Layout) -> f32 {
-    let end = comptime!((slot + 1) * layout.registers());
-    let shared = f16_at(blocks[end - 1], 1usize);
-    if comptime!(layout.has_short) { -shared * f32::cast_from(blocks[end - 2] >> 8u32) } else { shared }
+pub fn minimum(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] half: usize,
+    #[comptime] layout: Layout,
+) -> f32 {
+    let (end, field) = comptime!(((slot + 1) * layout.registers(), scheme(layout).sub_minimum(half)));
+    let whole = f16_at(blocks[end - 1], 1usize);
+    if comptime!(field.is_some()) {
+        -whole * sub_field(blocks[end - 2], comptime!(field.unwrap()))
+    } else {
+        whole
+    }
 }
 
 #[cube]
@@ -170,9 +219,9 @@ pub fn dequantize(
     let scale = Halves::new(f16::cast_from(scale(blocks, slot, comptime!(index / 2), layout)));
     let mut offset = Halves::new(f16::new(0.0));
     if comptime!(layout.has_minimum()) {
-        offset = Halves::new(f16::cast_from(minimum(blocks, slot, layout)));
+        offset = Halves::new(f16::cast_from(minimum(blocks, slot, comptime!(index / 2), layout)));
     }
-    let is_nibbles = comptime!(layout.chunks == 1 && layout.high_words == 0);
+    let is_nibbles = comptime!(scheme(layout).bits == 4 && !has_byte_codes(layout));
     let mut chunk = Chunk::new(0u32);
     #[unroll]
     for half in 0..2usize {
@@ -184,9 +233,9 @@ pub fn dequantize(
         let codes = if is_nibbles {
             blocks[comptime!(slot * layout.registers() + index)]
         } else {
-            quad(blocks, slot, comptime!(2 * index + half), layout)
+            quad(blocks, slot, comptime!(2 * index + half), layout, isa)
         };
-        let zero = Halves::new(f16::new(comptime!(base + layout.zero as f32)));
+        let zero = Halves::new(f16::new(comptime!(base + zero_code(layout))));
         #[unroll]
         for pair in 0..2usize {
             let centred =

@@ -1,9 +1,10 @@
 //! Weight matrices on the card, and their products with activations.
 
 mod block;
+mod encode;
+mod input;
 mod lookup;
 mod output;
-mod prepare;
 mod tiled;
 mod vector;
 
@@ -13,11 +14,11 @@ use portfire_formats::{DType, RawTensor};
 
 use crate::gpu::Gpu;
 use block::{RowsLaunch, rows_argument};
+use encode::Encoding;
+pub use input::{Input, Transform};
 pub use output::Addends;
 use output::Destination;
 use portfire_layout::Layout;
-use prepare::Encoding;
-pub use prepare::{Input, Transform};
 
 /// Bounds the host memory that repacking takes, and keeps every index within 32 bits.
 const MAX_PART_BYTES: usize = 256 << 20;
@@ -106,15 +107,16 @@ impl Matrix {
         };
         let encoding = |part: &Part| if is_few { vector::encoding(part.layout) } else { Encoding::Halves };
         let launch = if is_few { vector::launch } else { tiled::launch };
+        let divisors = if is_few { None } else { input.divisors(gpu) };
+        let out = Destination {
+            addends,
+            factors: divisors.as_ref(),
+            ..Destination::whole(&values, tokens, self.rows)
+        };
         for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
-            let x = input.encoded(gpu, encoding(&parts[0]), room);
+            let x = encode::launch(gpu, input, divisors.as_ref(), encoding(&parts[0]), room);
             for part in parts {
-                launch(
-                    gpu,
-                    part,
-                    &x,
-                    Destination { values: &values, addends, tokens, width: self.rows, first: part.first },
-                );
+                launch(gpu, part, &x, Destination { first: part.first, ..out });
             }
         }
         values

@@ -17,23 +17,32 @@ pub struct Addends<'a> {
 pub struct Destination<'a> {
     pub values: &'a Handle,
     pub addends: Addends<'a>,
+    /// For each token, what its sums are multiplied by.
+    pub factors: Option<&'a Handle>,
     pub tokens: usize,
     pub width: usize,
     pub first: usize,
 }
 
-impl Destination<'_> {
+impl<'a> Destination<'a> {
+    pub fn whole(values: &'a Handle, tokens: usize, width: usize) -> Self {
+        Self { values, addends: Addends::default(), factors: None, tokens, width, first: 0 }
+    }
+
     pub fn argument(&self) -> OutputLaunch {
         let whole = |handle| slice::<f32>(handle, self.tokens * self.width);
         let bias = self.addends.bias.map(|bias| slice::<f32>(bias, self.width));
         let residual = self.addends.residual.map(whole);
+        let factors = self.factors.map(|factors| slice::<f32>(factors, factors.size_in_used() as usize / 4));
+        let present = [&bias, &residual, &factors].map(Option::is_some);
         OutputLaunch::new(
             whole(self.values),
             bias.into(),
             residual.into(),
+            factors.into(),
             self.width as u32,
             self.first as u32,
-            self.addends.bias.is_some(),
+            present,
         )
     }
 
@@ -63,12 +72,13 @@ pub struct Output {
     values: Box<[f32]>,
     bias: ComptimeOption<Box<[f32]>>,
     residual: ComptimeOption<Box<[f32]>>,
+    factors: ComptimeOption<Box<[f32]>>,
     width: u32,
     first: u32,
     /// CubeCL's hash of an option leaves out which variant it is. Without this, its disk cache takes the
     /// kernel that adds a bias for the one that adds a residual.
     #[cube(comptime)]
-    _has_bias: bool,
+    _present: [bool; 3],
 }
 
 #[cube]
@@ -89,6 +99,14 @@ impl Output {
             addend += residual[self.at(token, row)];
         }
         addend
+    }
+
+    pub fn factor(&self, token: usize) -> f32 {
+        #[comptime]
+        match &self.factors {
+            ComptimeOption::Some(factors) => factors[token],
+            ComptimeOption::None => 1.0f32.runtime(),
+        }
     }
 
     pub fn store(&mut self, token: usize, row: usize, value: f32) {

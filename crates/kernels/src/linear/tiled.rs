@@ -8,7 +8,7 @@ use cubecl::server::Handle;
 
 use super::Part;
 use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
-use super::output::{Addends, Destination, Output};
+use super::output::{Destination, Output};
 use crate::chunk::{Chunk, Floats};
 use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
 use crate::stage::Stage;
@@ -64,7 +64,7 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     }
     let (layers, width) = (splits * tokens, part.rows);
     let parts = gpu.floats(layers * width);
-    multiply(Destination { values: &parts, addends: Addends::default(), tokens: layers, width, first: 0 });
+    multiply(Destination { factors: out.factors, ..Destination::whole(&parts, layers, width) });
     out.store_sum(gpu, &parts, splits, width);
 }
 
@@ -89,9 +89,9 @@ impl Plan {
     }
 
     /// Padded so that the eight lanes that read together use eight different banks: on NVIDIA they are
-    /// four blocks of two tokens, elsewhere eight tokens. See also `staged_at`.
+    /// four blocks of two tokens, elsewhere eight tokens.
     fn token_stride(form: Form) -> usize {
-        ROUND_CHUNKS + if form.share == 4 { 2 } else { 1 }
+        ROUND_CHUNKS + if form.share == 4 { 4 } else { 1 }
     }
 
     fn staged_chunks(form: Form, tile: ProductTile) -> usize {
@@ -106,14 +106,8 @@ impl Plan {
 
     fn shape(self) -> Shape {
         let (form, rows, tiles) = (self.form, self.tile.lane_rows, self.tile.tokens / COLUMNS);
-        Shape { form, rows, tiles, column_stride: Self::token_stride(form), chunk_stride: 1 }
+        Shape { form, rows, tiles, column_stride: Self::token_stride(form), chunk_stride: ROUND }
     }
-}
-
-/// Where a token's chunk is staged: a gap in the middle keeps blocks 0 and 2 out of one bank.
-#[cube]
-fn staged_at(chunk: usize) -> usize {
-    chunk + chunk / 8
 }
 
 #[cube]
@@ -133,7 +127,7 @@ fn stage_round(
     #[unroll]
     for i in 0..copies {
         let skip = comptime!(i * tokens_at_once);
-        let to = half + tile::staged_column(token + skip, comptime!(plan.form)) * stride + staged_at(chunk);
+        let to = half + tile::staged_column(token + skip, comptime!(plan.form)) * stride + chunk;
         stage.start(i, x, from + comptime!(skip * row_chunks), staged, to);
     }
     stage
@@ -179,14 +173,13 @@ fn matrix_matrix(
         #[unroll(form.share == ROUND)]
         for pass in 0..comptime!(ROUND / form.share) {
             let block = pass * form.share + tile::chunk_part(form);
-            let next = (round * ROUND + block + form.share).min(layout.blocks - 1);
             add_block(
                 weights,
                 &rows,
-                next,
+                round * ROUND + block,
                 &mut blocks,
                 &staged,
-                half + staged_at(4 * block),
+                half + block,
                 &mut sums,
                 plan,
             );
@@ -238,9 +231,8 @@ fn store(
                 let four = Floats::reinterpret(shared[own_row * (quads + 1) + own_token / 4 + quad]);
                 #[unroll]
                 for e in 0..4usize {
-                    values.push(
-                        four.extract(e) + out.addend((token + comptime!(4 * quad + e)).min(tokens - 1), row),
-                    );
+                    let token = (token + comptime!(4 * quad + e)).min(tokens - 1);
+                    values.push(four.extract(e) * out.factor(token) + out.addend(token, row));
                 }
             }
             #[unroll]
@@ -253,12 +245,12 @@ fn store(
     }
 }
 
-/// Multiplies each row's block by the tokens at `staged[at]`, while block `next` takes its place.
+/// Multiplies each row's block by the tokens at `staged[at]`, while its next one takes its place.
 #[cube]
 fn add_block(
     weights: &Rows,
     rows: &Array<usize>,
-    next: usize,
+    block: usize,
     blocks: &mut Array<u32>,
     staged: &[Chunk],
     at: usize,
@@ -266,6 +258,7 @@ fn add_block(
     #[comptime] plan: Plan,
 ) {
     let (layout, depth, shape) = comptime!((plan.layout, plan.form.depth, plan.shape()));
+    let next = (block + comptime!(plan.form.share)).min(layout.blocks - 1);
     let mut current = new_blocks(comptime!(shape.rows), layout);
     if comptime!(!layout.is_dense()) {
         #[unroll]
@@ -279,18 +272,25 @@ fn add_block(
     }
     #[unroll]
     for step in 0..comptime!(4 / depth) {
+        // Two whole blocks of f16 would not fit the registers: while one half is used, the other loads.
+        if comptime!(layout.is_dense() && (step * depth).is_multiple_of(2)) {
+            let wanted = if comptime!(step == 0) { block } else { next };
+            #[unroll]
+            for i in 0..comptime!(2 * shape.rows) {
+                let (r, chunk) = comptime!((i / 2, 2 - step * depth + i % 2));
+                load_chunk(weights, rows[r], wanted, chunk, blocks, r, layout);
+            }
+        }
         let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for i in 0..comptime!(shape.rows * depth) {
             let (r, chunk) = comptime!((i / depth, step * depth + i % depth));
             if comptime!(layout.is_dense()) {
-                // Two whole blocks of f16 would not fit the registers: replace each chunk as it is used.
                 left.push(dense_chunk(&*blocks, r, chunk, layout));
-                load_chunk(weights, rows[r], next, chunk, blocks, r, layout);
             } else {
                 left.push(dequantize(&current, r, chunk, layout, comptime!(plan.form.isa)));
             }
         }
-        sums.multiply(&left, staged, at + comptime!(step * depth));
+        sums.multiply(&left, staged, at + comptime!(step * depth * ROUND));
     }
 }

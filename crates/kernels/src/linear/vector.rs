@@ -1,14 +1,13 @@
-//! The product for a few tokens, which waits on memory alone. A team takes some rows; each lane takes
-//! every team-th block of them.
+//! The product for a few tokens, which waits on memory alone. A few teams take some rows, and their lanes
+//! take the rows' blocks in turn.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use portfire_formats::DType;
 
 use super::Part;
-use super::block::{Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
+use super::block::{self, Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
+use super::encode::Encoding;
 use super::output::{Destination, Output};
-use super::prepare::Encoding;
 use crate::chunk::{Chunk, Eight, Floats, filled, unpack};
 use crate::gpu::{Gpu, Target, cubes, slice, units};
 use crate::team::{Fold, across_team};
@@ -16,6 +15,8 @@ use crate::vendor::dot4;
 use portfire_layout::Layout;
 
 pub const MAX_TOKENS: usize = 4;
+const UNITS: usize = 128;
+const MAX_TEAMS: usize = 4;
 
 pub fn encoding(layout: Layout) -> Encoding {
     if layout.is_dense() { Encoding::Floats } else { Encoding::Bytes }
@@ -24,13 +25,20 @@ pub fn encoding(layout: Layout) -> Encoding {
 /// `x` has room for the next power of two of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let (layout, tokens) = (part.layout, out.tokens.next_power_of_two());
+    let x_chunks = layout.blocks * encoding(layout).chunks_per_block();
     // More tokens mean more activations to read for each weight: spread that over more rows.
     let rows = gpu.tuning.vector_rows * tokens.min(2);
-    let unroll = (gpu.tuning.vector_chunks / layout.chunks / rows).max(1);
-    let plan = Plan { layout, target: gpu.target, tokens, rows, unroll };
-    let cube_rows = gpu.tuning.vector_units / gpu.target.team * rows;
-    let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), 1, 1), units(gpu.tuning.vector_units));
-    let x = slice::<u32>(x, tokens * layout.blocks * encoding(layout).chunks_per_block() * 4);
+    // With no scales to share, each chunk of f16 counts as a block, so that a team reads one run of bytes.
+    let layout =
+        if layout.is_dense() { Layout { blocks: 4 * layout.blocks, chunks: 1, ..layout } } else { layout };
+    let unroll = (gpu.tuning.vector_chunks / layout.chunks.max(1) / rows).max(1);
+    // Enough that a lane asks for about all of its blocks at once.
+    let pass = gpu.target.team * unroll;
+    let teams = ((layout.blocks + pass / 2) / pass).next_power_of_two().min(MAX_TEAMS);
+    let plan = Plan { layout, target: gpu.target, tokens, x_chunks, rows, teams, unroll };
+    let cube_rows = UNITS / plan.lanes() * rows;
+    let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), 1, 1), units(UNITS));
+    let x = slice::<u32>(x, tokens * x_chunks * 4);
     let kernel =
         if layout.is_dense() { dense_vector::launch_unchecked } else { quantized_vector::launch_unchecked };
     // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written.
@@ -42,9 +50,19 @@ struct Plan {
     layout: Layout,
     target: Target,
     tokens: usize,
+    /// For each token.
+    x_chunks: usize,
     rows: usize,
+    /// That share those rows.
+    teams: usize,
     /// Blocks of a row that a lane asks for before it uses the first.
     unroll: usize,
+}
+
+impl Plan {
+    fn lanes(self) -> usize {
+        self.teams * self.target.team
+    }
 }
 
 // Two names, so that a profile, and the check of AMD's machine code, can tell them apart.
@@ -60,9 +78,9 @@ fn quantized_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, 
 
 #[cube]
 fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
-    let team = comptime!(plan.target.team);
-    let lane = UNIT_POS as usize % team;
-    let first_row = ABSOLUTE_POS_X as usize / team * plan.rows;
+    let lanes = comptime!(plan.lanes());
+    let lane = UNIT_POS as usize % lanes;
+    let first_row = ABSOLUTE_POS_X as usize / lanes * plan.rows;
     let last_row = weights.count as usize - 1;
     let count = comptime!(plan.tokens * plan.rows);
 
@@ -76,27 +94,55 @@ fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[c
 
     let mut sums = filled(count, 0.0);
     let unroll = comptime!(plan.unroll);
-    let whole_passes = comptime!(plan.layout.blocks / team / unroll);
+    let whole_passes = comptime!(plan.layout.blocks / lanes / unroll);
     for pass in 0..whole_passes {
         add_blocks(
             weights,
             x,
             first_row,
-            pass * comptime!(unroll * team) + lane,
+            pass * comptime!(unroll * lanes) + lane,
             &mut sums,
-            comptime!(unroll * team),
+            comptime!(unroll * lanes),
             plan,
         );
     }
-    let done = comptime!(whole_passes * unroll * team);
+    let done = comptime!(whole_passes * unroll * lanes);
     add_blocks(weights, x, first_row, done + lane, &mut sums, comptime!(plan.layout.blocks - done), plan);
 
+    add_lanes(&mut sums, plan);
     #[unroll]
     for i in 0..count {
-        let sum = across_team(sums[i], team, Fold::Sum) + addends[i];
+        let sum = sums[i] + addends[i];
         let (token, row) = (comptime!(i / plan.rows), first_row + comptime!(i % plan.rows));
         if lane == 0 && row <= last_row && tokens as usize > token {
             out.store(token, row, sum);
+        }
+    }
+}
+
+/// Leaves the whole of each sum with the first of the lanes that share it.
+#[cube]
+fn add_lanes(sums: &mut Array<f32>, #[comptime] plan: Plan) {
+    let (team, count) = comptime!((plan.target.team, plan.tokens * plan.rows));
+    #[unroll]
+    for i in 0..count {
+        sums[i] = across_team(sums[i], team, Fold::Sum);
+    }
+    if comptime!(plan.teams > 1) {
+        let mut parts = Shared::<[f32]>::new_slice(comptime!(UNITS / team * count));
+        let own = UNIT_POS as usize / team * count;
+        if UNIT_POS as usize % team == 0 {
+            #[unroll]
+            for i in 0..count {
+                parts[own + i] = sums[i];
+            }
+        }
+        sync_cube();
+        if UNIT_POS as usize % comptime!(plan.lanes()) == 0 {
+            #[unroll]
+            for i in count..comptime!(plan.teams * count) {
+                sums[comptime!(i % count)] += parts[own + i];
+            }
         }
     }
 }
@@ -113,22 +159,21 @@ fn add_blocks(
     #[comptime] plan: Plan,
 ) {
     let layout = comptime!(plan.layout);
-    let team = comptime!(plan.target.team);
-    let steps = comptime!(span.div_ceil(team));
+    let lanes = comptime!(plan.lanes());
+    let steps = comptime!(span.div_ceil(lanes));
     let mut blocks = new_blocks(comptime!(steps.max(1) * plan.rows), layout);
     #[unroll]
     for slot in 0..comptime!(steps * plan.rows) {
         let row = (first_row + comptime!(slot % plan.rows)).min(weights.count as usize - 1);
-        let block = (first_block + comptime!(slot / plan.rows * team)).min(layout.blocks - 1);
+        let block = (first_block + comptime!(slot / plan.rows * lanes)).min(layout.blocks - 1);
         load_block(weights, row, block, &mut blocks, slot, layout);
     }
     #[unroll]
     for step in 0..steps {
-        let block = first_block + comptime!(step * team);
+        let block = first_block + comptime!(step * lanes);
         #[unroll]
         for token in 0..comptime!(plan.tokens) {
-            let at = block.min(layout.blocks - 1)
-                + comptime!(token * layout.blocks * encoding(layout).chunks_per_block());
+            let at = block.min(layout.blocks - 1) + comptime!(token * plan.x_chunks);
             #[unroll]
             for row in 0..comptime!(plan.rows) {
                 let slot = comptime!(step * plan.rows + row);
@@ -137,7 +182,7 @@ fn add_blocks(
                 } else {
                     quantized_product(&blocks, slot, x, at, plan)
                 };
-                let is_whole = comptime!((step + 1) * team <= span);
+                let is_whole = comptime!((step + 1) * lanes <= span);
                 sums[comptime!(token * plan.rows + row)] +=
                     select(block < layout.blocks || is_whole, product, 0.0);
             }
@@ -153,14 +198,8 @@ fn dense_product(
     at: usize,
     #[comptime] layout: Layout,
 ) -> f32 {
-    let mut sums = Floats::new(0.0f32);
-    #[unroll]
-    for chunk in 0..4usize {
-        let low = Floats::reinterpret(x[at + comptime!(2 * chunk * layout.blocks)]);
-        let high = Floats::reinterpret(x[at + comptime!((2 * chunk + 1) * layout.blocks)]);
-        sums = unpack(dense_chunk(blocks, slot, chunk, layout)).add_products(&Eight { low, high }, sums);
-    }
-    sums.vector_sum()
+    let (low, high) = (Floats::reinterpret(x[at]), Floats::reinterpret(x[at + layout.blocks]));
+    unpack(dense_chunk(blocks, slot, 0usize, layout)).dot(&Eight { low, high })
 }
 
 #[cube]
@@ -174,8 +213,8 @@ fn quantized_product(
     let layout = comptime!(plan.layout);
     let scales = Floats::reinterpret(x[at + comptime!(2 * layout.blocks)]);
     // Codes of eight bits become signed; smaller ones already fit, and their zero is taken off below.
-    let (flip, zero) =
-        comptime!(if layout.chunks == 2 { (0x8080_8080u32, 0.0f32) } else { (0, layout.zero as f32) });
+    let (flip, isa) =
+        comptime!((if block::has_byte_codes(layout) { 0x8080_8080u32 } else { 0 }, plan.target.isa));
     let mut dots = Array::<i32>::new(2usize);
     #[unroll]
     for half in 0..2usize {
@@ -183,23 +222,44 @@ fn quantized_product(
         let mut dot = 0i32;
         #[unroll]
         for i in 0..4usize {
-            let weights = quad(blocks, slot, comptime!(4 * half + i), layout) ^ flip;
-            dot = dot4(weights, codes.extract(i), dot, comptime!(plan.target.isa));
+            let weights = quad(blocks, slot, comptime!(4 * half + i), layout, isa) ^ flip;
+            dot = dot4(weights, codes.extract(i), dot, isa);
         }
         dots[half] = dot;
     }
     let (x_scale, first_sum, second_sum) =
         (scales.extract(0usize), scales.extract(1usize), scales.extract(2usize));
-    let weight_scale = scale(blocks, slot, 0usize, layout);
-    if comptime!(layout.dtype == DType::Q6K) {
-        weight_scale * (x_scale * f32::cast_from(dots[0]) - first_sum * zero)
-            + scale(blocks, slot, 1usize, layout) * (x_scale * f32::cast_from(dots[1]) - second_sum * zero)
+    if comptime!(block::scheme(layout).spans() == 2) {
+        scaled(blocks, slot, 0usize, x_scale * f32::cast_from(dots[0]), first_sum, layout)
+            + scaled(blocks, slot, 1usize, x_scale * f32::cast_from(dots[1]), second_sum, layout)
     } else {
-        let (dot, sum) = (x_scale * f32::cast_from(dots[0] + dots[1]), first_sum + second_sum);
-        if comptime!(layout.has_minimum()) {
-            weight_scale * dot + minimum(blocks, slot, layout) * sum
-        } else {
-            weight_scale * (dot - sum * zero)
-        }
+        scaled(
+            blocks,
+            slot,
+            0usize,
+            x_scale * f32::cast_from(dots[0] + dots[1]),
+            first_sum + second_sum,
+            layout,
+        )
+    }
+}
+
+/// Activations times weights, given their `dot` product with the codes and their own `sum`.
+#[cube]
+fn scaled(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] half: usize,
+    dot: f32,
+    sum: f32,
+    #[comptime] layout: Layout,
+) -> f32 {
+    let scale = scale(blocks, slot, half, layout);
+    if comptime!(layout.has_minimum()) {
+        scale * dot + minimum(blocks, slot, half, layout) * sum
+    } else if comptime!(block::has_byte_codes(layout)) {
+        scale * dot
+    } else {
+        scale * (dot - sum * comptime!(layout.zero as f32))
     }
 }

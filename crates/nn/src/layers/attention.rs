@@ -1,34 +1,67 @@
-//! Self-attention with its four projections.
+//! Self-attention with its projections.
 
 use burn::tensor::Tensor;
 
-use crate::ops::{self, Before};
-use crate::{AttentionShape, Linear, Result, RmsNorm, Step, Weights};
+use crate::ops::{self, Before, HeadNorms};
+use crate::{AttentionShape, Error, Linear, Norm, Result, Step, Weights};
 
-/// Causal grouped-query attention with rotary positions, over a layer of the step's cache.
+/// Grouped-query attention over its own layer of the step's cache. Call it once in each `forward`, on a row
+/// for every token.
 pub struct Attention {
     joined: Linear,
+    head_norms: Option<HeadNorms>,
     output: Linear,
+    head_dim: usize,
     cache_layer: usize,
 }
 
 impl Attention {
+    /// The outputs of `joined` are the queries, then the keys, then the values.
+    pub fn new(weights: &Weights, joined: Linear, output: Linear, shape: AttentionShape) -> Result<Self> {
+        shape.check()?;
+        let (queries, keys) = shape.widths();
+        output.expect([queries, output.outputs()])?;
+        joined.expect([joined.inputs, queries + 2 * keys])?;
+        let head_dim = shape.head_dim;
+        Ok(Self { joined, head_norms: None, output, head_dim, cache_layer: weights.cache_layer(shape)? })
+    }
+
     /// Takes `q_proj`, `k_proj`, `v_proj` and `o_proj`.
     pub fn load(weights: &Weights, width: usize, shape: AttentionShape) -> Result<Self> {
         shape.check()?;
-        let [queries, keys] =
-            [shape.query_heads, shape.key_value_heads].map(|heads| heads.saturating_mul(shape.head_dim));
+        let (queries, keys) = shape.widths();
         let joined =
-            Linear::stack(weights, width, &[("q_proj.", queries), ("k_proj.", keys), ("v_proj.", keys)])?;
-        let output = Linear::load(&weights.at("o_proj"), queries, width)?;
-        weights.note_width(2 * width + 3 * queries + 2 * keys);
-        Ok(Self { joined, output, cache_layer: weights.cache_layer(shape) })
+            Linear::stack(weights, width, &[("q_proj", queries), ("k_proj", keys), ("v_proj", keys)])?;
+        Self::new(weights, joined, Linear::load(&weights.at("o_proj"), queries, width)?, shape)
     }
 
-    /// `x + attention(norm(x))`.
-    pub fn residual(&self, x: Tensor<2>, norm: &RmsNorm, step: &Step) -> Tensor<2> {
-        let joined = self.joined.forward_normed(x.clone(), norm);
-        let attended = ops::attend(joined, self.cache_layer, step);
-        self.output.fused(attended, Before::Nothing, Some(x))
+    /// Normalises each head's query and key ahead of the rotation.
+    pub fn with_head_norms(self, query: Norm, key: Norm) -> Result<Self> {
+        let fits = |norm: &Norm| norm.bias.is_none() && norm.weight.dims() == [self.head_dim];
+        if !fits(&query) || !fits(&key) || query.epsilon != key.epsilon {
+            let width = self.head_dim;
+            return Err(Error::new(format!(
+                "the norms of heads must be RMS norms of {width} values, with one epsilon"
+            )));
+        }
+        Ok(Self {
+            head_norms: Some(HeadNorms { query: query.weight, key: key.weight, epsilon: key.epsilon }),
+            ..self
+        })
+    }
+
+    /// `attention(norm(x))`. The norm may be `None`.
+    pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
+        self.output.forward(self.attend(x, norm.into(), step))
+    }
+
+    /// `x + attention(norm(x))`, in no more time.
+    pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
+        self.output.fused(self.attend(x.clone(), norm.into(), step), Before::Nothing, Some(x))
+    }
+
+    fn attend(&self, x: Tensor<2>, norm: Option<&Norm>, step: &Step) -> Tensor<2> {
+        assert_eq!(x.dims()[0], step.batch.rows(), "attention needs a row for each token of the step");
+        ops::attend(self.joined.after(x, norm), self.head_norms.as_ref(), self.cache_layer, step)
     }
 }

@@ -1,42 +1,70 @@
-//! Matrices of weights, dense or in blocks: as a product, and as a table of embeddings.
+//! A product with a matrix of weights, dense or in blocks.
 
-use burn::tensor::{Int, Tensor};
+use burn::tensor::Tensor;
+use portfire_formats::{Role, TRANSPOSED_SUFFIX};
 
 use crate::ops::{self, Before, Matrix};
-use crate::{Result, RmsNorm, Weights};
+use crate::{Error, Norm, Result, Weights, trace};
 
 /// `x × weightᵀ + bias`.
 pub struct Linear {
-    matrix: Matrix,
-    bias: Option<Tensor<1>>,
+    pub(super) matrix: Matrix,
+    pub(super) bias: Option<Tensor<1>>,
+    pub(super) inputs: usize,
+    /// The name and the number of outputs of each layer that was stacked.
+    pub(super) modules: Vec<(String, usize)>,
 }
 
 impl Linear {
-    /// Takes `weight`, and `bias` if the checkpoint has one.
+    /// Takes `weight`, of shape `[outputs, inputs]`, and `bias` if the checkpoint has one.
     pub fn load(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::stack(weights, inputs, &[("", outputs)])
+        let matrix = weights.matrix(&[("weight".into(), outputs)], inputs, Role::Matrix)?;
+        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs)])
     }
 
-    /// Several layers that read one input, as one product whose outputs lie side by side. Each part is
-    /// the start of its tensors' names, and its number of outputs.
-    pub(crate) fn stack(weights: &Weights, inputs: usize, parts: &[(&str, usize)]) -> Result<Self> {
-        let named = |suffix| {
-            parts.iter().map(|&(name, outputs)| (format!("{name}{suffix}"), outputs)).collect::<Vec<_>>()
+    /// The same for a `weight` of shape `[inputs, outputs]`, as in GPT-2's `Conv1D`.
+    pub fn load_transposed(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
+        let turned = format!("weight{TRANSPOSED_SUFFIX}");
+        let (name, role) = if weights.contains(&turned) {
+            (turned, Role::Matrix)
+        } else {
+            ("weight".into(), Role::Transposed)
         };
-        let matrix = weights.matrix(&named("weight"), inputs)?;
-        let (biases, outputs) = (named("bias"), parts.iter().map(|part| part.1).sum());
-        if !biases.iter().any(|(name, _)| weights.contains(name)) {
-            return Ok(Self { matrix, bias: None });
+        Self::with_biases(
+            weights.matrix(&[(name, outputs)], inputs, role)?,
+            inputs,
+            &[(weights.clone(), outputs)],
+        )
+    }
+
+    /// Several layers that read one input, as one product whose outputs lie side by side. Each part is a
+    /// layer's name and its number of outputs.
+    pub fn stack(weights: &Weights, inputs: usize, parts: &[(&str, usize)]) -> Result<Self> {
+        if parts.is_empty() {
+            return Err(Error::new("a stack of linear layers needs at least one"));
         }
-        let mut bias = Vec::with_capacity(outputs);
-        for (name, outputs) in biases {
-            bias.extend(if weights.contains(&name) {
-                weights.values(&name, &[outputs])?
-            } else {
-                vec![0.0; outputs]
-            });
+        let names: Vec<_> =
+            parts.iter().map(|&(name, outputs)| (format!("{name}.weight"), outputs)).collect();
+        let parts: Vec<_> = parts.iter().map(|&(name, outputs)| (weights.at(name), outputs)).collect();
+        Self::with_biases(weights.matrix(&names, inputs, Role::Matrix)?, inputs, &parts)
+    }
+
+    fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
+        let modules = parts.iter().map(|(weights, outputs)| (weights.module(), *outputs)).collect();
+        let mut linear = Self { matrix, bias: None, inputs, modules };
+        parts[0].0.note_product(inputs, linear.outputs());
+        if parts.iter().any(|(weights, _)| weights.contains("bias")) {
+            let bias = |(weights, outputs): &(Weights, usize)| {
+                if weights.contains("bias") {
+                    weights.values("bias", &[*outputs])
+                } else {
+                    Ok(vec![0.0; *outputs])
+                }
+            };
+            let biases = parts.iter().map(bias).collect::<Result<Vec<_>>>()?;
+            linear.bias = Some(parts[0].0.place(biases.concat(), [linear.outputs()]));
         }
-        Ok(Self { matrix, bias: Some(weights.place(bias, [outputs])) })
+        Ok(linear)
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
@@ -44,30 +72,45 @@ impl Linear {
     }
 
     /// `self.forward(norm.forward(x))`, in less time.
-    pub fn forward_normed(&self, x: Tensor<2>, norm: &RmsNorm) -> Tensor<2> {
+    pub fn forward_normed(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
+        norm.trace(&x);
         self.fused(x, norm.before(), None)
     }
 
-    pub(crate) fn fused(&self, x: Tensor<2>, before: Before, residual: Option<Tensor<2>>) -> Tensor<2> {
-        ops::product(x, before, &self.matrix, self.bias.clone(), residual)
-    }
-}
-
-pub struct Embedding {
-    matrix: Matrix,
-}
-
-impl Embedding {
-    pub fn load(weights: &Weights, vocabulary: usize, width: usize) -> Result<Self> {
-        Ok(Self { matrix: weights.table(vocabulary, width)? })
+    pub(super) fn after(&self, x: Tensor<2>, norm: Option<&Norm>) -> Tensor<2> {
+        if let Some(norm) = norm { self.forward_normed(x, norm) } else { self.forward(x) }
     }
 
-    pub fn forward(&self, tokens: Tensor<1, Int>) -> Tensor<2> {
-        ops::lookup(tokens, &self.matrix)
+    pub(super) fn fused(&self, x: Tensor<2>, before: Before, residual: Option<Tensor<2>>) -> Tensor<2> {
+        let [rows, width] = before.output_shape(x.dims());
+        assert_eq!(width, self.inputs, "`{}` was given rows of another width", self.modules[0].0);
+        let fits = |residual: &Tensor<2>| residual.dims() == [rows, self.outputs()];
+        assert!(
+            residual.as_ref().is_none_or(fits),
+            "`{}` is added to rows of another width",
+            self.modules[0].0
+        );
+        let product = |x, residual| ops::product(x, before, &self.matrix, self.bias.clone(), residual);
+        let mut first = 0;
+        for (module, outputs) in &self.modules {
+            trace::note(module, || product(x.clone(), None).narrow(1, first, *outputs));
+            first += outputs;
+        }
+        product(x, residual)
     }
 
-    /// An output layer that shares these weights.
-    pub fn tied_head(&self) -> Linear {
-        Linear { matrix: self.matrix.clone(), bias: None }
+    pub(super) fn outputs(&self) -> usize {
+        self.modules.iter().map(|(_, outputs)| outputs).sum()
+    }
+
+    /// Refuses a layer that does not have the `[inputs, outputs]` that its neighbours call for.
+    pub(super) fn expect(&self, shape: [usize; 2]) -> Result<()> {
+        let (module, own) = (&self.modules[0].0, [self.inputs, self.outputs()]);
+        if own == shape {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "`{module}` has [inputs, outputs] of {own:?}, but its place calls for {shape:?}"
+        )))
     }
 }

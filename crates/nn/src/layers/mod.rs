@@ -2,11 +2,13 @@
 //! operation may stand between two of them.
 
 mod attention;
+mod embedding;
 mod linear;
 mod mlp;
 mod norm;
 
 pub use attention::Attention;
-pub use linear::{Embedding, Linear};
-pub use mlp::GatedMlp;
-pub use norm::RmsNorm;
+pub use embedding::Embedding;
+pub use linear::Linear;
+pub use mlp::Mlp;
+pub use norm::Norm;

@@ -1,35 +1,74 @@
-//! Root-mean-square normalisation.
+//! Normalising each token's row.
 
 use burn::tensor::Tensor;
 
 use crate::ops::{self, Before};
-use crate::{Error, Kernels, Result, Weights};
+use crate::{Error, Kernels, Result, Weights, trace};
 
-pub struct RmsNorm {
-    weight: Tensor<1>,
-    epsilon: f32,
+/// RMSNorm or LayerNorm.
+pub struct Norm {
+    module: String,
+    pub(super) weight: Tensor<1>,
+    /// Makes it a layer norm.
+    pub(super) bias: Option<Tensor<1>>,
+    pub(super) epsilon: f32,
     kernels: Kernels,
 }
 
-impl RmsNorm {
-    pub fn load(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+impl Norm {
+    /// `x / rms(x) * weight`.
+    pub fn rms(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+        Self::new(weights, weights.tensor("weight", [width])?, None, epsilon)
+    }
+
+    /// `x / rms(x) * (1 + weight)`, as in Gemma.
+    pub fn rms_plus_one(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+        let values = weights.values("weight", &[width])?.iter().map(|weight| 1.0 + weight).collect();
+        Self::new(weights, weights.place(values, [width]), None, epsilon)
+    }
+
+    /// `(x - mean(x)) / deviation(x) * weight`, plus `bias` if the checkpoint has one.
+    pub fn layer(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
+        let weight = weights.tensor("weight", [width])?;
+        let bias =
+            if weights.contains("bias") { weights.values("bias", &[width])? } else { vec![0.0; width] };
+        Self::new(weights, weight, Some(weights.place(bias, [width])), epsilon)
+    }
+
+    fn new(weights: &Weights, weight: Tensor<1>, bias: Option<Tensor<1>>, epsilon: f32) -> Result<Self> {
         if !(0.0..f32::INFINITY).contains(&epsilon) {
-            return Err(Error::Setting(format!("a norm's epsilon cannot be {epsilon}")));
+            return Err(Error::new(format!("a norm's epsilon cannot be {epsilon}")));
         }
-        Ok(Self {
-            weight: weights.tensor("weight", [width])?,
-            epsilon,
-            kernels: weights.placement().kernels(),
-        })
+        Ok(Self { module: weights.module(), weight, bias, epsilon, kernels: weights.kernels() })
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        assert_eq!(x.dims()[1], self.weight.dims()[0], "the input's width differs from the norm's");
-        ops::transform(x, self.before(), self.kernels == Kernels::Plain)
+        self.trace(&x);
+        self.apply(x, None)
+    }
+
+    /// `self.forward(x) + residual`, in less time.
+    pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
+        assert_eq!(x.dims(), residual.dims(), "`{}` is added to rows of another shape", self.module);
+        self.trace(&x);
+        self.apply(x, Some(residual))
+    }
+
+    fn apply(&self, x: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {
+        ops::transform(x, self.before(), residual, self.kernels)
+    }
+
+    /// Checks the input, and notes the output if a trace is being recorded.
+    pub(super) fn trace(&self, x: &Tensor<2>) {
+        assert_eq!(x.dims()[1], self.weight.dims()[0], "`{}` was given rows of another width", self.module);
+        trace::note(&self.module, || self.apply(x.clone(), None));
     }
 
     /// This norm, for a product to apply as it reads its input.
-    pub(crate) fn before(&self) -> Before<'_> {
-        Before::RmsNorm(&self.weight, self.epsilon)
+    pub(super) fn before(&self) -> Before<'_> {
+        match &self.bias {
+            Some(bias) => Before::LayerNorm(&self.weight, bias, self.epsilon),
+            None => Before::RmsNorm(&self.weight, self.epsilon),
+        }
     }
 }

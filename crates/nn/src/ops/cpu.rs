@@ -3,26 +3,33 @@
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Int, Tensor, TensorData};
-use portfire_cpu::Sequence;
+use portfire_cpu::{HeadNorms, Sequence, Settings};
 
-use super::{Addend, Fused, Matrix, Transform};
+use super::{Addend, Fused, Matrix, Norms, Transform};
 use crate::Step;
 use crate::cache::{Layer, Storage};
 
 type Floats = FloatTensor<Flex>;
 
 impl Fused for Flex {
-    fn transform(x: Floats, transform: Transform<Self>) -> Floats {
-        let [rows, width] = x.shape().dims();
-        match transform {
-            Transform::Nothing => x,
-            Transform::RmsNorm { weight, epsilon } => filled([rows, width], |out| {
-                portfire_cpu::rms_norm(values(&contiguous(x)), values(&contiguous(weight)), epsilon, out);
-            }),
-            Transform::SiluGate => filled([rows, width / 2], |out| {
-                portfire_cpu::silu_gate(values(&contiguous(x)), width / 2, out)
-            }),
-        }
+    fn transform(x: Floats, transform: Transform<Self>, residual: Addend<Self>) -> Floats {
+        let ([rows, width], x) = (x.shape().dims(), contiguous(x));
+        let width = if matches!(transform, Transform::Gate { .. }) { width / 2 } else { width };
+        filled([rows, width], |out| {
+            match transform {
+                Transform::Nothing => out.copy_from_slice(values(&x)),
+                Transform::RmsNorm { weight, epsilon } => {
+                    portfire_cpu::rms_norm(values(&x), values(&contiguous(weight)), epsilon, out);
+                }
+                Transform::LayerNorm { weight, bias, epsilon } => {
+                    let [weight, bias] = [weight, bias].map(contiguous);
+                    portfire_cpu::layer_norm(values(&x), values(&weight), values(&bias), epsilon, out);
+                }
+                Transform::Activate { activation } => portfire_cpu::activate(activation, values(&x), out),
+                Transform::Gate { activation, .. } => portfire_cpu::gate(activation, values(&x), width, out),
+            }
+            add_to_rows(residual, out);
+        })
     }
 
     fn product(
@@ -32,14 +39,14 @@ impl Fused for Flex {
         bias: Addend<Self>,
         residual: Addend<Self>,
     ) -> Floats {
-        let (matrix, x) = (on_cpu(matrix), contiguous(Self::transform(x, transform)));
+        let is_bare = matches!(transform, Transform::Nothing);
+        let x = if is_bare { contiguous(x) } else { Self::transform(x, transform, Addend::Absent) };
+        let matrix = on_cpu(matrix);
         filled([x.shape()[0], matrix.rows()], |out| {
             if let Some(residual) = residual.into_option() {
                 out.copy_from_slice(values(&contiguous(residual)));
             }
-            if let Some(bias) = bias.into_option().map(contiguous) {
-                out.iter_mut().zip(values(&bias).iter().cycle()).for_each(|(sum, bias)| *sum += bias);
-            }
+            add_to_rows(bias, out);
             matrix.add_product(values(&x), out);
         })
     }
@@ -53,25 +60,44 @@ impl Fused for Flex {
         })
     }
 
-    fn attend(joined: Floats, layer: &Layer, step: &Step) -> Floats {
+    fn attend(joined: Floats, norms: Norms<Self>, layer: &Layer, step: &Step) -> Floats {
         let Storage::Cpu(cache) = &layer.storage else {
             panic!("the cache is on another device than its input")
         };
-        let (shape, spans) = (&layer.shape, step.batch.spans.iter());
-        let sequences: Vec<_> = spans
-            .map(|span| Sequence { start: span.start, tokens: span.tokens.len(), pages: &span.pages })
+        let (shape, spans) = (&layer.shape, &step.batch.spans);
+        let pages: Vec<_> = spans.iter().map(|span| layer.pages(span)).collect();
+        let sequences: Vec<_> = (spans.iter().zip(&pages))
+            .map(|(span, pages)| {
+                let frequencies = shape.frequencies(span.is_long);
+                Sequence { start: span.start, tokens: span.tokens.len(), pages, frequencies }
+            })
             .collect();
-        filled([joined.shape()[0], shape.query_heads * shape.head_dim], |out| {
-            let joined = contiguous(joined);
-            cache.borrow_mut().attend(
-                values(&joined),
-                &sequences,
-                &shape.frequencies,
-                shape.scale,
-                shape.window,
-                out,
-            );
+        let norms = match norms {
+            Norms::Present { query, key, epsilon } => Some((contiguous(query), contiguous(key), epsilon)),
+            Norms::Absent => None,
+        };
+        let settings = Settings {
+            norms: norms.as_ref().map(|(query, key, epsilon)| HeadNorms {
+                query: values(query),
+                key: values(key),
+                epsilon: *epsilon,
+            }),
+            rotary_factor: shape.rotary.factor,
+            scale: shape.scale,
+            soft_cap: shape.soft_cap,
+            window: shape.window,
+            is_causal: shape.is_causal,
+        };
+        filled([joined.shape()[0], shape.widths().0], |out| {
+            cache.borrow_mut().attend(values(&contiguous(joined)), &sequences, settings, out);
         })
+    }
+}
+
+/// `addend` is one row, or all of them.
+fn add_to_rows(addend: Addend<Flex>, out: &mut [f32]) {
+    if let Some(addend) = addend.into_option().map(contiguous) {
+        portfire_cpu::add_repeated(values(&addend), out);
     }
 }
 

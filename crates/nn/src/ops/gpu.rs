@@ -5,16 +5,17 @@ use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::{self as kernels, Addends, Gpu, Input};
+use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input};
 
-use super::{Addend, Fused, Matrix, Transform};
+use super::{Addend, Fused, Matrix, Norms, Transform};
 use crate::Step;
 use crate::cache::{Layer, Storage};
 
 impl Fused for CubeBackend {
-    fn transform(x: CubeTensor, transform: Transform<Self>) -> CubeTensor {
+    fn transform(x: CubeTensor, transform: Transform<Self>, residual: Addend<Self>) -> CubeTensor {
+        let residual = residual.into_option().map(|tensor| floats(&tensor));
         with_input(&x, transform, |input| {
-            rows_beside(&x, input.width, input.transformed(&Gpu::new(x.client.clone())))
+            rows_beside(&x, input.width, input.transformed(&Gpu::new(x.client.clone()), residual.as_ref()))
         })
     }
 
@@ -38,15 +39,16 @@ impl Fused for CubeBackend {
         rows_beside(&tokens, matrix.columns(), matrix.lookup(&ids, tokens.shape()[0]))
     }
 
-    fn attend(joined: CubeTensor, layer: &Layer, step: &Step) -> CubeTensor {
+    fn attend(joined: CubeTensor, norms: Norms<Self>, layer: &Layer, step: &Step) -> CubeTensor {
         let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.table) else {
             panic!("the cache is on another device than its input")
         };
-        rows_beside(
-            &joined,
-            layer.shape.query_heads * layer.shape.head_dim,
-            cache.attend(&floats(&joined), batch),
-        )
+        let weights = match norms {
+            Norms::Present { query, key, epsilon } => Some((floats(&query), floats(&key), epsilon)),
+            Norms::Absent => None,
+        };
+        let norms = weights.as_ref().map(|(query, key, epsilon)| HeadNorms { query, key, epsilon: *epsilon });
+        rows_beside(&joined, layer.shape.widths().0, cache.attend(&floats(&joined), norms, batch))
     }
 }
 
@@ -57,14 +59,21 @@ fn on_card(matrix: &Matrix) -> &kernels::Matrix {
 
 fn with_input<T>(x: &CubeTensor, transform: Transform<CubeBackend>, run: impl FnOnce(Input) -> T) -> T {
     let [tokens, width] = x.shape().dims();
-    let (values, norm_weight);
+    let (values, norm_weight, norm_bias);
     let (width, transform) = match transform {
         Transform::Nothing => (width, kernels::Transform::None),
         Transform::RmsNorm { weight, epsilon } => {
             norm_weight = floats(&weight);
             (width, kernels::Transform::RmsNorm { weight: &norm_weight, epsilon })
         }
-        Transform::SiluGate => (width / 2, kernels::Transform::SiluGate),
+        Transform::LayerNorm { weight, bias, epsilon } => {
+            (norm_weight, norm_bias) = (floats(&weight), floats(&bias));
+            (width, kernels::Transform::LayerNorm { weight: &norm_weight, bias: &norm_bias, epsilon })
+        }
+        Transform::Activate { activation } => (width, kernels::Transform::Activate(activation)),
+        Transform::Gate { activation, is_large } => {
+            (width / 2, kernels::Transform::Gate { activation, is_large })
+        }
     };
     values = floats(x);
     run(Input { values: &values, tokens, width, transform })

@@ -10,8 +10,8 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
 use burn::tensor::{Int, Tensor};
 
-use crate::Step;
-use crate::cache::Layer;
+use crate::cache::{Layer, Storage};
+use crate::{Activation, Kernels, Step};
 #[cfg(feature = "gpu")]
 pub(crate) use gpu::contiguous;
 pub use matrix::Matrix;
@@ -22,15 +22,41 @@ pub(crate) use plain::PlainCache;
 pub enum Before<'a> {
     Nothing,
     RmsNorm(&'a Tensor<1>, f32),
-    /// The row is `[gate, up]`, and becomes `silu(gate) * up`.
-    SiluGate,
+    LayerNorm(&'a Tensor<1>, &'a Tensor<1>, f32),
+    Activate(Activation),
+    /// The row is `[gate, up]`, and becomes `activation(gate) * up`, which `is_large` if it may overflow f16.
+    Gate {
+        activation: Activation,
+        is_large: bool,
+    },
+}
+
+impl Before<'_> {
+    pub(crate) fn output_shape(self, [rows, width]: [usize; 2]) -> [usize; 2] {
+        [rows, if matches!(self, Self::Gate { .. }) { width / 2 } else { width }]
+    }
+}
+
+/// The weights for RMSNorm of each head's query and key.
+pub struct HeadNorms {
+    pub query: Tensor<1>,
+    pub key: Tensor<1>,
+    pub epsilon: f32,
 }
 
 #[derive(ExtensionType)]
 pub enum Transform<B: Backend> {
     Nothing,
     RmsNorm { weight: FloatTensor<B>, epsilon: f32 },
-    SiluGate,
+    LayerNorm { weight: FloatTensor<B>, bias: FloatTensor<B>, epsilon: f32 },
+    Activate { activation: Activation },
+    Gate { activation: Activation, is_large: bool },
+}
+
+#[derive(ExtensionType)]
+pub enum Norms<B: Backend> {
+    Absent,
+    Present { query: FloatTensor<B>, key: FloatTensor<B>, epsilon: f32 },
 }
 
 #[derive(ExtensionType)]
@@ -43,7 +69,12 @@ pub enum Addend<B: Backend> {
 /// device, and one the CPU.
 #[backend_extension(Cube: cfg(feature = "gpu"), Flex)]
 pub trait Fused: Backend {
-    fn transform(x: FloatTensor<Self>, #[extension_type] transform: Transform<Self>) -> FloatTensor<Self>;
+    /// `transform(x) + residual`.
+    fn transform(
+        x: FloatTensor<Self>,
+        #[extension_type] transform: Transform<Self>,
+        #[extension_type] residual: Addend<Self>,
+    ) -> FloatTensor<Self>;
 
     /// `transform(x) × matrixᵀ + bias + residual`.
     fn product(
@@ -57,7 +88,12 @@ pub trait Fused: Backend {
     fn lookup(tokens: IntTensor<Self>, matrix: &Matrix) -> FloatTensor<Self>;
 
     /// A row of `joined` is a token's queries, keys and values.
-    fn attend(joined: FloatTensor<Self>, layer: &Layer, step: &Step) -> FloatTensor<Self>;
+    fn attend(
+        joined: FloatTensor<Self>,
+        #[extension_type] norms: Norms<Self>,
+        layer: &Layer,
+        step: &Step,
+    ) -> FloatTensor<Self>;
 }
 
 impl From<Before<'_>> for Transform<Dispatch> {
@@ -67,7 +103,13 @@ impl From<Before<'_>> for Transform<Dispatch> {
             Before::RmsNorm(weight, epsilon) => {
                 Self::RmsNorm { weight: weight.clone().into_dispatch(), epsilon }
             }
-            Before::SiluGate => Self::SiluGate,
+            Before::LayerNorm(weight, bias, epsilon) => Self::LayerNorm {
+                weight: weight.clone().into_dispatch(),
+                bias: bias.clone().into_dispatch(),
+                epsilon,
+            },
+            Before::Activate(activation) => Self::Activate { activation },
+            Before::Gate { activation, is_large } => Self::Gate { activation, is_large },
         }
     }
 }
@@ -82,11 +124,11 @@ fn addend<const D: usize>(tensor: Option<Tensor<D>>) -> Addend<Dispatch> {
     tensor.map_or(Addend::Absent, |tensor| Addend::Present(tensor.into_dispatch()))
 }
 
-pub fn transform(x: Tensor<2>, before: Before, is_plain: bool) -> Tensor<2> {
-    if is_plain {
-        return plain::transform(x, before);
+pub fn transform(x: Tensor<2>, before: Before, residual: Option<Tensor<2>>, kernels: Kernels) -> Tensor<2> {
+    if kernels == Kernels::Plain {
+        return residual.into_iter().fold(plain::transform(x, before), Tensor::add);
     }
-    Tensor::from_dispatch(Dispatch::transform(x.into_dispatch(), before.into()))
+    Tensor::from_dispatch(Dispatch::transform(x.into_dispatch(), before.into(), addend(residual)))
 }
 
 pub fn product(
@@ -115,10 +157,15 @@ pub fn lookup(tokens: Tensor<1, Int>, matrix: &Matrix) -> Tensor<2> {
     Tensor::from_dispatch(Dispatch::lookup(tokens.into_dispatch(), matrix))
 }
 
-pub fn attend(joined: Tensor<2>, cache_layer: usize, step: &Step) -> Tensor<2> {
+pub fn attend(joined: Tensor<2>, norms: Option<&HeadNorms>, cache_layer: usize, step: &Step) -> Tensor<2> {
     let layer = &step.cache.layers[cache_layer];
-    if let crate::cache::Storage::Plain(cache) = &layer.storage {
-        return plain::attend(joined, &layer.shape, &mut cache.borrow_mut(), &step.batch);
+    if let Storage::Plain(cache) = &layer.storage {
+        return plain::attend(joined, norms, layer, &mut cache.borrow_mut(), &step.batch);
     }
-    Tensor::from_dispatch(Dispatch::attend(joined.into_dispatch(), layer, step))
+    let norms = norms.map_or(Norms::Absent, |HeadNorms { query, key, epsilon }| Norms::Present {
+        query: query.clone().into_dispatch(),
+        key: key.clone().into_dispatch(),
+        epsilon: *epsilon,
+    });
+    Tensor::from_dispatch(Dispatch::attend(joined.into_dispatch(), norms, layer, step))
 }

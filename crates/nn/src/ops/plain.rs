@@ -1,23 +1,45 @@
 //! The plain twins: what each fused operation means, in Burn's own operations.
 
-use burn::tensor::activation::{silu, softmax};
+use std::f32::consts::PI;
+
+use burn::tensor::activation::{gelu, sigmoid, silu, softmax};
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use portfire_sched::{Batch, PAGE, Span};
 
-use super::Before;
-use crate::AttentionShape;
+use super::{Before, HeadNorms};
+use crate::cache::Layer;
+use crate::{Activation, AttentionShape};
 
 pub fn transform(x: Tensor<2>, before: Before) -> Tensor<2> {
     match before {
         Before::Nothing => x,
-        Before::RmsNorm(weight, epsilon) => {
-            let rms = ((x.clone() * x.clone()).mean_dim(1) + epsilon).sqrt();
-            x / rms * weight.clone().unsqueeze()
+        Before::RmsNorm(weight, epsilon) => rms_norm(x, weight, epsilon),
+        Before::LayerNorm(weight, bias, epsilon) => {
+            rms_norm(x.clone() - x.mean_dim(1), weight, epsilon) + bias.clone().unsqueeze()
         }
-        Before::SiluGate => {
+        Before::Activate(activation) => activate(x, activation),
+        Before::Gate { activation, .. } => {
             let width = x.dims()[1] / 2;
-            silu(x.clone().narrow(1, 0, width)) * x.narrow(1, width, width)
+            activate(x.clone().narrow(1, 0, width), activation) * x.narrow(1, width, width)
         }
+    }
+}
+
+fn rms_norm<const D: usize>(x: Tensor<D>, weight: &Tensor<1>, epsilon: f32) -> Tensor<D> {
+    let rms = ((x.clone() * x.clone()).mean_dim(D - 1) + epsilon).sqrt();
+    x / rms * weight.clone().unsqueeze()
+}
+
+fn activate(x: Tensor<2>, activation: Activation) -> Tensor<2> {
+    match activation {
+        Activation::Silu => silu(x),
+        Activation::Gelu => gelu(x),
+        // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        Activation::GeluTanh => {
+            let cubic = x.clone() * (x.clone() * x.clone() * 0.044_715 + 1.0);
+            x * sigmoid(cubic * (2.0 * (2.0 / PI).sqrt()))
+        }
+        _ => unreachable!("every activation has a twin"),
     }
 }
 
@@ -43,58 +65,81 @@ impl PlainCache {
     }
 
     /// Stores a span's keys and values, and gives those of the whole sequence.
-    fn extend(&mut self, span: &Span, fresh: Tensor<3>) -> Tensor<3> {
+    fn extend(&mut self, span: &Span, pages: &[u32], fresh: Tensor<3>) -> Tensor<3> {
         let [_, heads, dim] = fresh.dims();
         for index in span.start / PAGE..span.end().div_ceil(PAGE) {
             let (from, to) = (span.start.max(index * PAGE), span.end().min((index + 1) * PAGE));
-            let page = &mut self.pages[span.pages[index] as usize];
+            let page = &mut self.pages[pages[index] as usize];
             let old = page.take().unwrap_or_else(|| Tensor::zeros([PAGE, heads, dim], &fresh.device()));
             let rows = fresh.clone().narrow(0, from - span.start, to - from);
             *page = Some(old.slice_assign(from % PAGE..to - index * PAGE, rows));
         }
-        let pages = span.pages.iter().filter_map(|&page| self.pages[page as usize].clone());
+        let pages = pages.iter().filter_map(|&page| self.pages[page as usize].clone());
         Tensor::cat(pages.collect(), 0).narrow(0, 0, span.end())
     }
 }
 
-pub fn attend(joined: Tensor<2>, shape: &AttentionShape, cache: &mut PlainCache, batch: &Batch) -> Tensor<2> {
+pub fn attend(
+    joined: Tensor<2>,
+    norms: Option<&HeadNorms>,
+    layer: &Layer,
+    cache: &mut PlainCache,
+    batch: &Batch,
+) -> Tensor<2> {
+    let shape = &layer.shape;
     let (heads, kv_heads, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
     let mut first_row = 0;
     let outputs = batch.spans.iter().map(|span| {
         let tokens = span.tokens.len();
         let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, heads + 2 * kv_heads, dim]);
         first_row += tokens;
-        let rotated = rotate(rows.clone().narrow(1, 0, heads + kv_heads), span, &shape.frequencies);
-        let fresh =
-            vec![rotated.clone().narrow(1, heads, kv_heads), rows.narrow(1, heads + kv_heads, kv_heads)];
-        let cached = cache.extend(span, Tensor::cat(fresh, 1)).swap_dims(0, 1);
+        let prepare = |first, count, norm: Option<(&Tensor<1>, f32)>| {
+            let x = rows.clone().narrow(1, first, count);
+            rotate(norm.into_iter().fold(x, |x, (weight, epsilon)| rms_norm(x, weight, epsilon)), span, shape)
+        };
+        let queries = prepare(0, heads, norms.map(|norms| (&norms.query, norms.epsilon)));
+        let keys = prepare(heads, kv_heads, norms.map(|norms| (&norms.key, norms.epsilon)));
+        let fresh = Tensor::cat(vec![keys, rows.narrow(1, heads + kv_heads, kv_heads)], 1);
+        let cached = cache.extend(span, &layer.pages(span), fresh).swap_dims(0, 1);
         let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
 
-        let queries =
-            rotated.narrow(1, 0, heads).swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
-        let scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, span.end()]);
-        let weights = softmax(scores + mask(span, shape.window, &joined.device()), 2);
+        let queries = queries.swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
+        let mut scores =
+            (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, span.end()]);
+        if let Some(cap) = shape.soft_cap {
+            scores = (scores / cap).tanh() * cap;
+        }
+        if shape.is_causal {
+            scores = scores + mask(span, shape.window, &joined.device());
+        }
+        let weights = softmax(scores, 2);
         let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, span.end()]).matmul(values);
         mixed.reshape([heads, tokens, dim]).swap_dims(0, 1).reshape([tokens, heads * dim])
     });
     Tensor::cat(outputs.collect(), 0)
 }
 
-/// Value `i` of each head turns with value `i + dim / 2`.
-fn rotate(x: Tensor<3>, span: &Span, frequencies: &[f64]) -> Tensor<3> {
+/// With `n` frequencies, value `i` of each head turns with value `i + n`. Those past `2n` stay.
+fn rotate(x: Tensor<3>, span: &Span, shape: &AttentionShape) -> Tensor<3> {
+    let frequencies = shape.frequencies(span.is_long);
     let half = frequencies.len();
+    if half == 0 {
+        return x;
+    }
     let [cos, sin] = [f64::cos, f64::sin].map(|wave| {
         let row = |position: usize| {
-            frequencies.iter().map(move |frequency| wave(position as f64 * frequency) as f32)
+            frequencies
+                .iter()
+                .map(move |frequency| wave(position as f64 * frequency) as f32 * shape.rotary.factor)
         };
         let values: Vec<f32> = (span.start..span.end()).flat_map(row).collect();
         Tensor::<3>::from_data(TensorData::new(values, [span.tokens.len(), 1, half]), &x.device())
     });
-    let (first, second) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
-    Tensor::cat(
-        vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin],
-        2,
-    )
+    let (first, second) = (x.clone().narrow(2, 0, half), x.clone().narrow(2, half, half));
+    let mut parts =
+        vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
+    parts.extend((2 * half < shape.head_dim).then(|| x.narrow(2, 2 * half, shape.head_dim - 2 * half)));
+    Tensor::cat(parts, 2)
 }
 
 /// Zero where a query may see a key, and very low elsewhere.

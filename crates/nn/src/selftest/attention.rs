@@ -5,49 +5,103 @@ use std::rc::Rc;
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use super::{Case, dot, error, noise, tensor, widen};
-use crate::{AttentionShape, Cache, Placement, ops};
+use crate::ops::{self, HeadNorms};
+use crate::{AttentionShape, Cache, Capacity, Placement, Rows};
 
 /// Queries, keys, weights and values are each rounded to f16, and scores are several units large.
 const TOLERANCE: f64 = 0.012;
+const EPSILON: f32 = 0.1;
 
 /// The new tokens of two sequences, step by step.
-const SHORT: &[[usize; 2]] = &[[1, 1], [70, 3], [1, 28], [57, 0], [1, 1], [1, 1], [0, 1]];
-const LONG: &[[usize; 2]] = &[[400, 127], [1, 1], [1, 1], [250, 0], [1, 0]];
+type Steps = &'static [[usize; 2]];
+const SHORT: Steps = &[[1, 1], [70, 3], [1, 28], [57, 0], [1, 1], [1, 1], [0, 1]];
+const LONG: Steps = &[[400, 127], [1, 1], [1, 1], [250, 0], [1, 0]];
+/// Small steps, so that a layer with a window keeps a ring, and goes round it.
+const MANY: Steps = &[[40, 1], [33, 7], [1, 1], [40, 0], [39, 2], [1, 1], [40, 1], [1, 1]];
+const WHOLE: Steps = &[[150, 37]];
+
+/// What a case has beyond plain rotary attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Extra {
+    Window(usize),
+    HeadNorms,
+    SoftCap,
+    /// Part of each head turns, and the second sequence takes the long frequencies.
+    LongRope,
+    /// With no rotation either, as in an encoder.
+    NotCausal,
+}
 
 pub fn cases() -> Vec<Case> {
-    let shapes = [
-        (9, 3, 64, None, SHORT),
-        (2, 2, 128, None, SHORT),
-        (4, 1, 128, Some(45), SHORT),
-        (10, 1, 24, Some(1), SHORT),
-        (12, 1, 80, None, SHORT),
-        (2, 1, 256, None, SHORT),
-        (2, 1, 32, None, LONG),
-        (2, 1, 32, Some(200), LONG),
+    use Extra::*;
+    let shapes: [(usize, usize, usize, Steps, &'static [Extra]); _] = [
+        (9, 3, 64, SHORT, &[]),
+        (2, 2, 128, SHORT, &[]),
+        (4, 1, 128, SHORT, &[Window(45), HeadNorms]),
+        (10, 1, 24, SHORT, &[Window(1)]),
+        (12, 1, 80, SHORT, &[SoftCap]),
+        (8, 1, 128, SHORT, &[]),
+        (2, 1, 96, SHORT, &[LongRope]),
+        (2, 1, 256, MANY, &[Window(50), HeadNorms]),
+        (2, 1, 32, LONG, &[]),
+        (2, 1, 32, LONG, &[Window(200)]),
+        (3, 3, 32, WHOLE, &[NotCausal]),
     ];
-    let case = |(query_heads, key_value_heads, dim, window, steps): (
+    let case = |(query_heads, key_value_heads, dim, steps, extras): (
         usize,
         usize,
         usize,
-        Option<usize>,
-        &'static [_],
+        Steps,
+        &'static [Extra],
     )| {
-        let frequencies = (0..dim / 2).map(|i| 1e4f64.powf(-2.0 * i as f64 / dim as f64)).collect();
-        let mut shape = AttentionShape::new(query_heads, key_value_heads, frequencies);
-        // Sharp, so that a wrong key or position cannot hide in an average.
-        (shape.scale, shape.window) = (2.0 * shape.scale, window);
-        let keys: usize = steps.iter().map(|step: &[usize; 2]| step[0]).sum();
-        let window = window.map(|window| format!(", window {window}")).unwrap_or_default();
-        let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{window}");
-        Case::new(name, TOLERANCE, move |placement| worst_step(placement, &shape, steps))
+        let keys: usize = steps.iter().map(|step| step[0]).sum();
+        let words: String = extras.iter().map(|extra| format!(", {extra:?}")).collect();
+        let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{words}");
+        let shape = extras.iter().fold(usual_shape(query_heads, key_value_heads, dim), with_extra);
+        Case::new(name, TOLERANCE, move |placement| {
+            worst_step(placement, &shape, extras.contains(&HeadNorms), steps)
+        })
     };
     shapes.into_iter().map(case).collect()
 }
 
-fn worst_step(placement: &Placement, shape: &AttentionShape, steps: &[[usize; 2]]) -> f64 {
+fn frequencies(pairs: usize, base: f64) -> Vec<f64> {
+    (0..pairs).map(|i| base.powf(-(i as f64) / pairs as f64)).collect()
+}
+
+fn usual_shape(query_heads: usize, key_value_heads: usize, dim: usize) -> AttentionShape {
+    let mut shape = AttentionShape::new(query_heads, key_value_heads, dim);
+    // Sharp, so that a wrong key or position cannot hide in an average.
+    (shape.scale, shape.rotary.frequencies) = (2.0 * shape.scale, frequencies(dim / 2, 1e4));
+    shape
+}
+
+fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
+    let rotary = &mut shape.rotary;
+    match *extra {
+        Extra::Window(keys) => shape.window = Some(keys),
+        Extra::HeadNorms => {}
+        Extra::SoftCap => shape.soft_cap = Some(2.5),
+        Extra::LongRope => {
+            (rotary.frequencies, rotary.long) = (frequencies(36, 1e4), Some((0, frequencies(36, 300.0))));
+            rotary.factor = 0.9;
+        }
+        Extra::NotCausal => (shape.is_causal, rotary.frequencies) = (false, Vec::new()),
+    }
+    shape
+}
+
+fn worst_step(placement: &Placement, shape: &AttentionShape, has_norms: bool, steps: Steps) -> f64 {
     const PAGES: usize = 43;
-    let cache = Rc::new(Cache::new(placement, std::slice::from_ref(shape), PAGES));
-    let width = (shape.query_heads + 2 * shape.key_value_heads) * shape.head_dim;
+    let step_tokens = steps.iter().map(|counts| counts[0] + counts[1]).max().unwrap_or(0);
+    let capacity = Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens };
+    let cache = Rc::new(Cache::new(placement, std::slice::from_ref(shape), capacity));
+    let weights = has_norms.then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
+    let norms = weights.as_ref().map(|weights| {
+        let [query, key] = weights.each_ref().map(|weight| tensor(weight, [shape.head_dim], placement));
+        HeadNorms { query, key, epsilon: EPSILON }
+    });
+    let width = shape.widths().0 + 2 * shape.widths().1;
     let mut histories: [Vec<Vec<f64>>; 2] = Default::default();
     let mut worst = 0f64;
     for (seed, counts) in (0..).zip(steps) {
@@ -56,41 +110,70 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, steps: &[[usize; 2]
         for (sequence, history) in
             histories.iter_mut().enumerate().filter(|(sequence, _)| counts[*sequence] > 0)
         {
-            let start = history.len();
+            let (start, is_long) = (history.len(), sequence == 1);
             for row in rows.by_ref().take(counts[sequence]) {
-                history.push(rotated(widen(row), history.len(), shape));
-                want.extend(attend_last(history, shape));
+                history.push(rotated(
+                    normed(widen(row), weights.as_ref(), shape),
+                    history.len(),
+                    is_long,
+                    shape,
+                ));
             }
+            want.extend((start..history.len()).flat_map(|position| attend(history, position, shape)));
             // Scattered, and interleaved with the other sequence's.
             let pages =
                 (0..history.len().div_ceil(PAGE)).map(|page| ((2 * page + sequence) * 17 % PAGES) as u32);
-            let tokens = vec![Token::Known(0); counts[sequence]];
-            batch.spans.push(Span { start, tokens, pages: pages.collect(), ..Span::filler(0) });
+            let (tokens, ring) = (vec![Token::Known(0); counts[sequence]], Some(1 - sequence as u32));
+            batch.spans.push(Span {
+                start,
+                tokens,
+                pages: pages.collect(),
+                ring,
+                is_long,
+                ..Span::filler(0)
+            });
         }
-        let joined = tensor(&joined, [batch.rows(), width], placement);
-        worst = worst.max(error(ops::attend(joined, 0, &cache.step_once(placement, &batch)), &want));
+        let (joined, step) =
+            (tensor(&joined, [batch.rows(), width], placement), cache.inputs(placement, &batch, Rows::All).1);
+        worst = worst.max(error(ops::attend(joined, norms.as_ref(), 0, &step), &want));
     }
     worst
 }
 
-fn rotated(mut row: Vec<f64>, position: usize, shape: &AttentionShape) -> Vec<f64> {
+fn normed(mut row: Vec<f64>, weights: Option<&[Vec<f32>; 2]>, shape: &AttentionShape) -> Vec<f64> {
+    let Some(weights) = weights else { return row };
+    for (index, head) in
+        row.chunks_mut(shape.head_dim).take(shape.query_heads + shape.key_value_heads).enumerate()
+    {
+        let rms = (dot(head, head) / head.len() as f64 + f64::from(EPSILON)).sqrt();
+        let weight = &weights[usize::from(index >= shape.query_heads)];
+        head.iter_mut().zip(weight).for_each(|(value, &weight)| *value *= f64::from(weight) / rms);
+    }
+    row
+}
+
+fn rotated(mut row: Vec<f64>, position: usize, is_long: bool, shape: &AttentionShape) -> Vec<f64> {
+    let (frequencies, factor) = (shape.frequencies(is_long), f64::from(shape.rotary.factor));
     for head in row.chunks_mut(shape.head_dim).take(shape.query_heads + shape.key_value_heads) {
-        for (i, frequency) in shape.frequencies.iter().enumerate() {
-            let ((sin, cos), other) = ((position as f64 * frequency).sin_cos(), i + shape.head_dim / 2);
-            (head[i], head[other]) = (head[i] * cos - head[other] * sin, head[other] * cos + head[i] * sin);
+        for (i, frequency) in frequencies.iter().enumerate() {
+            let ((sin, cos), other) = ((position as f64 * frequency).sin_cos(), i + frequencies.len());
+            let (first, second) = (head[i] * factor, head[other] * factor);
+            (head[i], head[other]) = (first * cos - second * sin, second * cos + first * sin);
         }
     }
     row
 }
 
-/// The output for the last row of `history`.
-fn attend_last(history: &[Vec<f64>], shape: &AttentionShape) -> Vec<f64> {
-    let dim = shape.head_dim;
-    let visible = &history[history.len().saturating_sub(shape.window.unwrap_or(usize::MAX))..];
+/// The output for one row of `history`.
+fn attend(history: &[Vec<f64>], position: usize, shape: &AttentionShape) -> Vec<f64> {
+    let (dim, end) = (shape.head_dim, if shape.is_causal { position + 1 } else { history.len() });
+    let visible = &history[end.saturating_sub(shape.window.unwrap_or(end))..end];
+    let capped = |score: f64| shape.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
     let mut out = vec![0.0; shape.query_heads * dim];
-    for (head, (out, query)) in out.chunks_mut(dim).zip(history[history.len() - 1].chunks(dim)).enumerate() {
+    for (head, (out, query)) in out.chunks_mut(dim).zip(history[position].chunks(dim)).enumerate() {
         let key_at = (shape.query_heads + head * shape.key_value_heads / shape.query_heads) * dim;
-        let weight = |row: &Vec<f64>| (dot(query, &row[key_at..][..dim]) * f64::from(shape.scale)).exp();
+        let weight =
+            |row: &Vec<f64>| capped(dot(query, &row[key_at..][..dim]) * f64::from(shape.scale)).exp();
         let weights: Vec<f64> = visible.iter().map(weight).collect();
         let total: f64 = weights.iter().sum();
         for (row, weight) in visible.iter().zip(weights) {

@@ -1,6 +1,7 @@
 //! Every kernel against an f64 reference, at ragged and odd shapes, on one device.
 
 mod attention;
+mod input;
 mod products;
 #[cfg(feature = "gpu")]
 mod sampling;

@@ -3,24 +3,17 @@
 use burn::tensor::{Int, Tensor};
 use portfire_formats::{DType, RawTensor};
 
+use super::input::{Fusion, Input};
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::Placement;
-use crate::ops::{self, Before, Matrix};
+use crate::ops::{self, Matrix};
 use crate::placement::Runs;
 
-const EPSILON: f32 = 0.01;
 /// Activations of 8 bits are off by about 0.5% each; the worst of many sums, by five times that.
 const INT8: f64 = 0.04;
 /// Both operands may be rounded to 11 bits.
 const HALF: f64 = 0.004;
 const SINGLE: f64 = 1e-5;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fusion {
-    Bare,
-    NormAndBias,
-    GateAndResidual,
-}
 
 pub fn cases(placement: &Placement) -> Vec<Case> {
     use Fusion::*;
@@ -61,55 +54,38 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
             NormAndBias,
         );
     }
+    for (dtype, columns, tokens, fusion) in [
+        (DType::F16, 203, 2, LayerNormAndBias),
+        (DType::F16, 416, 37, GeluAndResidual),
+        (DType::Q4_0, 416, 1, LargeGate),
+        (DType::Q4_0, 5376, 37, LargeGate),
+    ] {
+        product(&[(dtype, 37)], columns, tokens, fusion);
+    }
     for dtype in types {
         cases.push(Case::new(format!("embedding, {dtype}"), SINGLE, move |placement| {
             lookup_error(placement, dtype, ragged(dtype))
         }));
     }
-    for (name, fusion, width) in [("RMSNorm", NormAndBias, 2052), ("SiLU gate", GateAndResidual, 203)] {
-        cases.push(Case::new(format!("{name}, {width} wide"), SINGLE, move |placement| {
-            let input = Input::new(placement, 5, width, fusion);
-            error(
-                ops::transform(input.x.clone(), input.before(), matches!(placement.runs, Runs::Plain)),
-                &input.transformed,
-            )
-        }));
+    for (name, fusion, width) in [
+        ("RMSNorm", NormAndBias, 2052),
+        ("LayerNorm", LayerNormAndBias, 203),
+        ("SiLU gate", GateAndResidual, 203),
+        ("GELU", GeluAndResidual, 416),
+    ] {
+        let run = move |placement: &Placement| transform_error(placement, width, fusion);
+        cases.push(Case::new(format!("{name} and residual, {width} wide"), SINGLE, run));
     }
     cases
 }
 
-struct Input {
-    x: Tensor<2>,
-    norm_weight: Tensor<1>,
-    fusion: Fusion,
-    transformed: Vec<f64>,
-}
-
-impl Input {
-    fn new(placement: &Placement, tokens: usize, width: usize, fusion: Fusion) -> Self {
-        let stored = if fusion == Fusion::GateAndResidual { 2 * width } else { width };
-        let (x, weight) = (noise(tokens * stored, 1), noise(width, 2));
-        let value = |row: &[f64], rms: f64, i: usize| match fusion {
-            Fusion::Bare => row[i],
-            Fusion::NormAndBias => row[i] / rms * f64::from(weight[i]),
-            Fusion::GateAndResidual => row[i] / (1.0 + (-row[i]).exp()) * row[width + i],
-        };
-        let mut transformed = Vec::new();
-        for row in widen(&x).chunks(stored) {
-            let rms = (dot(row, row) / width as f64 + f64::from(EPSILON)).sqrt();
-            transformed.extend((0..width).map(|i| value(row, rms, i)));
-        }
-        let (x, norm_weight) = (tensor(&x, [tokens, stored], placement), tensor(&weight, [width], placement));
-        Self { x, norm_weight, fusion, transformed }
-    }
-
-    fn before(&self) -> Before<'_> {
-        match self.fusion {
-            Fusion::Bare => Before::Nothing,
-            Fusion::NormAndBias => Before::RmsNorm(&self.norm_weight, EPSILON),
-            Fusion::GateAndResidual => Before::SiluGate,
-        }
-    }
+fn transform_error(placement: &Placement, width: usize, fusion: Fusion) -> f64 {
+    const TOKENS: usize = 5;
+    let (input, residual) = (Input::new(placement, TOKENS, width, fusion), noise(TOKENS * width, 4));
+    let want: Vec<f64> =
+        input.transformed.iter().zip(widen(&residual)).map(|(value, addend)| value + addend).collect();
+    let residual = Some(tensor(&residual, [TOKENS, width], placement));
+    error(ops::transform(input.x.clone(), input.before(), residual, placement.kernels()), &want)
 }
 
 fn product_error(
@@ -132,13 +108,15 @@ fn product_error(
         let product =
             dot(&input.transformed[token * columns..][..columns], &weights[row * columns..][..columns]);
         match fusion {
-            Fusion::Bare => product,
-            Fusion::NormAndBias => product + f64::from(addend[row]),
-            Fusion::GateAndResidual => product + f64::from(addend[at]),
+            Fusion::Bare | Fusion::LargeGate => product,
+            Fusion::NormAndBias | Fusion::LayerNormAndBias => product + f64::from(addend[row]),
+            Fusion::GateAndResidual | Fusion::GeluAndResidual => product + f64::from(addend[at]),
         }
     };
-    let bias = (fusion == Fusion::NormAndBias).then(|| tensor(&addend[..rows], [rows], placement));
-    let residual = (fusion == Fusion::GateAndResidual).then(|| tensor(&addend, [tokens, rows], placement));
+    let bias = matches!(fusion, Fusion::NormAndBias | Fusion::LayerNormAndBias)
+        .then(|| tensor(&addend[..rows], [rows], placement));
+    let residual = matches!(fusion, Fusion::GateAndResidual | Fusion::GeluAndResidual)
+        .then(|| tensor(&addend, [tokens, rows], placement));
     let got =
         ops::product(input.x.clone(), input.before(), &Matrix::new(placement, &tensors), bias, residual);
     error(got, &(0..tokens * rows).map(want).collect::<Vec<_>>())

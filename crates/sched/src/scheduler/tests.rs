@@ -12,25 +12,46 @@ fn next_token(history: &[u32]) -> u32 {
 
 /// Runs steps against a cache of tokens, so that a wrong page or position gives a wrong reply.
 struct Card {
-    cache: Vec<u32>,
+    limits: Limits,
+    /// Each token, and whether it was written as a long sequence's.
+    cache: Vec<(u32, bool)>,
+    /// Each token with its position, in the shortest ring that the window allows.
+    rings: Vec<Vec<(u32, usize)>>,
     drawn: Vec<u32>,
 }
 
 impl Card {
     fn new(limits: Limits) -> Self {
-        Self { cache: vec![99; limits.pages * PAGE], drawn: Vec::new() }
+        let rings = vec![vec![(99, 0); limits.ring_window.unwrap_or(0) + limits.rows]; limits.sequences];
+        Self { limits, cache: vec![(99, false); limits.pages * PAGE], rings, drawn: Vec::new() }
+    }
+
+    fn check(&self, span: &Span) {
+        assert!(span.draws_for.is_none() || span.is_long == self.limits.is_long(span.end()));
+        assert!((0..span.end()).all(|at| self.cache[span.slot(at)].1 == span.is_long));
+        let Some(window) = self.limits.ring_window else { return };
+        let ring = &self.rings[span.ring.unwrap() as usize];
+        for at in (span.start + 1).saturating_sub(window)..span.end() {
+            assert_eq!(ring[at % ring.len()], (self.cache[span.slot(at)].0, at));
+        }
     }
 
     fn run(&mut self, batch: &Batch) -> Vec<(Id, u32)> {
         for span in &batch.spans {
             for (position, token) in (span.start..).zip(&span.tokens) {
-                self.cache[span.slot(position)] = match *token {
+                let token = match *token {
                     Token::Known(token) => token,
                     Token::Drawn(span) => self.drawn[span],
                 };
+                self.cache[span.slot(position)] = (token, span.is_long);
+                if let Some(ring) = span.ring.map(|ring| &mut self.rings[ring as usize]) {
+                    let length = ring.len();
+                    ring[position % length] = (token, position);
+                }
             }
         }
-        let history = |span: &Span| (0..span.end()).map(|at| self.cache[span.slot(at)]).collect::<Vec<_>>();
+        batch.spans.iter().for_each(|span| self.check(span));
+        let history = |span: &Span| (0..span.end()).map(|at| self.cache[span.slot(at)].0).collect::<Vec<_>>();
         self.drawn = batch.spans.iter().map(|span| next_token(&history(span))).collect();
         batch
             .spans
@@ -48,8 +69,9 @@ proptest! {
     fn every_sequence_gets_the_reply_that_it_would_get_alone(
         requests in prop::collection::vec((0..70usize, prop::collection::vec(0..3u32, 1..20), 1..40usize, 1..45usize), 1..10),
         (pages, rows, sequences, depth) in (4..12usize, 1..80usize, 1..5usize, 1..=2usize),
+        (ring_window, short_length) in (prop::option::of(1..50usize), prop::option::of(1..100usize)),
     ) {
-        let limits = Limits { pages, rows, sequences };
+        let limits = Limits { pages, rows, sequences, ring_window, short_length };
         let (mut scheduler, mut card) = (Scheduler::new(limits), Card::new(limits));
         let mut waiting = requests.into_iter();
         let mut running = HashMap::new();
@@ -81,7 +103,10 @@ proptest! {
                 break;
             }
         }
-        let mut all: Vec<u32> = std::iter::from_fn(|| scheduler.pages.take()).collect();
+        let mut holders: Vec<Held> = (0..sequences).map(|_| Held::default()).collect();
+        prop_assert!(holders.iter_mut().all(|held| scheduler.pages.grow(held, 0)), "every ring comes back");
+        prop_assert!(!scheduler.pages.grow(&mut holders[0], pages * PAGE + 1));
+        let mut all = holders.remove(0).pages;
         all.sort_unstable();
         prop_assert_eq!(all, (0..pages as u32).collect::<Vec<_>>(), "every page comes back, once");
     }
@@ -89,7 +114,13 @@ proptest! {
 
 #[test]
 fn a_new_turn_prefills_only_its_own_tokens() {
-    let mut scheduler = Scheduler::new(Limits { pages: 8, rows: 512, sequences: 1 });
+    let mut scheduler = Scheduler::new(Limits {
+        pages: 8,
+        rows: 512,
+        sequences: 1,
+        ring_window: Some(4),
+        short_length: None,
+    });
     let (id, reused) = scheduler.submit(&[5; 40], 2, Sampling::GREEDY);
     assert_eq!(reused, 0);
     for token in [6, 7] {

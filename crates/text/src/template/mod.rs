@@ -94,6 +94,10 @@ impl ChatTemplate {
         Ok(Self { thinking: Some(enabled), ..self })
     }
 
+    pub(crate) fn text(&self) -> &str {
+        &self.source.text
+    }
+
     /// The conversation as text, ending where the assistant's reply begins.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         jinja::render(&self.source, &self.tokens, messages, self.thinking)

@@ -11,7 +11,7 @@ use crate::named_tokens::gguf_id;
 use crate::{Error, Result};
 
 /// How SentencePiece writes a space.
-const SPACE: &str = "\u{2581}";
+pub const SPACE: &str = "\u{2581}";
 
 /// Conversion keeps one of a model's several stop ids, so the others are known by their spelling.
 const ENDS_OF_TURN: [&str; 8] = [

@@ -19,7 +19,7 @@ struct JsonVocabulary {
     byte_fallback: bool,
 }
 
-pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Tokenizer>> {
+pub fn read(folder: &Path) -> Result<Option<tokenizers::Tokenizer>> {
     let path = folder.join("tokenizer.json");
     let Some(text) = read_text(&path)? else {
         if let Some(name) = ["tokenizer.model", "vocab.json"].iter().find(|name| folder.join(name).exists()) {
@@ -35,7 +35,11 @@ pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Token
     let mut tokenizer: tokenizers::Tokenizer = parse_json(&path, &text)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
     add_configured_tokens(&mut tokenizer, folder)?;
+    Ok(Some(tokenizer))
+}
 
+pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Tokenizer>> {
+    let Some(tokenizer) = read(folder)? else { return Ok(None) };
     let (prefix, suffix) = surrounding_tokens(&tokenizer)?;
     let eos = named_tokens::from_folder(folder)?.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos));
     let has_step = |is_step| tokenizer.get_decoder().is_some_and(|decoder| contains(decoder, is_step));
@@ -81,7 +85,7 @@ fn contains(decoder: &DecoderWrapper, is_step: fn(&DecoderWrapper) -> bool) -> b
     }
 }
 
-fn failed(error: tokenizers::Error) -> Error {
+pub fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenizer(error.to_string())
 }
 

@@ -1,6 +1,7 @@
 //! Text to token ids and back, from `tokenizer.json` or from a GGUF file's metadata.
 
 mod bytes;
+mod export;
 mod gguf;
 mod json;
 mod merge;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use portfire_formats::Checkpoint;
 
 use crate::Result;
+pub(crate) use export::state_in_gguf;
 
 /// A model's tokenizer. Clones share one vocabulary.
 #[derive(Clone)]

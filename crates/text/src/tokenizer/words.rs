@@ -78,6 +78,15 @@ impl WordSplitter {
         })
     }
 
+    /// The name of a scheme that cuts `text` into `words`. Where two do, `like_tiktoken` decides.
+    pub fn name_for(text: &str, words: &[&str], like_tiktoken: bool) -> Option<&'static str> {
+        let cuts_alike =
+            |scheme: &&Scheme| Self::named(scheme.names[0]).is_ok_and(|own| own.split(text) == words);
+        let scheme =
+            SCHEMES.iter().filter(cuts_alike).min_by_key(|scheme| scheme.like_tiktoken != like_tiktoken)?;
+        Some(scheme.names[0])
+    }
+
     pub fn split<'a>(&self, text: &'a str) -> Vec<&'a str> {
         self.patterns.iter().fold(vec![text], |words, pattern| {
             words.into_iter().flat_map(|word| cut(word, pattern)).collect()

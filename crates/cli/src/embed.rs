@@ -1,0 +1,43 @@
+//! `portfire embed`.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+use clap::Args;
+use portfire_engine::Embedder;
+
+use crate::flags::{WeightFlags, read_text};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The texts; - reads one from each line of standard input
+    #[arg(required = true, value_name = "TEXT")]
+    texts: Vec<String>,
+    /// Print one JSON list of vectors, and not a line of numbers for each
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    weights: WeightFlags,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let mut texts = Vec::new();
+    for text in arguments.texts {
+        if text == "-" {
+            texts.extend(read_text(io::stdin(), "standard input")?.lines().map(String::from));
+        } else {
+            texts.push(text);
+        }
+    }
+    let vectors = Embedder::load(&arguments.weights.model, &arguments.weights.options())?.embed(&texts)?;
+
+    let mut out = BufWriter::new(io::stdout());
+    if arguments.json {
+        writeln!(out, "{}", serde_json::to_string(&vectors)?)?;
+    } else {
+        for vector in vectors {
+            writeln!(out, "{}", vector.iter().map(f32::to_string).collect::<Vec<_>>().join(" "))?;
+        }
+    }
+    Ok(out.flush()?)
+}

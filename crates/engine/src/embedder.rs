@@ -1,0 +1,102 @@
+//! Texts to vectors, with a sentence encoder.
+
+use std::rc::Rc;
+
+use portfire_devices::Card;
+use portfire_formats::Pooling;
+use portfire_nn::{Cache, Capacity, Encoder, Placement, Rows};
+use portfire_sched::{Batch, PAGE, Span};
+use portfire_text::Tokenizer;
+
+use crate::error::{check_tokens, guarded, read};
+use crate::load::Loader;
+use crate::{Error, Options, Result, registry};
+
+/// Tokens in a batch, unless one text may have more.
+const BATCH_TOKENS: usize = 4096;
+
+/// A sentence encoder on a device. It pools and normalises as its own files say.
+pub struct Embedder {
+    encoder: Box<dyn Encoder>,
+    cache: Rc<Cache>,
+    placement: Placement,
+    card: Card,
+    tokenizer: Tokenizer,
+    pooling: Pooling,
+}
+
+impl Embedder {
+    /// Loads a hub name or a folder. Of the options, those for the device and the weights apply.
+    pub fn load(model: &str, options: &Options) -> Result<Self> {
+        guarded(|| {
+            let loader = Loader::open(model, options)?;
+            let (build, pooling) =
+                (registry::encoder(&loader.checkpoint)?, Pooling::load(&loader.checkpoint)?);
+            let tokenizer = Tokenizer::load(&loader.checkpoint)?;
+            let tokenizer =
+                tokenizer.ok_or_else(|| Error::Text("this model has no tokenizer.json".into()))?;
+            let (ledger, _) = loader.measure(&build)?;
+            // The texts of a batch share one sequence's pages.
+            let tokens = pooling.max_seq_length.max(BATCH_TOKENS).next_multiple_of(PAGE);
+            let wanted = Capacity { sequences: 1, context: tokens, step_tokens: tokens };
+            let (encoder, cache) = loader.load(&build, &ledger, loader.plan(&ledger, wanted, true, 0)?)?;
+            Ok(Self { encoder, cache, placement: loader.placement, card: loader.card, tokenizer, pooling })
+        })
+    }
+
+    /// What runs the model, with its number: `cpu`, `hip:1`.
+    pub fn device(&self) -> String {
+        self.card.to_string()
+    }
+
+    /// A vector for each text. A text that is longer than the model takes is an error: none is cut.
+    pub fn embed(&mut self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
+        let texts = texts.iter().zip(1..).map(|(text, number)| self.encode(text.as_ref(), number));
+        let (mut vectors, mut batch, mut pages) = (Vec::new(), Batch::default(), 0);
+        for tokens in texts.collect::<Result<Vec<_>>>()? {
+            let mut span = Span::alone(0, &tokens);
+            if pages + span.pages.len() > self.cache.capacity.scratch_page() {
+                vectors.extend(self.run(&batch)?);
+                (batch, pages) = (Batch::default(), 0);
+            }
+            span.pages.iter_mut().for_each(|page| *page += pages as u32);
+            pages += span.pages.len();
+            batch.spans.push(span);
+        }
+        if pages > 0 {
+            vectors.extend(self.run(&batch)?);
+        }
+        Ok(vectors)
+    }
+
+    fn encode(&self, text: &str, number: usize) -> Result<Vec<u32>> {
+        let text = [self.pooling.prompt.as_deref().unwrap_or_default(), text].concat();
+        let tokens =
+            self.tokenizer.encode(&if self.pooling.do_lower_case { text.to_lowercase() } else { text })?;
+        let (length, most) = (tokens.len(), self.pooling.max_seq_length);
+        if !(1..=most).contains(&length) {
+            return Err(Error::Input(format!(
+                "text {number} has {length} tokens, and this model takes 1 to {most}"
+            )));
+        }
+        check_tokens(&tokens, self.encoder.vocabulary())?;
+        Ok(tokens)
+    }
+
+    fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        guarded(|| {
+            let (tokens, step) = self.cache.inputs(&self.placement, batch, Rows::All);
+            let output = self.encoder.forward(tokens, &step);
+            let [rows, width] = output.dims();
+            assert_eq!(rows, batch.rows(), "an encoder must give a row for each token");
+            let values = read(output)?;
+            if !values.iter().all(|value| value.is_finite()) {
+                self.cache.clear();
+                return Err(Error::NonFinite);
+            }
+            let mut rest = &values[..];
+            let texts = batch.spans.iter().filter_map(|span| rest.split_off(..span.tokens.len() * width));
+            Ok(texts.map(|rows| self.pooling.pool(rows, width)).collect())
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! Writing a model as a quantised GGUF file.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use portfire_formats::Mix;
+use portfire_formats::export::Export;
+
+use crate::error::guarded;
+use crate::load::Loader;
+use crate::registry::{self, Family};
+use crate::{Error, Options, Result, progress};
+
+/// `goes_on` is asked between tensors. Nothing is left at `output` unless the whole file is.
+pub fn write(model: &str, mix: Mix, output: &Path, goes_on: impl Fn() -> bool) -> Result<()> {
+    guarded(|| {
+        let options = Options { device: "cpu".parse()?, ..Options::default() };
+        let loader = Loader::open(model, &options)?;
+        let checkpoint = &loader.checkpoint;
+        let Family::Decoder(build) = registry::family(checkpoint)? else {
+            return Err(Error::Model(
+                "an encoder is not written as GGUF\n  `embed --quant` quantises it while loading".into(),
+            ));
+        };
+        // Only the model knows which of its tensors are matrices.
+        let (ledger, _) = loader.measure(&build)?;
+        let export =
+            Export { checkpoint, roles: &ledger.used, mix, text: portfire_text::gguf_fields(checkpoint)? };
+        let bar = progress::bytes("quantising", 0);
+        Ok(export.write(output, |done, size| {
+            bar.set_length(size);
+            bar.set_position(done);
+            if goes_on() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?)
+    })
+}

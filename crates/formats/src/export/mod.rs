@@ -1,0 +1,109 @@
+//! Writing a checkpoint as a GGUF file, with its matrices quantised one at a time.
+
+mod settings;
+mod tensors;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use crate::file::write_whole;
+use crate::gguf::{self, Architecture, CUSTOM, CUSTOM_CONFIG, Contents, Fields};
+use crate::{Checkpoint, Error, Mix, RawTensor, Result};
+use tensors::Planned;
+
+/// What a model does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Reads it as f32.
+    Values,
+    /// Multiplies by it or looks up its rows, so that it may be quantised.
+    Matrix,
+    /// The same, for a matrix that is stored as `[inputs, outputs]`.
+    Transposed,
+}
+
+/// Blocks run along the inputs, so a [`Role::Transposed`] matrix is written turned, with this after its name.
+pub const TRANSPOSED_SUFFIX: &str = ".transposed";
+
+/// Keys that describe how the source's tensors were stored, and so do not carry over.
+const STORAGE_KEYS: [&str; 3] = ["general.alignment", "split.", "quantize."];
+
+pub struct Export<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// The tensors to write.
+    pub roles: &'a BTreeMap<String, Role>,
+    pub mix: Mix,
+    /// The tokenizer, the template and the sampling settings. A GGUF source has its own.
+    pub text: Fields,
+}
+
+impl Export<'_> {
+    /// `progress` is told the bytes written and the file's size, and can break off.
+    pub fn write(&self, path: &Path, mut progress: impl FnMut(u64, u64) -> ControlFlow<()>) -> Result<()> {
+        let config = self.checkpoint.config();
+        let refuse = |reason: String| Error::Export { path: path.into(), reason };
+        let architecture = Architecture::for_model_type(config.model_type());
+        let (fields, factors) = self.fields(architecture)?;
+        let planned = tensors::plan(self, architecture)?;
+
+        let factor_entries = factors.iter().map(|(name, factors)| (name.to_string(), factors.info()));
+        let entries: Vec<_> = factor_entries.chain(planned.iter().map(Planned::entry)).collect();
+        let Contents { header, starts, size } = fields.contents(&entries);
+        let (factor_starts, starts) = starts.split_at(factors.len());
+        write_whole(path, |file, draft| {
+            let put = |start, bytes: &[u8]| put(&file, start, bytes).map_err(Error::io(path));
+            put(0, &header)?;
+            factors
+                .iter()
+                .zip(factor_starts)
+                .try_for_each(|((_, factors), &start)| put(start, factors.bytes()))?;
+            file.set_len(size).map_err(Error::io(path))?;
+            // The settings are all there now, so a loss shows before any time is spent.
+            if architecture.is_some()
+                && let Some(lost) = settings::first_difference(config, &gguf::open(draft)?.0)?
+            {
+                return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
+            }
+            for (tensor, &start) in planned.iter().zip(starts) {
+                if progress(start, size).is_break() {
+                    return Err(refuse("the work was interrupted".into()));
+                }
+                let stored = tensor.convert(self.checkpoint);
+                put(start, stored.map_err(|cause| refuse(format!("{}: {cause}", tensor.source)))?.bytes())?;
+            }
+            file.sync_all().map_err(Error::io(path))
+        })
+    }
+
+    /// The file's keys, and the tensors that hold its rotary factors.
+    fn fields(
+        &self,
+        architecture: Option<&Architecture>,
+    ) -> Result<(Fields, Vec<(&'static str, RawTensor)>)> {
+        let (config, mut fields) = (self.checkpoint.config(), Fields::default());
+        fields.set("general.architecture", architecture.map_or(CUSTOM, |architecture| architecture.name));
+        let factors = match architecture {
+            Some(architecture) => settings::state(config, architecture, &mut fields)?,
+            None => {
+                fields.set(CUSTOM_CONFIG, config.values.to_string());
+                Vec::new()
+            }
+        };
+        fields.0.extend_from_slice(&self.text.0);
+        if let Some(source) = self.checkpoint.gguf_path() {
+            fields = gguf::fields(source)?;
+            fields.0.retain(|(key, _)| !STORAGE_KEYS.iter().any(|start| key.starts_with(start)));
+        }
+        fields.set("general.file_type", self.mix.file_type);
+        fields.set("general.quantization_version", 2u32);
+        Ok((fields, factors))
+    }
+}
+
+fn put(mut file: &File, start: u64, bytes: &[u8]) -> std::io::Result<()> {
+    file.seek(SeekFrom::Start(start))?;
+    file.write_all(bytes)
+}

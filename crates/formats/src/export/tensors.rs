@@ -1,0 +1,106 @@
+//! Each tensor's name, type and row order in the new file.
+
+use super::{Export, Role, TRANSPOSED_SUFFIX};
+use crate::gguf::{Architecture, MAX_DIMENSIONS};
+use crate::mix::fitting;
+use crate::{Checkpoint, DType, Error, RawTensor, Result, TensorInfo};
+
+pub(super) struct Planned<'a> {
+    /// Its name in the checkpoint.
+    pub source: &'a str,
+    name: String,
+    info: TensorInfo,
+    change: Change,
+}
+
+#[derive(Clone, Copy)]
+enum Change {
+    None,
+    Transpose,
+    AddOne,
+    /// Within each head of this many rows.
+    Interleave(usize),
+}
+
+pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>) -> Result<Vec<Planned<'a>>> {
+    let (config, mix) = (export.checkpoint.config(), export.mix);
+    let layers = config.get("num_hidden_layers")?.unwrap_or(0);
+    let output = if export.roles.contains_key("lm_head.weight") {
+        "lm_head.weight"
+    } else {
+        config.family().embeddings
+    };
+    let (mut planned, mut widened, mut requantized) = (Vec::new(), 0, 0);
+    for (source, &role) in export.roles {
+        let stored = export.checkpoint.info(source).ok_or_else(|| Error::MissingTensor(source.clone()))?;
+        let mut name =
+            architecture.and_then(|known| known.gguf_name(source)).unwrap_or_else(|| source.clone());
+        let mut info = TensorInfo { dtype: DType::F32, shape: stored.shape.clone() };
+        if info.shape.len() > MAX_DIMENSIONS as usize {
+            return Err(
+                config.error(format!("GGUF holds {MAX_DIMENSIONS} dimensions, and {source} has more"))
+            );
+        }
+        let change = match architecture {
+            _ if role == Role::Transposed => {
+                name += TRANSPOSED_SUFFIX;
+                info.shape.reverse();
+                Change::Transpose
+            }
+            Some(known) if known.is_plus_one(&name) => Change::AddOne,
+            Some(known) if known.is_interleaved(&name) => Change::Interleave(config.required("head_dim")?),
+            _ => Change::None,
+        };
+        if role != Role::Values {
+            let wanted = if source == output { mix.output } else { mix.of_matrix(&name, layers) };
+            info.dtype = fitting(wanted, info.shape[1]);
+            widened += usize::from(info.dtype != wanted);
+            requantized += usize::from(stored.dtype.is_quantized() && stored.dtype != info.dtype);
+        }
+        planned.push(Planned { source, name, info, change });
+    }
+    if widened > 0 {
+        log::warn!(
+            "{widened} matrices get more bits than {mix} asks, since their rows are not whole blocks of it"
+        );
+    }
+    if requantized > 0 {
+        log::warn!(
+            "{requantized} matrices are quantised already; the unquantised model would give a better file"
+        );
+    }
+    Ok(planned)
+}
+
+impl Planned<'_> {
+    pub fn entry(&self) -> (String, TensorInfo) {
+        (self.name.clone(), self.info.clone())
+    }
+
+    pub fn convert(&self, checkpoint: &Checkpoint) -> Result<RawTensor> {
+        let tensor = checkpoint.tensor(self.source)?;
+        let tensor = match self.change {
+            Change::None => tensor,
+            Change::Transpose => tensor.transposed(),
+            Change::AddOne => {
+                RawTensor::of_f32(tensor.shape().into(), tensor.to_f32().into_iter().map(|w| w + 1.0))
+            }
+            Change::Interleave(head_rows) => interleave_halves(&tensor, head_rows),
+        };
+        tensor.into_type(self.info.dtype)
+    }
+}
+
+/// Within each head: a row of the first half, then its partner in the second.
+fn interleave_halves(tensor: &RawTensor, head_rows: usize) -> RawTensor {
+    let (bytes, row_bytes) = (tensor.bytes(), tensor.bytes().len() / tensor.shape()[0]);
+    let mut interleaved = Vec::with_capacity(bytes.len());
+    for head in bytes.chunks(head_rows * row_bytes) {
+        let (first, second) = head.split_at(head.len() / 2);
+        for (first, second) in first.chunks(row_bytes).zip(second.chunks(row_bytes)) {
+            interleaved.extend_from_slice(first);
+            interleaved.extend_from_slice(second);
+        }
+    }
+    RawTensor::new(tensor.dtype(), tensor.shape().into(), interleaved)
+}

@@ -1,0 +1,252 @@
+//! What happens to activations on their way into a product: a norm, an activation or a gate.
+
+use std::f32::consts::{FRAC_1_SQRT_2, PI};
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use portfire_formats::Activation;
+
+use super::output::{Addends, Destination, Output};
+use crate::chunk::filled;
+use crate::gpu::{Gpu, cubes, slice, units};
+use crate::team::{Fold, across_cube};
+
+pub const UNITS: usize = 256;
+/// Half of f16's range.
+const SAFE_HALF: f32 = 32_768.0;
+
+/// What happens to each row before it is used.
+#[derive(Clone, Copy)]
+pub enum Transform<'a> {
+    None,
+    RmsNorm {
+        weight: &'a Handle,
+        epsilon: f32,
+    },
+    LayerNorm {
+        weight: &'a Handle,
+        bias: &'a Handle,
+        epsilon: f32,
+    },
+    Activate(Activation),
+    /// The row is `[gate, up]`, and becomes `activation(gate) * up`, which `is_large` if it may overflow f16.
+    Gate {
+        activation: Activation,
+        is_large: bool,
+    },
+}
+
+/// `tokens` rows of f32, each `width` long after its transform.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub values: &'a Handle,
+    pub tokens: usize,
+    pub width: usize,
+    pub transform: Transform<'a>,
+}
+
+impl Input<'_> {
+    /// The transformed rows plus `residual`, as f32.
+    pub fn transformed(&self, gpu: &Gpu, residual: Option<&Handle>) -> Handle {
+        let (values, addends) = (gpu.floats(self.tokens * self.width), Addends { bias: None, residual });
+        let out = Destination { addends, ..Destination::whole(&values, self.tokens, self.width) }.argument();
+        let (vector, source) = self.source(None);
+        let (grid, cube) = (cubes(self.tokens, self.width.div_ceil(8 * UNITS), 1), units(UNITS));
+        // SAFETY: reads and writes stop at the end of each row, and the slices hold every row.
+        unsafe { transform::launch_unchecked(&gpu.client, grid, cube, vector, source, out, gpu.target.team) };
+        values
+    }
+
+    /// For each token, what to divide its row by so that it fits f16. `None` where every row does.
+    pub(super) fn divisors(&self, gpu: &Gpu) -> Option<Handle> {
+        matches!(self.transform, Transform::Gate { is_large: true, .. }).then(|| {
+            let (divisors, (vector, source)) = (gpu.floats(self.tokens), self.source(None));
+            let (grid, out, team) =
+                (cubes(self.tokens, 1, 1), slice::<f32>(&divisors, self.tokens), gpu.target.team);
+            // SAFETY: a cube reads its own row, and writes its own divisor.
+            unsafe {
+                find_divisor::launch_unchecked(&gpu.client, grid, units(UNITS), vector, source, out, team)
+            };
+            divisors
+        })
+    }
+
+    pub(super) fn source<N: Size>(&self, divisors: Option<&Handle>) -> (usize, SourceLaunch<N>) {
+        let (weight, bias, epsilon, activation) = match self.transform {
+            Transform::None => (None, None, 0.0, None),
+            Transform::RmsNorm { weight, epsilon } => (Some(weight), None, epsilon, None),
+            Transform::LayerNorm { weight, bias, epsilon } => (Some(weight), Some(bias), epsilon, None),
+            Transform::Activate(activation) | Transform::Gate { activation, .. } => {
+                (None, None, 0.0, Some(activation))
+            }
+        };
+        let gated = matches!(self.transform, Transform::Gate { .. });
+        let values = slice::<f32>(self.values, self.tokens * self.width * if gated { 2 } else { 1 });
+        let [weight, bias] = [weight, bias].map(|row| row.map(|row| slice::<f32>(row, self.width)));
+        let divisors = divisors.map(|divisors| slice::<f32>(divisors, self.tokens));
+        let (weight, bias, divisors) = (weight.into(), bias.into(), divisors.into());
+        let vector = if self.width.is_multiple_of(4) { 4 } else { 1 };
+        (vector, SourceLaunch::new(values, weight, bias, divisors, epsilon, activation, gated, self.width))
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Source<N: Size> {
+    values: Box<[Vector<f32, N>]>,
+    norm_weight: ComptimeOption<Box<[Vector<f32, N>]>>,
+    /// Makes the norm a layer norm.
+    norm_bias: ComptimeOption<Box<[Vector<f32, N>]>>,
+    divisors: ComptimeOption<Box<[f32]>>,
+    epsilon: f32,
+    #[cube(comptime)]
+    activation: Option<Activation>,
+    #[cube(comptime)]
+    gated: bool,
+    #[cube(comptime)]
+    pub width: usize,
+}
+
+#[cube]
+fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
+    let one = Vector::new(1.0f32);
+    match activation {
+        Activation::Silu => x / (one + (-x).exp()),
+        // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        Activation::GeluTanh => {
+            let slope = Vector::new(comptime!(-2.0 * (2.0 / PI).sqrt()));
+            x / (one + (slope * x * (one + Vector::new(0.044_715f32) * x * x)).exp())
+        }
+        Activation::Gelu => Vector::new(0.5f32) * x * (one + (x * Vector::new(FRAC_1_SQRT_2)).erf()),
+        _ => unreachable!("every activation has a kernel"),
+    }
+}
+
+/// Values `8 * chunk..8 * chunk + 8` of this cube's token, with zeros past the end of the row.
+#[cube]
+pub fn read<N: Size>(source: &Source<N>, chunk: usize, #[comptime] team: usize) -> Array<f32> {
+    let vector = N::value().comptime();
+    let (length, count) = comptime!((source.width / vector, 8 / vector));
+    let row = CUBE_POS_X as usize * comptime!(if source.gated { 2 * length } else { length });
+    // Asked for ahead of a norm's barriers.
+    let mut inputs = Sequence::<Vector<f32, N>>::new();
+    let mut factors = Sequence::<Vector<f32, N>>::new();
+    #[unroll]
+    for i in 0..count {
+        let at = (chunk * count + i).min(length - 1);
+        inputs.push(source.values[row + at]);
+        factors.push(factor(source, row + length, at));
+    }
+    let mut mean = 0.0f32;
+    let mut scale = 1.0f32;
+    if comptime!(source.norm_bias.is_some()) {
+        mean = row_mean(source, mean, false, team);
+    }
+    if comptime!(source.norm_weight.is_some()) {
+        scale = (row_mean(source, mean, true, team) + source.epsilon).inverse_sqrt();
+    }
+    #[comptime]
+    if let ComptimeOption::Some(divisors) = &source.divisors {
+        scale /= divisors[CUBE_POS_X as usize];
+    }
+
+    let mut values = filled(8usize, 0.0);
+    #[unroll]
+    for i in 0..count {
+        let at = chunk * count + i;
+        let mut x = *inputs.index(i) - Vector::new(mean);
+        if comptime!(source.activation.is_some()) {
+            x = activate(x, comptime!(source.activation.unwrap()));
+        }
+        x = x * Vector::new(scale) * *factors.index(i);
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &source.norm_bias {
+            x += bias[at.min(length - 1)];
+        }
+        #[unroll]
+        for e in 0..vector {
+            values[i * vector + e] = select(at < length, x.extract(e), 0.0);
+        }
+    }
+    values
+}
+
+/// A norm's weight, or a gate's other half, which starts at `ups`.
+#[cube]
+fn factor<N: Size>(source: &Source<N>, ups: usize, at: usize) -> Vector<f32, N> {
+    if comptime!(source.gated) {
+        source.values[ups + at]
+    } else {
+        #[comptime]
+        match &source.norm_weight {
+            ComptimeOption::Some(weight) => weight[at],
+            ComptimeOption::None => Vector::new(1.0f32),
+        }
+    }
+}
+
+/// The mean of the row's distances from `centre`, or of their squares. Each cube sums the whole row: that
+/// is quicker than a kernel of its own would be.
+#[cube]
+fn row_mean<N: Size>(
+    source: &Source<N>,
+    centre: f32,
+    #[comptime] squares: bool,
+    #[comptime] team: usize,
+) -> f32 {
+    let vector = N::value().comptime();
+    let length = comptime!(source.width / vector);
+    let mut sum = 0.0f32;
+    #[unroll]
+    for i in 0..comptime!(length.div_ceil(UNITS)) {
+        let at = i * UNITS + UNIT_POS as usize;
+        let x = source.values[CUBE_POS_X as usize * length + at.min(length - 1)] - Vector::new(centre);
+        let x = if squares { x * x } else { x };
+        #[unroll]
+        for e in 0..vector {
+            sum += select(at < length, x.extract(e), 0.0);
+        }
+    }
+    across_cube(sum, UNITS, team, Fold::Sum) * comptime!(1.0 / source.width as f32)
+}
+
+#[cube]
+pub fn own_chunk() -> usize {
+    CUBE_POS_Y as usize * UNITS + UNIT_POS as usize
+}
+
+#[cube(launch_unchecked)]
+fn transform<N: Size>(source: &Source<N>, out: &mut Output, #[comptime] team: usize) {
+    let (token, first) = (CUBE_POS_X as usize, own_chunk() * 8);
+    let mut addends = Array::<f32>::new(8usize);
+    #[unroll]
+    for i in 0..8usize {
+        addends[i] = out.addend(token, (first + i).min(source.width - 1));
+    }
+    let values = read(source, own_chunk(), team);
+    #[unroll]
+    for i in 0..8usize {
+        if first + i < source.width {
+            out.store(token, first + i, values[i] + addends[i]);
+        }
+    }
+}
+
+/// Needs no activation: none is larger than its input, or than 1 where that is less.
+#[cube(launch_unchecked)]
+fn find_divisor<N: Size>(source: &Source<N>, divisors: &mut [f32], #[comptime] team: usize) {
+    let vector = N::value().comptime();
+    let length = comptime!(source.width / vector);
+    let row = CUBE_POS_X as usize * 2 * length;
+    let mut largest = f32::new(SAFE_HALF);
+    for at in range_stepped(UNIT_POS as usize, length, UNITS) {
+        let (gate, up) = (source.values[row + at], source.values[row + length + at]);
+        #[unroll]
+        for e in 0..vector {
+            largest = largest.max(gate.extract(e).max(1.0) * up.extract(e).abs());
+        }
+    }
+    let largest = across_cube(largest, UNITS, team, Fold::Max);
+    if UNIT_POS == 0 {
+        divisors[CUBE_POS_X as usize] = largest / SAFE_HALF;
+    }
+}

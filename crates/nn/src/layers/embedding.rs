@@ -1,0 +1,45 @@
+//! A table with a row for each token or position.
+
+use burn::tensor::{Int, Tensor};
+
+use crate::ops::{self, Matrix};
+use crate::{Linear, Result, Weights, trace};
+
+/// A table of vectors, dense or in blocks.
+pub struct Embedding {
+    module: String,
+    matrix: Matrix,
+    shape: [usize; 2],
+    scale: Option<f32>,
+}
+
+impl Embedding {
+    /// Takes `weight`, of shape `[rows, width]`.
+    pub fn load(weights: &Weights, rows: usize, width: usize) -> Result<Self> {
+        Ok(Self {
+            module: weights.module(),
+            matrix: weights.table(rows, width)?,
+            shape: [rows, width],
+            scale: None,
+        })
+    }
+
+    /// Multiplies what is looked up, though not the weights of a tied head.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Each id must name a row.
+    pub fn forward(&self, ids: Tensor<1, Int>) -> Tensor<2> {
+        let rows = ops::lookup(ids, &self.matrix);
+        let rows = if let Some(scale) = self.scale { rows * scale } else { rows };
+        trace::note(&self.module, || rows.clone());
+        rows
+    }
+
+    /// An output layer that shares these weights.
+    pub fn tied_head(&self) -> Linear {
+        let [outputs, inputs] = self.shape;
+        Linear { matrix: self.matrix.clone(), bias: None, inputs, modules: vec![("lm_head".into(), outputs)] }
+    }
+}

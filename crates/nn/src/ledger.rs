@@ -1,0 +1,54 @@
+//! Building a model twice: once to learn its needs, and once with its weights.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use portfire_formats::{Checkpoint, DType, Role};
+
+use crate::{AttentionShape, Placement, Result, Weights};
+
+/// What building a model took from its checkpoint, and so what the model needs to run.
+#[derive(Debug, Default)]
+pub struct Ledger {
+    pub used: BTreeMap<String, Role>,
+    /// On the device.
+    pub bytes: usize,
+    /// Of those, tables of embeddings that no product reads.
+    pub looked_up: usize,
+    /// The inputs and outputs of the linear layers.
+    pub products: BTreeSet<(usize, usize)>,
+    /// Each layer of the cache.
+    pub attention: Vec<AttentionShape>,
+    /// Tensors that `--quant` could not apply to.
+    pub unquantized: usize,
+}
+
+impl Ledger {
+    /// About the most values that a token has in flight, the logits aside.
+    pub fn widest(&self, vocabulary: usize) -> usize {
+        let hidden = self.products.iter().filter(|&&(_, outputs)| outputs != vocabulary);
+        hidden.map(|(inputs, outputs)| 2 * inputs + 3 * outputs / 2).max().unwrap_or(0)
+    }
+}
+
+/// A checkpoint, and where and how its weights are to lie.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub placement: &'a Placement,
+    pub quant: Option<DType>,
+}
+
+impl Source<'_> {
+    /// Builds a model with no matrices in it, to learn its needs before anything is loaded.
+    pub fn measure<M>(self, build: impl FnOnce(&Weights) -> Result<M>) -> Result<(Ledger, M)> {
+        let ledger = RefCell::default();
+        let model = build(&Weights::new(self, &ledger, None))?;
+        Ok((ledger.into_inner(), model))
+    }
+
+    /// Builds the model that was measured. `progress` is told the bytes placed so far.
+    pub fn load<M>(self, build: impl FnOnce(&Weights) -> Result<M>, progress: &dyn Fn(usize)) -> Result<M> {
+        build(&Weights::new(self, &RefCell::default(), Some(progress)))
+    }
+}

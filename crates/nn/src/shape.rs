@@ -1,0 +1,74 @@
+//! What a layer's attention computes.
+
+use portfire_formats::Rotary;
+
+use crate::{Error, Result};
+
+/// The heads of a layer's attention, and what each query sees. Start from [`new`](Self::new).
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AttentionShape {
+    pub query_heads: usize,
+    pub key_value_heads: usize,
+    pub head_dim: usize,
+    pub rotary: Rotary,
+    /// What scores are multiplied by.
+    pub scale: f32,
+    /// Scores become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// How many keys a query sees, its own among them.
+    pub window: Option<usize>,
+    /// False in an encoder, whose queries see the keys after them too.
+    pub is_causal: bool,
+}
+
+impl AttentionShape {
+    /// Causal attention over all earlier keys, with no rotation, and scores over `√head_dim`.
+    pub fn new(query_heads: usize, key_value_heads: usize, head_dim: usize) -> Self {
+        let (rotary, scale) = (Rotary::default(), (head_dim as f32).powf(-0.5));
+        Self {
+            query_heads,
+            key_value_heads,
+            head_dim,
+            rotary,
+            scale,
+            soft_cap: None,
+            window: None,
+            is_causal: true,
+        }
+    }
+
+    /// The length of a token's queries, and of its keys or its values.
+    pub fn widths(&self) -> (usize, usize) {
+        (self.query_heads.saturating_mul(self.head_dim), self.key_value_heads.saturating_mul(self.head_dim))
+    }
+
+    /// The rotary frequencies of a sequence.
+    pub(crate) fn frequencies(&self, is_long: bool) -> &[f64] {
+        self.rotary.long.as_ref().filter(|_| is_long).map_or(&self.rotary.frequencies, |long| &long.1)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { query_heads, key_value_heads, head_dim, scale, .. } = *self;
+        let [pairs, long_pairs] = [false, true].map(|is_long| self.frequencies(is_long).len());
+        Err(Error::new(if query_heads == 0 || !query_heads.is_multiple_of(key_value_heads) {
+            format!("{query_heads} query heads cannot be shared among {key_value_heads} key-value heads")
+        } else if head_dim == 0 || !head_dim.is_multiple_of(2) {
+            format!("a head needs an even number of values, not {head_dim}")
+        } else if 2 * pairs > head_dim || long_pairs != pairs {
+            format!(
+                "heads of {head_dim} values do not match {pairs} rotary frequencies and {long_pairs} long ones"
+            )
+        } else if !scale.is_finite() {
+            format!("attention's scale cannot be {scale}")
+        } else if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
+            format!("attention's soft cap cannot be {cap}")
+        } else if self.window == Some(0) {
+            "a sliding window of 0 leaves nothing to attend to".into()
+        } else if self.window.is_some() && !self.is_causal {
+            "a sliding window needs causal attention".into()
+        } else {
+            return Ok(());
+        }))
+    }
+}
