@@ -5,8 +5,9 @@ mod gemma3;
 mod llama;
 mod phi3;
 mod qwen;
+mod whisper;
 
-use portfire_nn::{Encoder, Model, Result, Weights};
+use portfire_nn::{Encoder, Model, Result, SpeechModel, Weights};
 
 pub type Load<T> = fn(&Weights) -> Result<Box<T>>;
 
@@ -21,3 +22,5 @@ pub const DECODERS: [(&str, Load<dyn Model>); 6] = [
 ];
 
 pub const ENCODERS: [(&str, Load<dyn Encoder>); 1] = [("bert", bert::load)];
+
+pub const SPEECH: [(&str, Load<dyn SpeechModel>); 1] = [("whisper", whisper::load)];

@@ -17,8 +17,9 @@ use std::process::ExitCode;
 pub use burn;
 pub use portfire_engine::device::open_device;
 pub use portfire_engine::{
-    Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, LogProb, Options, Quant, Result,
-    Settings, Stats, register, register_encoder,
+    Audio, Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, Heard, LogProb, Options,
+    Quant, Result, Segment, Settings, Stats, TranscribeSettings, Transcriber, Transcript, Word, register,
+    register_encoder,
 };
 pub use portfire_nn::Kernels;
 pub use portfire_text::Message;

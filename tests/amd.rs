@@ -1,5 +1,5 @@
 //! Simulated AMD cards: every kernel through AMD's own compiler, and run on a model of the hardware.
-//! The ignored tests take longer than CI allows for: `scripts/test -- --ignored` runs them.
+//! The ignored tests take longer than CI allows for: `scripts/test amd:: -- --ignored` runs them.
 
 use std::process::Command;
 
@@ -23,6 +23,9 @@ fn selftest_and_machine_code(target: &'static str) {
         run(generate.arg(data(model)).env("HIP_DOUBLE_RECORD", record.path()), "").ok();
     }
     run(on.portfire("embed w7 -m").arg(data("tiny-bert")).env("HIP_DOUBLE_RECORD", record.path()), "").ok();
+    let mut transcribe = on.portfire("transcribe --no-fallback --beam-size 2 -m");
+    transcribe.args([data("tiny-whisper"), data("speech/english.wav")]);
+    run(transcribe.env("HIP_DOUBLE_RECORD", record.path()), "").ok();
     let mut check = Command::new(repository().join("scripts/check-amd-code"));
     check.arg(record.path()).args([
         "--expect",

@@ -89,6 +89,6 @@ fn the_command() {
 
     run(on_cpu("embed short", "minilm").arg("word ".repeat(300)), "")
         .fails(&["text 2 has 302 tokens", "256"]);
-    run(&mut on_cpu("embed text", "smollm2"), "").fails(&["sentence encoder"]);
-    run(&mut on_cpu("generate --prompt text", "minilm"), "").fails(&["use `embed`"]);
+    run(&mut on_cpu("embed text", "smollm2"), "").fails(&["cannot embed", "`generate`"]);
+    run(&mut on_cpu("generate --prompt text", "minilm"), "").fails(&["for `embed`"]);
 }

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod amd;
+mod audio;
 mod bad_input;
 mod bench;
 mod chat;
@@ -12,3 +13,4 @@ mod families;
 mod generate;
 mod quantize;
 mod support;
+mod whisper;

@@ -42,6 +42,8 @@ pub enum On {
     Lavapipe,
     /// Simulated cards, as `scripts/on-amd` takes them.
     Amd(&'static str),
+    /// A real card.
+    Cuda,
 }
 
 impl On {
@@ -50,6 +52,7 @@ impl On {
             Self::Cpu => "cpu",
             Self::Lavapipe => "vulkan:0",
             Self::Amd(_) => "hip:0",
+            Self::Cuda => "cuda:0",
         }
     }
 
@@ -57,7 +60,7 @@ impl On {
     pub fn command(self, program: impl AsRef<Path>) -> Command {
         let script = |name: &str| Command::new(repository().join("scripts").join(name));
         let mut command = match self {
-            Self::Cpu => Command::new("env"),
+            Self::Cpu | Self::Cuda => Command::new("env"),
             Self::Lavapipe => script("on-lavapipe"),
             Self::Amd(_) => script("on-amd"),
         };
@@ -99,7 +102,8 @@ impl On {
     }
 }
 
-/// Makes each function of an `On` a test on the CPU, on lavapipe, and on a simulated RDNA3 and RDNA4 card.
+/// Makes each function of an `On` a test on the CPU, on lavapipe, and on a simulated RDNA3 and RDNA4 card;
+/// and, when asked for, on an NVIDIA card.
 #[macro_export]
 macro_rules! on_every_device {
     ($($test:ident),+ $(,)?) => {$(
@@ -114,6 +118,9 @@ macro_rules! on_every_device {
             fn gfx1100() { On::Amd("gfx1100").test(super::$test) }
             #[test]
             fn gfx1201() { On::Amd("gfx1201").test(super::$test) }
+            #[test]
+            #[ignore = "needs an NVIDIA card"]
+            fn cuda() { On::Cuda.test(super::$test) }
         }
     )+};
 }

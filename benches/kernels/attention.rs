@@ -56,7 +56,12 @@ impl Workload for Attention {
         const CHUNK: usize = 1024;
         let mut shape = AttentionShape::new(HEADS, self.key_value_heads, DIM);
         shape.rotary.frequencies = (0..DIM / 2).map(|i| 1e4f64.powf(-2.0 * i as f64 / DIM as f64)).collect();
-        let capacity = Capacity { sequences: self.sequences, context: self.keys, step_tokens: self.keys };
+        let capacity = Capacity {
+            sequences: self.sequences,
+            context: self.keys,
+            step_tokens: self.keys,
+            ..Capacity::default()
+        };
         let cache = Rc::new(Cache::new(placement, &vec![shape; copies], capacity));
         let calls = |spans: Vec<Span>| {
             let batch = Batch { spans };

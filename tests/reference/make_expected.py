@@ -130,7 +130,8 @@ def write(model: Path, cases: Iterable[Case]) -> None:
 def main(data: Path, patterns: list[str]) -> None:
     torch.set_grad_enabled(False)
     for path in sorted({path for pattern in patterns for path in data.glob(pattern)}):
-        if not path.name.endswith("-twin") and not (path / "modules.json").exists():
+        is_decoder = not (path / "modules.json").exists() and "whisper" not in path.name
+        if is_decoder and path.name != "speech" and not path.name.endswith("-twin"):
             write(path, tiny_cases(path) if path.name.startswith("tiny") else real_cases(path))
 
 

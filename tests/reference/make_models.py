@@ -8,8 +8,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+import speech
 import tiny
 import tiny_families
+import tiny_whisper
 import to_gguf
 import twin
 
@@ -21,6 +23,9 @@ REAL = {
         "sentence-transformers/all-MiniLM-L6-v2",
         "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     ),
+    "whisper-tiny": ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
+    "whisper-tiny.en": ("openai/whisper-tiny.en", "87c7102498dcde7456f24cfd30239ca606ed9063"),
+    "whisper-base": ("openai/whisper-base", "e37978b90ca9030d5170a5c07aadb050351a65bb"),
 }
 FILES = [
     "config.json",
@@ -85,6 +90,8 @@ def make_families(data: Path) -> None:
         to_gguf.convert(data / model.name, data / f"{model.name}.gguf")
     tiny.write(tiny_families.BERT, data / "tiny-bert")
     tiny_families.write_sentence_files(data / "tiny-bert")
+    tiny.write(tiny_whisper.MODEL, data / "tiny-whisper")
+    tiny_whisper.write_text_files(data / "tiny-whisper")
 
 
 if __name__ == "__main__":
@@ -93,3 +100,4 @@ if __name__ == "__main__":
     make_real(folder)
     make_tiny(folder)
     make_families(folder)
+    speech.write(folder / "speech")

@@ -8,6 +8,8 @@ Shapes = dict[str, tuple[int, ...]]
 def of(config: dict[str, Any]) -> Shapes:
     if config["model_type"] == "bert":
         return bert(config)
+    if config["model_type"] == "whisper":
+        return whisper(config)
     if "text_config" not in config:
         return decoder(config)
     text = decoder(config["text_config"])
@@ -84,4 +86,31 @@ def bert(config: dict[str, Any]) -> Shapes:
     found: Shapes = {f"embeddings.{of}_embeddings.weight": (rows[of], hidden) for of in rows}
     for name, shape in modules.items():
         found |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return found
+
+
+def whisper(config: dict[str, Any]) -> Shapes:
+    width = config["d_model"]
+    modules: Shapes = {
+        "encoder.conv1": (width, config["num_mel_bins"], 3),
+        "encoder.conv2": (width, width, 3),
+        "encoder.embed_positions": (config["max_source_positions"], width),
+        "decoder.embed_positions": (config["max_target_positions"], width),
+        "decoder.embed_tokens": (config["vocab_size"], width),
+    }
+    for side, attentions in {"encoder": ["self"], "decoder": ["self", "encoder"]}.items():
+        inner = config[f"{side}_ffn_dim"]
+        layer: Shapes = {"fc1": (inner, width), "fc2": (width, inner), "final_layer_norm": (width,)}
+        for kind in attentions:
+            layer |= {f"{kind}_attn.{part}_proj": (width, width) for part in ["q", "k", "v", "out"]}
+            layer[f"{kind}_attn_layer_norm"] = (width,)
+        modules[f"{side}.layer_norm"] = (width,)
+        for index in range(config[f"{side}_layers"]):
+            modules |= {f"{side}.layers.{index}.{name}": shape for name, shape in layer.items()}
+
+    found: Shapes = {}
+    for name, shape in modules.items():
+        found[f"model.{name}.weight"] = shape
+        if "embed" not in name and "k_proj" not in name:
+            found[f"model.{name}.bias"] = shape[:1]
     return found

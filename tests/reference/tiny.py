@@ -121,8 +121,8 @@ def random_tensor(model: Tiny, name: str, shape: tuple[int, ...]) -> NDArray[np.
     gain = (GAINS | model.gains).get(module, 1.0)
     if kind == "bias":
         return 0.3 * noise
-    if len(shape) == 2:
-        return gain / math.sqrt(shape[1]) * noise
+    if len(shape) > 1:
+        return gain / math.sqrt(math.prod(shape[1:])) * noise
     if not model.config["model_type"].startswith("gemma"):
         return gain * (1 + 0.3 * noise)
     # Gemma's norms multiply by one more than they store. The last has both signs: its embeddings

@@ -11,6 +11,7 @@ mod logging;
 mod perplexity;
 mod quantize;
 mod selftest;
+mod transcribe;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -31,6 +32,8 @@ enum Command {
     Chat(chat::Arguments),
     /// Continue a prompt, or answer one message
     Generate(generate::Arguments),
+    /// Turn speech into text or subtitles, with Whisper
+    Transcribe(transcribe::Arguments),
     /// Turn texts into vectors, with a sentence encoder
     Embed(embed::Arguments),
     /// Time prefill and decode
@@ -56,6 +59,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = catch_unwind(AssertUnwindSafe(|| match command {
         Command::Chat(arguments) => chat::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Transcribe(arguments) => transcribe::run(arguments),
         Command::Embed(arguments) => embed::run(arguments),
         Command::Quantize(arguments) => quantize::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),

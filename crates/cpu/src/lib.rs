@@ -12,6 +12,7 @@ mod memory;
 mod norm;
 mod pool;
 mod simd;
+mod softmax;
 #[cfg(test)]
 mod testing;
 
@@ -19,3 +20,4 @@ pub use activation::{activate, add_repeated, gate};
 pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
 pub use matrix::Matrix;
 pub use norm::{layer_norm, rms_norm};
+pub use softmax::peak_and_log_sum;

@@ -100,15 +100,12 @@ pub fn step_bytes(engine: &Engine, work: Work) -> f64 {
 
 /// On a card, what the allocator holds of it. On the CPU, the process's largest resident size, under Linux.
 pub fn peak_memory(engine: &Engine) -> Option<u64> {
-    if engine.card.backend != Backend::Cpu {
-        return engine
-            .runner
-            .executor
-            .parts()
-            .placement
-            .device
-            .memory_pool_usage()
-            .map(|usage| usage.bytes_reserved);
+    peak_memory_of(&engine.card, &engine.runner.executor.parts().placement)
+}
+
+pub(crate) fn peak_memory_of(card: &Card, placement: &portfire_nn::Placement) -> Option<u64> {
+    if card.backend != Backend::Cpu {
+        return placement.device.memory_pool_usage().map(|usage| usage.bytes_reserved);
     }
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;

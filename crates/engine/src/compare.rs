@@ -48,6 +48,7 @@ pub fn compare(model: &str, saved: &Path, options: &Options) -> Result<Vec<Diffe
                 |model| model.vocabulary(),
                 |model, ids, step| model.forward(ids, step),
             ),
+            speech @ Family::Speech(_) => Err(speech.refusal(&loader.checkpoint, "be compared on token ids")),
         }?;
         if differences.is_empty() {
             return Err(Error::Input("no saved module has the name of one of the model's layers".into()));
@@ -67,7 +68,7 @@ fn run<M: ?Sized>(
 ) -> Result<Vec<Difference>> {
     let (ids, (ledger, measured)) = (&saved.input_ids, loader.measure(build)?);
     check_tokens(ids, vocabulary(&measured))?;
-    let wanted = Capacity { sequences: 1, context: ids.len(), step_tokens: ids.len() };
+    let wanted = Capacity { sequences: 1, context: ids.len(), step_tokens: ids.len(), ..Capacity::default() };
     let (model, cache) =
         loader.load(build, &ledger, loader.plan(&ledger, wanted, true, vocabulary(&measured))?)?;
     let is_long = cache.limits().short_length.is_some_and(|short| ids.len() > short);

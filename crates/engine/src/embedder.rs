@@ -38,7 +38,8 @@ impl Embedder {
             let (ledger, _) = loader.measure(&build)?;
             // The texts of a batch share one sequence's pages.
             let tokens = pooling.max_seq_length.max(BATCH_TOKENS).next_multiple_of(PAGE);
-            let wanted = Capacity { sequences: 1, context: tokens, step_tokens: tokens };
+            let wanted =
+                Capacity { sequences: 1, context: tokens, step_tokens: tokens, ..Capacity::default() };
             let (encoder, cache) = loader.load(&build, &ledger, loader.plan(&ledger, wanted, true, 0)?)?;
             Ok(Self { encoder, cache, placement: loader.placement, card: loader.card, tokenizer, pooling })
         })

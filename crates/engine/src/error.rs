@@ -15,6 +15,9 @@ pub enum Error {
     /// The tokenizer or the chat template.
     #[error("{0}")]
     Text(String),
+    /// A recording that cannot be read.
+    #[error("{0}")]
+    Audio(String),
     /// A device that is absent, cannot be used or has failed.
     #[error("{0}")]
     Device(String),
@@ -50,6 +53,22 @@ impl From<portfire_nn::Error> for Error {
 impl From<portfire_text::Error> for Error {
     fn from(error: portfire_text::Error) -> Self {
         Self::Text(error.to_string())
+    }
+}
+
+impl From<portfire_audio::Error> for Error {
+    fn from(error: portfire_audio::Error) -> Self {
+        Self::Audio(error.to_string())
+    }
+}
+
+impl From<portfire_speech::Error> for Error {
+    fn from(error: portfire_speech::Error) -> Self {
+        match error {
+            portfire_speech::Error::Model(message) => Self::Model(message),
+            portfire_speech::Error::Setting(message) => Self::Input(message),
+            portfire_speech::Error::Text(error) => error.into(),
+        }
     }
 }
 

@@ -18,12 +18,16 @@ mod registry;
 mod reply;
 mod runner;
 pub mod selftest;
+pub mod speech;
 
 pub use chat::Chat;
 pub use embedder::Embedder;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use options::{Options, Quant, Settings};
+pub use portfire_audio::{Audio, Segment, Transcript, Word};
 pub use portfire_devices::Request as DeviceChoice;
+pub use portfire_speech::TranscribeSettings;
 pub use registry::{register, register_encoder};
 pub use reply::{Completion, FinishReason, LogProb, Stats};
+pub use speech::{Heard, Transcriber};

@@ -163,7 +163,12 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
     }
     let (vocabulary, context) = (measured.vocabulary(), loader.wanted_context(measured.max_context())?);
     drop(measured);
-    let wanted = Capacity { sequences: options.sequences, context, step_tokens: options.step_tokens };
+    let wanted = Capacity {
+        sequences: options.sequences,
+        context,
+        step_tokens: options.step_tokens,
+        ..Capacity::default()
+    };
     let capacity = loader.plan(&ledger, wanted, options.context.is_some(), vocabulary)?;
 
     let (model, cache) = loader.load(&build, &ledger, capacity)?;

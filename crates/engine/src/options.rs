@@ -56,7 +56,9 @@ pub struct Options {
     pub chat_template: Option<String>,
     /// Whether a model such as Qwen 3 reasons before it answers. By default, as its template has it.
     pub thinking: Option<bool>,
-    /// Sequences that run at once. Each has a context's worth of cache.
+    /// For speech: the texts that are weighed against each other in each window. 1 is greedy.
+    pub beam_size: usize,
+    /// Sequences, or windows of speech, that run at once. Each has a context's worth of cache.
     pub sequences: usize,
     /// Tokens in one step: a longer prompt is prefilled in chunks of this size.
     pub step_tokens: usize,
@@ -74,6 +76,7 @@ impl Default for Options {
             gpu_memory: None,
             chat_template: None,
             thinking: None,
+            beam_size: 5,
             sequences: 1,
             step_tokens: 512,
             graphs: true,
@@ -86,6 +89,7 @@ impl Options {
         let counts = [
             ("the context", self.context.unwrap_or(1), 1 << 24),
             ("the number of sequences", self.sequences, 1024),
+            ("the beam size", self.beam_size, 32),
             ("the number of tokens in a step", self.step_tokens, 16_384),
         ];
         match counts.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value)) {

@@ -9,7 +9,7 @@ use portfire_formats::export::Export;
 use crate::error::guarded;
 use crate::load::Loader;
 use crate::registry::{self, Family};
-use crate::{Error, Options, Result, progress};
+use crate::{Options, Result, progress};
 
 /// `goes_on` is asked between tensors. Nothing is left at `output` unless the whole file is.
 pub fn write(model: &str, mix: Mix, output: &Path, goes_on: impl Fn() -> bool) -> Result<()> {
@@ -17,10 +17,13 @@ pub fn write(model: &str, mix: Mix, output: &Path, goes_on: impl Fn() -> bool) -
         let options = Options { device: "cpu".parse()?, ..Options::default() };
         let loader = Loader::open(model, &options)?;
         let checkpoint = &loader.checkpoint;
-        let Family::Decoder(build) = registry::family(checkpoint)? else {
-            return Err(Error::Model(
-                "an encoder is not written as GGUF\n  `embed --quant` quantises it while loading".into(),
-            ));
+        let build = match registry::family(checkpoint)? {
+            Family::Decoder(build) => build,
+            other => {
+                return Err(
+                    other.refusal(checkpoint, "be written as GGUF, though --quant works while it loads")
+                );
+            }
         };
         // Only the model knows which of its tensors are matrices.
         let (ledger, _) = loader.measure(&build)?;

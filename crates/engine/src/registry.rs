@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use portfire_formats::Checkpoint;
-use portfire_nn::{Encoder, Model, Weights};
+use portfire_nn::{Encoder, Model, SpeechModel, Weights};
 
 use crate::{Error, Result};
 
@@ -14,6 +14,19 @@ pub type Build<T> = Arc<dyn Fn(&Weights) -> portfire_nn::Result<Box<T>> + Send +
 pub enum Family {
     Decoder(Build<dyn Model>),
     Encoder(Build<dyn Encoder>),
+    Speech(Build<dyn SpeechModel>),
+}
+
+impl Family {
+    /// For a model that was asked to do `wanted`, which is another family's work.
+    pub fn refusal(&self, checkpoint: &Checkpoint, wanted: &str) -> Error {
+        let work = match self {
+            Self::Decoder(_) => "generates text, with `chat` or `generate`",
+            Self::Encoder(_) => "is a sentence encoder, for `embed`",
+            Self::Speech(_) => "hears speech, with `transcribe`",
+        };
+        Error::Model(format!("a `{}` model cannot {wanted}\n  it {work}", checkpoint.config().model_type()))
+    }
 }
 
 fn families() -> MutexGuard<'static, BTreeMap<String, Family>> {
@@ -22,7 +35,9 @@ fn families() -> MutexGuard<'static, BTreeMap<String, Family>> {
             portfire_models::DECODERS.map(|(name, load)| (name.into(), Family::Decoder(Arc::new(load))));
         let encoders =
             portfire_models::ENCODERS.map(|(name, load)| (name.into(), Family::Encoder(Arc::new(load))));
-        Mutex::new(decoders.into_iter().chain(encoders).collect())
+        let speech =
+            portfire_models::SPEECH.map(|(name, load)| (name.into(), Family::Speech(Arc::new(load))));
+        Mutex::new(decoders.into_iter().chain(encoders).chain(speech).collect())
     });
     FAMILIES.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -56,22 +71,22 @@ pub fn family(checkpoint: &Checkpoint) -> Result<Family> {
 }
 
 pub fn decoder(checkpoint: &Checkpoint) -> Result<Build<dyn Model>> {
-    let Family::Decoder(build) = family(checkpoint)? else {
-        let model_type = checkpoint.config().model_type();
-        return Err(Error::Model(format!(
-            "a `{model_type}` model embeds texts, and generates none\n  use `embed`"
-        )));
-    };
-    Ok(build)
+    match family(checkpoint)? {
+        Family::Decoder(build) => Ok(build),
+        other => Err(other.refusal(checkpoint, "generate text")),
+    }
 }
 
 pub fn encoder(checkpoint: &Checkpoint) -> Result<Build<dyn Encoder>> {
-    let Family::Encoder(build) = family(checkpoint)? else {
-        return Err(Error::Model(format!(
-            "a `{}` model generates text, and embeds none\n  \
-             use a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2",
-            checkpoint.config().model_type()
-        )));
-    };
-    Ok(build)
+    match family(checkpoint)? {
+        Family::Encoder(build) => Ok(build),
+        other => Err(other.refusal(checkpoint, "embed texts")),
+    }
+}
+
+pub fn speech(checkpoint: &Checkpoint) -> Result<Build<dyn SpeechModel>> {
+    match family(checkpoint)? {
+        Family::Speech(build) => Ok(build),
+        other => Err(other.refusal(checkpoint, "transcribe")),
+    }
 }

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
+
+use crate::file::read_json;
 use crate::gguf::{self, Metadata};
 use crate::hub::Hub;
 use crate::locate::{Location, locate};
@@ -68,6 +71,13 @@ impl Checkpoint {
     /// folder: it carries those itself, and the files beside it may be another model's.
     pub fn folder(&self) -> Option<&Path> {
         if let Location::Safetensors(folder) = &self.location { Some(folder) } else { None }
+    }
+
+    /// A JSON file that lies beside the weights.
+    pub fn companion<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        read_json(
+            &self.folder().ok_or_else(|| self.config.error(format!("a GGUF file has no {name}")))?.join(name),
+        )
     }
 
     /// The GGUF file, or the first of its parts.

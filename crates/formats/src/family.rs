@@ -118,6 +118,18 @@ const FAMILIES: &[Family] = &[
         ..UNKNOWN
     },
     Family {
+        model_types: &["whisper"],
+        defaults: || json!({ "activation_function": "gelu", "tie_word_embeddings": true }),
+        fixed: &[("scale_embedding", "false")],
+        prefixes: &[
+            ("proj_out.", "lm_head."),
+            ("encoder.", "model.encoder."),
+            ("decoder.", "model.decoder."),
+        ],
+        embeddings: "model.decoder.embed_tokens.weight",
+        ..UNKNOWN
+    },
+    Family {
         model_types: &["gpt2"],
         defaults: || {
             json!({

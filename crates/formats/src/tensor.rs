@@ -84,6 +84,14 @@ impl RawTensor {
         Self::of_f32(vec![columns, rows], (0..values.len()).map(|at| values[at % rows * columns + at / rows]))
     }
 
+    /// A convolution's `[outputs, inputs, taps]` as `[outputs, taps × inputs]`, in F32.
+    pub fn taps_first(&self) -> Self {
+        let (values, inputs, taps) = (self.to_f32(), self.shape[1], self.shape[2]);
+        let rows = values.chunks(inputs * taps);
+        let turned = rows.flat_map(|row| (0..row.len()).map(move |at| row[at % inputs * taps + at / inputs]));
+        Self::of_f32(vec![self.shape[0], taps * inputs], turned)
+    }
+
     /// As [`convert`](Self::convert), with no copy of a tensor that has the type already.
     pub fn into_type(self, to: DType) -> Result<Self> {
         if to == self.dtype { Ok(self) } else { self.convert(to) }

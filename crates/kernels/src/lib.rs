@@ -18,7 +18,7 @@ mod team;
 mod tile;
 mod vendor;
 
-pub use attention::{Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, Settings};
+pub use attention::{Batch, Cache, HeadNorms, Heads, NO_FORK, PAGE, SPAN_WORDS, Settings};
 pub use bandwidth::copy_bandwidth;
 pub use gpu::{AttentionTile, Gpu, ProductTile, Tuning};
 pub use linear::{Addends, Input, Matrix, Transform};

@@ -10,12 +10,16 @@ use crate::placement::Runs;
 use crate::{AttentionShape, Placement};
 
 /// What a cache must have room for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Capacity {
     pub sequences: usize,
     /// Tokens in each.
     pub context: usize,
     pub step_tokens: usize,
+    /// Slots for the sequences that cross-attention reads.
+    pub sources: usize,
+    /// Whether a span may ask for a copy of a page.
+    pub forks: bool,
 }
 
 impl Capacity {
@@ -31,6 +35,9 @@ impl Capacity {
     }
 
     fn pages(self, shape: &AttentionShape) -> usize {
+        if let Some(length) = shape.source {
+            return self.sources.max(1) * length.div_ceil(PAGE);
+        }
         self.ring(shape).map_or(self.scratch_page(), |ring| ring * self.sequences) + 1
     }
 }
@@ -68,6 +75,7 @@ impl Layer {
                     window: shape.window,
                     is_causal: shape.is_causal,
                     ring: capacity.ring(shape),
+                    source: shape.source,
                 };
                 Storage::Gpu(
                     placement.resident(|| portfire_kernels::Cache::new(gpu, heads, pages, &settings)),
@@ -80,6 +88,9 @@ impl Layer {
 
     /// The page for each 32 positions of a span's sequence, in this layer.
     pub(crate) fn pages<'a>(&self, span: &'a Span) -> Cow<'a, [u32]> {
+        if let Some(count) = self.shape.source.map(|length| length.div_ceil(PAGE) as u32) {
+            return (span.source * count..(span.source + 1) * count).collect();
+        }
         let Some(length) = self.capacity.ring(&self.shape) else { return Cow::from(&span.pages[..]) };
         let first = span.ring.map_or(self.capacity.sequences, |ring| ring as usize) * length;
         (0..span.pages.len()).map(|page| (first + page % length) as u32).collect()
@@ -140,7 +151,8 @@ impl Cache {
 
     /// The bytes that a new token reads, after `length` others.
     pub fn bytes_read(&self, length: usize) -> usize {
-        let visible = |layer: &Layer| length.min(layer.shape.window.unwrap_or(length));
+        let visible =
+            |layer: &Layer| layer.shape.source.unwrap_or(length.min(layer.shape.window.unwrap_or(length)));
         self.layers.iter().map(|layer| visible(layer) * layer.page_bytes / PAGE).sum()
     }
 

@@ -27,7 +27,7 @@ pub use cache::{Cache, Capacity};
 #[cfg(feature = "gpu")]
 pub use cubecl;
 pub use error::{Error, Result};
-pub use layers::{Attention, Embedding, Linear, Mlp, Norm};
+pub use layers::{Attention, Convolution, CrossAttention, Embedding, Linear, Mlp, Norm};
 pub use ledger::{Ledger, Source};
 pub use placement::{Kernels, Placement};
 pub use portfire_formats::{Activation, Rotary};
@@ -60,4 +60,28 @@ pub trait Encoder {
 
     /// The number of token ids.
     fn vocabulary(&self) -> usize;
+}
+
+/// An encoder of speech, and a decoder that attends to it. The encoder's attention must be loaded first.
+pub trait SpeechModel: Model {
+    /// The frames in a window, and the mel bands in a frame.
+    fn window(&self) -> [usize; 2];
+
+    /// The decoder's layers, and the heads in each.
+    fn heads(&self) -> [usize; 2];
+
+    /// A row for every two frames, which are the step's one sequence.
+    fn encode(&self, features: Tensor<2>, step: &Step) -> Tensor<2>;
+
+    /// Has each layer of the decoder keep `audio`, in the slot of the step's one sequence.
+    fn remember(&self, audio: Tensor<2>, step: &Step);
+
+    /// Runs the decoder, and gives each `[layer, head]`'s scores for `audio`, layer by layer.
+    fn scores(
+        &self,
+        tokens: Tensor<1, Int>,
+        step: &Step,
+        audio: Tensor<2>,
+        heads: &[[usize; 2]],
+    ) -> Vec<Tensor<2>>;
 }

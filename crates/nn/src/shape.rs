@@ -20,6 +20,8 @@ pub struct AttentionShape {
     pub window: Option<usize>,
     /// False in an encoder, whose queries see the keys after them too.
     pub is_causal: bool,
+    /// In cross-attention, the length of the other sequence.
+    pub(crate) source: Option<usize>,
 }
 
 impl AttentionShape {
@@ -35,6 +37,7 @@ impl AttentionShape {
             soft_cap: None,
             window: None,
             is_causal: true,
+            source: None,
         }
     }
 

@@ -7,7 +7,7 @@ use burn::tensor::{Bytes, DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::{Gpu, SPAN_WORDS};
+use portfire_kernels::{Gpu, NO_FORK, SPAN_WORDS};
 use portfire_sched::{Batch, PAGE};
 
 use crate::step::{ids, last_rows, positions};
@@ -67,9 +67,10 @@ impl StepBuffer {
         for span in &batch.spans {
             let has_room = span.ring.map_or(span.end() <= PAGE, |ring| (ring as usize) < capacity.sequences);
             assert!(has_room || !has_rings, "a sequence lacks a ring");
+            assert!((span.source as usize) < capacity.sources.max(1), "a source is outside the cache");
             assert!(span.end() <= span.pages.len() * PAGE, "a sequence lacks pages");
             assert!(
-                span.pages.iter().all(|&page| page as usize <= capacity.scratch_page()),
+                span.pages.iter().chain(&span.fork).all(|&page| page as usize <= capacity.scratch_page()),
                 "a page is outside the cache"
             );
         }
@@ -138,8 +139,16 @@ fn sections(batch: &Batch, scratch_ring: usize) -> [Vec<i32>; 5] {
     for span in &batch.spans {
         let pages_at = SPAN_WORDS * batch.spans.len() + pages.len();
         let ring = span.ring.map_or(scratch_ring, |ring| ring as usize);
-        let words: [usize; SPAN_WORDS] =
-            [row, span.tokens.len(), span.start, pages_at, ring, span.is_long.into()];
+        let words: [usize; SPAN_WORDS] = [
+            row,
+            span.tokens.len(),
+            span.start,
+            pages_at,
+            ring,
+            span.is_long.into(),
+            span.source as usize,
+            span.fork.unwrap_or(NO_FORK) as usize,
+        ];
         table.extend(words.map(|word| word as i32));
         pages.extend_from_slice(bytemuck::cast_slice(&span.pages));
         row += span.tokens.len();

@@ -112,6 +112,20 @@ impl<'a> Weights<'a> {
         Ok(matrix)
     }
 
+    /// A convolution's `weight`, as a matrix whose columns go tap by tap.
+    pub(crate) fn taps(&self, shape: [usize; 3]) -> Result<Matrix> {
+        let ([outputs, inputs, taps], name) = (shape, self.full_name("weight"));
+        self.claim(&name, &shape, Role::Values)?;
+        let fits = |quant: &DType| (inputs * taps).is_multiple_of(quant.block_len());
+        let dtype = self.source.quant.filter(fits).unwrap_or(self.dense_type(DType::F32));
+        self.ledger.borrow_mut().bytes += Matrix::bytes(self.source.placement, dtype, outputs, inputs * taps);
+        if self.progress.is_none() {
+            return Ok(Matrix::Measured);
+        }
+        let matrix = self.read(&name)?.taps_first().into_type(dtype).map_err(Error::new)?;
+        Ok(Matrix::new(self.source.placement, &[matrix]))
+    }
+
     /// A matrix whose rows are looked up. With tied embeddings, the output layer reads all of it too.
     pub(crate) fn table(&self, rows: usize, columns: usize) -> Result<Matrix> {
         let before = self.ledger.borrow().bytes;
@@ -131,7 +145,9 @@ impl<'a> Weights<'a> {
     pub(crate) fn cache_layer(&self, shape: AttentionShape) -> Result<usize> {
         let layers = &mut self.ledger.borrow_mut().attention;
         // An encoder never reads its keys again, so its layers can take turns in one place.
-        if let Some(shared) = layers.iter().position(|other| !shape.is_causal && *other == shape) {
+        if let Some(shared) =
+            layers.iter().position(|other| !shape.is_causal && shape.source.is_none() && *other == shape)
+        {
             return Ok(shared);
         }
         let switch = |shape: &AttentionShape| Some(shape.rotary.long.as_ref()?.0);
@@ -176,6 +192,10 @@ impl<'a> Weights<'a> {
             Some(_) => self.ledger.borrow_mut().unquantized += 1,
             None => {}
         }
+        self.dense_type(stored)
+    }
+
+    fn dense_type(&self, stored: DType) -> DType {
         // bf16 is not portable to Vulkan, and matrix cores take f16.
         let is_on_card = !matches!(self.source.placement.runs, Runs::Plain | Runs::Cpu);
         if is_on_card && !stored.is_quantized() { DType::F16 } else { stored }

@@ -44,6 +44,7 @@ pub fn run(llama_bench: &Path, gguf: &Path, template: &Row) -> Result<Row> {
     let (prompt, generated) = match template.test {
         Test::Prefill => (template.tokens, 0),
         Test::Decode => (0, template.tokens),
+        Test::Encode => return Err(Error::file(llama_bench, "cannot time a speech model")),
     };
     let runs = if template.runs == 0 { 5 } else { template.runs };
     let mut command = Command::new(llama_bench);

@@ -10,6 +10,8 @@ use crate::peer;
 pub enum Test {
     #[default]
     Prefill,
+    /// A window of speech, through the encoder.
+    Encode,
     Decode,
 }
 
@@ -45,6 +47,9 @@ pub struct Row {
     #[serde(default = "one")]
     pub batch: usize,
     pub tokens_per_second: Option<f64>,
+    /// For speech. In a decode row, each window is also encoded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audio_seconds_per_second: Option<f64>,
     /// The standard deviation of the runs' speeds, over their mean.
     pub spread: Option<f64>,
     #[serde(default)]
@@ -70,7 +75,13 @@ impl Serialize for Row {
         if !self.simulated {
             return Self::serialize(self, serializer);
         }
-        let untimed = Self { tokens_per_second: None, spread: None, bandwidth_share: None, ..self.clone() };
+        let untimed = Self {
+            tokens_per_second: None,
+            audio_seconds_per_second: None,
+            spread: None,
+            bandwidth_share: None,
+            ..self.clone()
+        };
         Self::serialize(&untimed, serializer)
     }
 }
@@ -105,6 +116,7 @@ impl Row {
     pub(crate) fn work_label(&self) -> String {
         let test = match self.test {
             Test::Prefill => "prefill",
+            Test::Encode => "encode",
             Test::Decode => "decode",
         };
         let depth = if self.depth > 0 { format!(" at {}", self.depth) } else { String::new() };

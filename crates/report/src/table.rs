@@ -19,6 +19,9 @@ pub fn markdown(rows: &[Row]) -> String {
         column("kernels", Align::Left, &|row| row.kernels.clone()).unless_only("fused"),
         column("test", Align::Left, &|row| Some(row.work_label())),
         column("tok/s", Align::Right, &speed),
+        column("audio s/s", Align::Right, &|row| {
+            row.speed().and(row.audio_seconds_per_second).map(text::speed)
+        }),
         column("bandwidth", Align::Right, &bandwidth),
         column("peak memory", Align::Right, &|row| row.peak_memory_bytes.map(text::bytes)),
         column("logits agree", Align::Left, &agreement),

@@ -21,6 +21,10 @@ pub struct Span {
     pub ring: Option<u32>,
     /// Whether the sequence takes LongRoPE's long frequencies.
     pub is_long: bool,
+    /// The slot of the other sequence that cross-attention reads.
+    pub source: u32,
+    /// A page to copy, before the step, into the one that holds `start`.
+    pub fork: Option<u32>,
     pub sampling: Sampling,
     /// The sequence that waits for the token drawn after these. A chunk inside a prompt has none.
     pub draws_for: Option<Id>,
@@ -36,6 +40,8 @@ impl Span {
             pages,
             ring: None,
             is_long: false,
+            source: 0,
+            fork: None,
             sampling: Sampling::GREEDY,
             draws_for: None,
         }

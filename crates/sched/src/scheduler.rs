@@ -125,6 +125,8 @@ impl Scheduler {
         let (pages, Held { ring, is_long, .. }) =
             (sequence.held.pages[..end.div_ceil(PAGE)].to_vec(), &sequence.held);
         Span {
+            source: 0,
+            fork: None,
             start,
             tokens,
             pages,

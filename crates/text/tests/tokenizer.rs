@@ -117,7 +117,7 @@ fn phi3s_markers_swallow_white_space_as_in_llama_cpp() {
 
 #[test]
 fn gemmas_runs_of_white_space_and_mistyped_markers_agree_with_llama_cpp() {
-    let runs = ["  ", "   ", "    ", "\n", "\n\n"].map(|run| (run, USER_DEFINED));
+    let runs = ["  ", "   ", "    ", "\n\n\n"].map(|run| (run, USER_DEFINED));
     let added = [&runs[..], &[("<start_of_turn>", CONTROL), ("<end_of_turn>", NORMAL)]].concat();
     let model = Model::sentencepiece_with(&added, json!({"tokenizer.ggml.add_space_prefix": false}));
     let text = "user\n a  b     c\n\n\n         d";

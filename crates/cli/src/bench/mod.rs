@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
+use portfire_engine::speech::bench::is_speech;
 use portfire_engine::{DeviceChoice, Quant};
 use portfire_formats::{Checkpoint, synthetic};
 use portfire_report::{self as report, Row, peer};
@@ -42,7 +43,7 @@ pub struct Arguments {
     /// The most GPU memory to use, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     gpu_memory: Option<u64>,
-    /// Tokens in the prompt; 0 skips the test
+    /// Tokens in the prompt, or for speech one window; 0 skips the test
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "512")]
     prefill: Vec<usize>,
     /// Tokens to generate; 0 skips the test
@@ -108,7 +109,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
 /// What fails on one device goes to `failures`, so that the others' results are not lost.
 fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<String>) -> Result<Vec<Row>> {
     // Here, so that a download or a fault in the files happens once.
-    let gguf = Checkpoint::open(model)?.gguf_path().map(Path::to_owned);
+    let checkpoint = Checkpoint::open(model)?;
+    let (gguf, is_speech) = (checkpoint.gguf_path().map(Path::to_owned), is_speech(&checkpoint));
+    ensure!(!is_speech || arguments.depth == [0], "--depth does not apply to a speech model");
     ensure!(arguments.peer.is_none() || gguf.is_some(), "--peer needs a GGUF file, which {model} is not");
     let job = Job {
         model: model.into(),
@@ -117,6 +120,7 @@ fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<S
         quant: arguments.quant.map(|quant| format!("{quant:?}")),
         gpu_memory: arguments.gpu_memory,
         rows: planned_rows(arguments, label),
+        is_speech,
     };
     ensure!(!job.rows.is_empty(), "--prefill and --decode are both 0, so there is nothing to time");
 

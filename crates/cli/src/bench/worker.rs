@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use portfire_devices::Kind;
+use portfire_devices::{Card, Kind};
 use portfire_engine::bench::{self, Work};
-use portfire_engine::{Engine, Options};
+use portfire_engine::{Engine, Options, speech};
 use portfire_nn::Kernels;
 use portfire_report::{Row, Test};
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ pub struct Job {
     pub gpu_memory: Option<u64>,
     /// The tests to time.
     pub rows: Vec<Row>,
+    pub is_speech: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,6 +50,9 @@ impl Job {
         options.quant = self.quant.as_deref().map(str::parse).transpose()?;
         options.gpu_memory = self.gpu_memory;
         options.sequences = self.rows.iter().map(|row| row.batch).max().unwrap_or(1);
+        if self.is_speech {
+            return self.measure_speech(&options);
+        }
         options.context = self.rows.iter().map(|row| work(row).context()).chain([bench::PROBE_CONTEXT]).max();
         let mut engine = Engine::load(&self.model, &options)?;
 
@@ -58,31 +62,64 @@ impl Job {
             rates.push(bench::time(&mut engine, work(row), row.runs)?);
         }
         let (card, peak_memory) = (bench::card(&engine).clone(), bench::peak_memory(&engine));
-        let simulated = card.simulated || card.kind == Kind::Software;
+        let simulated = is_simulated(&card);
         let has_decode = self.rows.iter().any(|row| row.test == Test::Decode);
         let bandwidth = if has_decode && !simulated { bench::bandwidth(&engine)? } else { None };
 
         for (row, rates) in self.rows.iter_mut().zip(rates) {
-            let (speed, spread) = median_and_spread(rates);
-            let step_bytes = (row.test == Test::Decode).then(|| bench::step_bytes(&engine, work(row)));
-            *row = Row {
-                engine: "portfire".into(),
-                version: env!("CARGO_PKG_VERSION").into(),
-                device: engine.device(),
-                card: card.name.clone(),
-                runtime: card.runtime.clone(),
-                simulated,
-                kernels: Some(engine.kernels().into()),
-                tokens_per_second: Some(speed),
-                spread,
-                bandwidth_share: step_bytes
-                    .zip(bandwidth)
-                    .map(|(bytes, limit)| bytes * speed / row.batch as f64 / limit),
-                peak_memory_bytes: peak_memory,
-                ..row.clone()
-            };
+            *row = timed(row, &card, engine.kernels(), peak_memory, rates);
+            let steps = row
+                .tokens_per_second
+                .filter(|_| row.test == Test::Decode)
+                .map(|speed| speed / row.batch as f64);
+            row.bandwidth_share = steps
+                .zip(bandwidth)
+                .map(|(steps, limit)| steps * bench::step_bytes(&engine, work(row)) / limit);
         }
         Ok(Results { rows: self.rows, logprobs })
+    }
+
+    fn measure_speech(mut self, options: &Options) -> Result<Results> {
+        let mut bench = speech::bench::Bench::load(&self.model, options)?;
+        let (logprobs, (window_rows, window_seconds)) = (bench.probe()?, bench.window());
+        for row in &mut self.rows {
+            let is_decode = row.test == Test::Decode;
+            let runs = bench.time(row.batch, if is_decode { row.tokens } else { 1 }, row.runs)?;
+            if !is_decode {
+                (row.test, row.tokens) = (Test::Encode, window_rows);
+            }
+            let (mut rates, mut audio_rates) = (Vec::new(), Vec::new());
+            for run in runs {
+                let (own, whole) =
+                    if is_decode { (run.decode, run.encode + run.decode) } else { (run.encode, run.encode) };
+                rates.push((row.tokens * row.batch) as f64 / own);
+                audio_rates.push(window_seconds * row.batch as f64 / whole);
+            }
+            *row = timed(row, bench.card(), bench.kernels(), bench.peak_memory(), rates);
+            row.audio_seconds_per_second = Some(median_and_spread(audio_rates).0);
+        }
+        Ok(Results { rows: self.rows, logprobs })
+    }
+}
+
+fn is_simulated(card: &Card) -> bool {
+    card.simulated || card.kind == Kind::Software
+}
+
+fn timed(planned: &Row, card: &Card, kernels: &str, peak_memory_bytes: Option<u64>, rates: Vec<f64>) -> Row {
+    let (speed, spread) = median_and_spread(rates);
+    Row {
+        engine: "portfire".into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        device: card.to_string(),
+        card: card.name.clone(),
+        runtime: card.runtime.clone(),
+        simulated: is_simulated(card),
+        kernels: Some(kernels.into()),
+        tokens_per_second: Some(speed),
+        spread,
+        peak_memory_bytes,
+        ..planned.clone()
     }
 }
 

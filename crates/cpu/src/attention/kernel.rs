@@ -19,6 +19,8 @@ pub struct Task<'a> {
     pub pages: &'a Pages,
     pub heads: Heads,
     pub sequence: Sequence<'a>,
+    /// How many keys every query sees, where they are another sequence's.
+    pub keys: Option<usize>,
     /// The sequence's first row in `out`.
     pub first_token: usize,
     pub head: usize,
@@ -53,7 +55,9 @@ impl Kernel for &Task<'_> {
             // SAFETY: this head of this token is a query of this task alone.
             let elements = unsafe { self.out.slice(start..start + dim) };
             elements.iter_mut().for_each(|element| *element *= scale);
-            let end = self.sequence.start + if is_causal { token + 1 } else { self.sequence.tokens };
+            let end = self
+                .keys
+                .unwrap_or(self.sequence.start + if is_causal { token + 1 } else { self.sequence.tokens });
             let visible = end.saturating_sub(window.unwrap_or(usize::MAX))..end;
             queries.push(Query {
                 elements,

@@ -99,8 +99,34 @@ impl Cache {
         let places = places.iter().map(|&(new, position)| (new.pages, position));
         self.pages.write(places, keys.chunks_exact(key_width).zip(values));
 
+        self.mix(sequences, None, settings, out);
+    }
+
+    /// Stores rows of keys and then values, from position 0 on, for [`recall`](Self::recall).
+    pub fn remember(&mut self, rows: &[f32], pages: &[u32]) {
+        let width = self.heads.key_value * self.heads.dim;
+        self.pages.write(repeat(pages).zip(0..), rows.chunks_exact(2 * width).map(|row| row.split_at(width)));
+    }
+
+    /// Replaces each query by its attention to the first `keys` of its sequence's pages.
+    pub fn recall(&self, sequences: &[Sequence], keys: usize, settings: Settings, queries: &mut [f32]) {
+        let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
+        assert_eq!(
+            queries.len(),
+            tokens * self.heads.query * self.heads.dim,
+            "the input is not {tokens} rows"
+        );
+        self.mix(sequences, Some(keys), settings, queries);
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) {
+        self.pages.copy(from as usize, to as usize);
+    }
+
+    fn mix(&self, sequences: &[Sequence], keys: Option<usize>, settings: Settings, out: &mut [f32]) {
+        let Heads { query, key_value, dim } = self.heads;
+        let task_queries = (out.len() / dim).div_ceil(pool::threads()).clamp(1, TASK_QUERIES);
         let out = Disjoint::new(out);
-        let task_queries = (tokens * query).div_ceil(pool::threads()).clamp(1, TASK_QUERIES);
         let mut tasks = Vec::new();
         let mut first_token = 0;
         for &sequence in sequences {
@@ -110,6 +136,7 @@ impl Cache {
                     pages: &self.pages,
                     heads: self.heads,
                     sequence,
+                    keys,
                     first_token,
                     head,
                     queries: first..queries.min(first + task_queries),

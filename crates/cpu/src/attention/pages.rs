@@ -61,6 +61,14 @@ impl Pages {
         }
     }
 
+    pub fn copy(&mut self, from: usize, to: usize) {
+        let bytes = self.heads.key_value
+            * self.page_size.div_ceil(KEYS)
+            * block_len(self.heads.dim)
+            * size_of::<f16>();
+        self.halves.copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+    }
+
     /// The block that holds `position`.
     pub fn block(&self, table: &[u32], position: usize, head: usize) -> Block<'_> {
         let (block, slot) = self.locate(table, position, head);

@@ -31,6 +31,18 @@ ALTERNATE = ["sliding_attention", "full_attention", "sliding_attention"]
 GEMMA = {"model_type": "gemma3_text", "sliding_window": 7, "num_hidden_layers": 7}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+YARN_OPTIONS: list[dict[str, object]] = [
+    {},
+    {"factor": None},
+    {"factor": 0.5},
+    {"truncate": False},
+    {"attention_factor": 0.9},
+    {"beta_fast": 4, "beta_slow": 0.25},
+    {"beta_fast": 0, "mscale": 0, "mscale_all_dim": 2},
+    {"beta_fast": 2, "beta_slow": 2, "truncate": False},
+    {"mscale": 0.7, "mscale_all_dim": 2},
+    {"rope_theta": 2.0},
+]
 PHI = {"model_type": "phi3", "hidden_size": 128}
 ORIGINAL = {"original_max_position_embeddings": 64}
 
@@ -62,21 +74,7 @@ CASES: list[dict[str, Any]] = [
     QWEN | {"use_sliding_window": True, "layer_types": ALTERNATE, "sliding_window_pattern": 3},
     {"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 2},
     {"rope_scaling": LLAMA3} | ORIGINAL,
-    *(
-        QWEN | {"rope_scaling": YARN | options}
-        for options in [
-            {},
-            {"factor": None},
-            {"factor": 0.5},
-            {"truncate": False},
-            {"attention_factor": 0.9},
-            {"beta_fast": 4, "beta_slow": 0.25},
-            {"beta_fast": 0, "mscale": 0, "mscale_all_dim": 2},
-            {"beta_fast": 2, "beta_slow": 2, "truncate": False},
-            {"mscale": 0.7, "mscale_all_dim": 2},
-            {"rope_theta": 2.0},
-        ]
-    ),
+    *(QWEN | {"rope_scaling": YARN | options} for options in YARN_OPTIONS),
     QWEN | {"rope_scaling": {"type": "yarn", "factor": 4.0}},
     GEMMA,
     GEMMA | {"sliding_window_pattern": 2, "use_sliding_window": False},

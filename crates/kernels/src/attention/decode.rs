@@ -104,7 +104,9 @@ fn decode_attention(
     let mut newest = Shared::<[f32]>::new_aligned_slice(comptime!((queries + 2) * dim), 16usize);
 
     let span = Span::read(table, CUBE_POS_Z);
-    let splitting = Splitting::new(span.start, window, CUBE_COUNT_Y);
+    let pattern = comptime!(plan.pattern);
+    let cached = span.cached(pattern);
+    let splitting = Splitting::new(cached, window, CUBE_COUNT_Y);
     if CUBE_POS_Y as usize >= splitting.live {
         terminate!();
     }
@@ -112,8 +114,6 @@ fn decode_attention(
     let head = first_query / comptime!(heads.group());
     let has_pair = (UNIT_POS as usize) < dim / 2;
     let pair = fresh.pair(UNIT_POS as usize % comptime!(dim / 2), &span, span.start);
-    let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
-    let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
     let mut own = Array::<f32>::new(comptime!(2 * queries));
     #[unroll]
     for q in 0..queries {
@@ -121,20 +121,26 @@ fn decode_attention(
         own[2 * q] = first;
         own[2 * q + 1] = second;
     }
+    if comptime!(pattern.source == 0) {
+        let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
+        let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
+        if has_pair {
+            newest[queries * dim + pair.first] = as_cached(first_key);
+            newest[queries * dim + pair.second] = as_cached(second_key);
+            newest[(queries + 1) * dim + pair.first] = as_cached(first_value);
+            newest[(queries + 1) * dim + pair.second] = as_cached(second_value);
+            if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
+                let page = span.page_start(table, span.start / PAGE, head, heads, pattern);
+                fresh.store(page, span.start % PAGE, pair.first, first_key, first_value, heads);
+                fresh.store(page, span.start % PAGE, pair.second, second_key, second_value, heads);
+            }
+        }
+    }
     if has_pair {
         #[unroll]
         for q in 0..queries {
             newest[q * dim + pair.first] = own[2 * q];
             newest[q * dim + pair.second] = own[2 * q + 1];
-        }
-        newest[queries * dim + pair.first] = as_cached(first_key);
-        newest[queries * dim + pair.second] = as_cached(second_key);
-        newest[(queries + 1) * dim + pair.first] = as_cached(first_value);
-        newest[(queries + 1) * dim + pair.second] = as_cached(second_value);
-        if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
-            let page = span.page_start(table, span.start / PAGE, head, heads, comptime!(plan.pattern));
-            fresh.store(page, span.start % PAGE, pair.first, first_key, first_value, heads);
-            fresh.store(page, span.start % PAGE, pair.second, second_key, second_value, heads);
         }
     }
     sync_cube();
@@ -143,8 +149,8 @@ fn decode_attention(
     let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
     for step in first_step..(first_step + splitting.steps).min(splitting.end_step) {
         let key = step * UNITS + UNIT_POS as usize;
-        let page = span.page_start(table, key.min(span.start) / PAGE, head, heads, comptime!(plan.pattern));
-        let is_visible = key < span.start && key >= first_visible(span.start, window);
+        let page = span.page_start(table, key.min(span.last_key(pattern)) / PAGE, head, heads, pattern);
+        let is_visible = key < cached && key >= first_visible(cached, window);
         absorb(&mut running, &newest, keys, values, page, is_visible, one, plan);
     }
     let first_partial =
@@ -163,13 +169,14 @@ fn cap(score: f32, #[comptime] plan: Plan) -> f32 {
     capped(score, comptime!(plan.pattern), comptime!(plan.target.isa))
 }
 
-/// The first team of the first split starts from the new token; the others from nothing.
+/// The first team of the first split starts from the new token, if it has a key; the others from nothing.
 #[cube]
 fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
     let (queries, dim, team, lane_dims) =
         comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
     let lane = UNIT_POS as usize % team;
-    let is_first = CUBE_POS_Y == 0 && (UNIT_POS as usize) < team;
+    let is_first =
+        CUBE_POS_Y == 0 && (UNIT_POS as usize) < comptime!(if plan.pattern.source == 0 { team } else { 0 });
     let mut running = Running {
         maxima: Array::new(queries),
         totals: Array::new(queries),

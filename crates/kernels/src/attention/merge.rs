@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Batch, Cache, Heads, LOWEST, Span, first_visible};
+use super::{Batch, Cache, Heads, LOWEST, Pattern, Span, first_visible};
 use crate::gpu::{Isa, cubes, slice, units};
 use crate::vendor::exp2;
 
@@ -119,6 +119,7 @@ pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, ou
             cache.window,
             splits as u32,
             heads,
+            cache.pattern,
             isa,
         )
     };
@@ -132,6 +133,7 @@ fn merge_splits(
     window: u32,
     splits: u32,
     #[comptime] heads: Heads,
+    #[comptime] pattern: Pattern,
     #[comptime] isa: Isa,
 ) {
     let mut sums = Shared::<[f32]>::new_slice(comptime!(32 * WAYS));
@@ -145,7 +147,7 @@ fn merge_splits(
     let mut largest = f32::new(LOWEST);
     let mut total = 0.0f32;
     let mut sum = 0.0f32;
-    for split in range_stepped(way, Splitting::new(span.start, window, splits).live, WAYS) {
+    for split in range_stepped(way, Splitting::new(span.cached(pattern), window, splits).live, WAYS) {
         let index = head * splits as usize + split;
         let weight = partials.weights[index];
         let merged = largest.max(weight.extract(0usize));

@@ -5,6 +5,7 @@
 //! neighbouring chunks. Heads are padded with zeros to a multiple of 32 values.
 
 mod decode;
+mod fork;
 mod merge;
 mod prefill;
 mod rotate;
@@ -20,7 +21,8 @@ use half::f16;
 use crate::chunk::Chunk;
 use crate::gpu::{Gpu, Isa, cubes, slice, units};
 use crate::vendor::exp2;
-pub use span::{Batch, SPAN_WORDS};
+use rotate::Holds;
+pub use span::{Batch, NO_FORK, SPAN_WORDS};
 use span::{Span, first_visible};
 
 /// Tokens in a page.
@@ -48,11 +50,6 @@ impl Heads {
         self.dim.next_multiple_of(32)
     }
 
-    /// The length of a token's joined queries, keys and values.
-    fn joined_width(self) -> usize {
-        (self.query + 2 * self.key_value) * self.dim
-    }
-
     /// One head's keys, or its values, in one page.
     fn page_chunks(self) -> usize {
         PAGE * self.padded_dim() / 8
@@ -77,6 +74,8 @@ pub struct Settings<'a> {
     pub is_causal: bool,
     /// The pages of each sequence's ring, where the layer ignores the lists of pages.
     pub ring: Option<usize>,
+    /// In cross-attention, the keys of the other sequence. Each slot has pages for that many.
+    pub source: Option<usize>,
 }
 
 /// RMSNorm of each query and key, ahead of the rotation.
@@ -95,6 +94,7 @@ struct Pattern {
     soft_cap: Option<u32>,
     /// 0 for none.
     ring: usize,
+    source: usize,
 }
 
 /// `cap * tanh(score / cap)`, of a score that is in powers of two.
@@ -130,7 +130,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(gpu: &Gpu, heads: Heads, pages: usize, settings: &Settings) -> Self {
-        let Settings { frequencies, rotary_factor, scale, soft_cap, window, is_causal, ring } = *settings;
+        let Settings { frequencies, rotary_factor, scale, soft_cap, window, is_causal, ring, source } =
+            *settings;
         let pairs = frequencies[0].len();
         assert!((2 * pairs..=Heads::MAX_DIM).contains(&heads.dim) && frequencies[1].len() == pairs);
         assert!(heads.query.is_multiple_of(heads.key_value) && pages <= Self::max_pages(gpu, heads));
@@ -141,7 +142,12 @@ impl Cache {
         let cache = Self {
             gpu: gpu.clone(),
             heads,
-            pattern: Pattern { is_causal, soft_cap: soft_cap.map(f32::to_bits), ring: ring.unwrap_or(0) },
+            pattern: Pattern {
+                is_causal,
+                soft_cap: soft_cap.map(f32::to_bits),
+                ring: ring.unwrap_or(0),
+                source: source.unwrap_or(0),
+            },
             keys: gpu.client.empty(chunks * 16),
             values: gpu.client.empty(chunks * 16),
             chunks,
@@ -174,16 +180,33 @@ impl Cache {
     }
 
     /// Stores the batch's keys and values and attends. A row of `joined` is a token's queries, keys and
-    /// values, not yet rotated.
+    /// values, not yet rotated. In cross-attention it is only the queries.
     pub fn attend(&self, joined: &Handle, norms: Option<HeadNorms>, batch: &Batch) -> Handle {
         let out = self.gpu.floats(batch.tokens * self.heads.query * self.heads.dim);
-        let fresh = rotate::fresh_argument(self, joined, norms, batch);
+        let holds = if self.pattern.source > 0 { Holds::Queries } else { Holds::All };
+        let fresh = rotate::fresh_argument(self, joined, norms, batch.tokens, holds);
         if batch.longest == 1 {
             decode::launch(self, fresh, batch, &out);
         } else {
-            prefill::launch(self, &rotate::launch(self, fresh, batch), batch, &out);
+            prefill::launch(self, &rotate::launch(self, fresh, batch, batch.longest), batch, &out);
         }
         out
+    }
+
+    /// Stores the keys and values of the source of the batch's one sequence.
+    ///
+    /// # Safety
+    /// That sequence must start at position 0.
+    pub unsafe fn remember(&self, keys_and_values: &Handle, batch: &Batch) {
+        assert!(self.pattern.source > 0 && batch.sequences == 1);
+        let fresh =
+            rotate::fresh_argument(self, keys_and_values, None, self.pattern.source, Holds::KeysAndValues);
+        rotate::launch(self, fresh, batch, self.pattern.source);
+    }
+
+    /// Makes the copies of pages that the batch asks for.
+    pub fn fork(&self, batch: &Batch) {
+        fork::launch(self, batch);
     }
 
     fn as_chunks(&self) -> [BufferArg; 2] {

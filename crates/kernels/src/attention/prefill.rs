@@ -145,7 +145,7 @@ fn stage_pages(
 ) -> Stage {
     let (units, chunks) = comptime!((plan.units(), plan.heads.page_chunks()));
     let copies = comptime!(chunks.div_ceil(units));
-    let last_page = (span.start + span.tokens - 1) / PAGE;
+    let last_page = span.last_key(comptime!(plan.pattern)) / PAGE;
     let mut stage = Stage::new(comptime!(plan.tile.pages * copies), comptime!(plan.form.isa));
     #[unroll]
     for page in 0..comptime!(plan.tile.pages) {

@@ -12,6 +12,29 @@ use crate::team::{Fold, across_team};
 /// Neighbouring units that work on one token.
 const TOKEN_UNITS: usize = 16;
 
+/// What a new row holds. Cross-attention gets its keys and values once, and then only queries.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum Holds {
+    All,
+    Queries,
+    KeysAndValues,
+}
+
+impl Holds {
+    /// The heads of queries, and those of keys or of values.
+    fn heads(self, heads: Heads) -> (usize, usize) {
+        (
+            heads.query * usize::from(self != Self::KeysAndValues),
+            heads.key_value * usize::from(self != Self::Queries),
+        )
+    }
+
+    fn width(self, heads: Heads) -> usize {
+        let (queries, keys) = self.heads(heads);
+        (queries + 2 * keys) * heads.dim
+    }
+}
+
 /// A step's new rows, and the cache that their keys and values go to.
 #[derive(CubeLaunch, CubeType)]
 pub struct Fresh {
@@ -25,6 +48,8 @@ pub struct Fresh {
     rotary_factor: f32,
     scale: f32,
     #[cube(comptime)]
+    holds: Holds,
+    #[cube(comptime)]
     pairs: usize,
     /// Lanes that sum a head's squares.
     #[cube(comptime)]
@@ -35,11 +60,12 @@ pub fn fresh_argument(
     cache: &Cache,
     joined: &Handle,
     norms: Option<HeadNorms>,
-    batch: &Batch,
+    rows: usize,
+    holds: Holds,
 ) -> FreshLaunch {
     let [keys, values] = cache.as_halves();
     FreshLaunch::new(
-        slice::<f32>(joined, batch.tokens * cache.heads.joined_width()),
+        slice::<f32>(joined, rows * holds.width(cache.heads)),
         slice::<u32>(&cache.turns, 2 * cache.pairs + 1),
         keys,
         values,
@@ -48,6 +74,7 @@ pub fn fresh_argument(
         norms.map_or(0.0, |norms| norms.epsilon),
         cache.rotary_factor,
         cache.scale,
+        holds,
         cache.pairs,
         cache.gpu.target.team.min(TOKEN_UNITS),
     )
@@ -108,7 +135,7 @@ impl Fresh {
         pair: &Pair,
         #[comptime] heads: Heads,
     ) -> (f32, f32) {
-        let at = row * comptime!(heads.joined_width()) + head * heads.dim;
+        let at = row * comptime!(self.holds.width(heads)) + head * heads.dim;
         let (first, second) = read(&self.joined, at, pair, heads);
         let (first, second) = #[comptime]
         match norm {
@@ -128,12 +155,12 @@ impl Fresh {
     }
 
     pub fn key(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        self.rotated(row, head + heads.query, &self.key_norm, pair, heads)
+        self.rotated(row, head + comptime!(self.holds.heads(heads).0), &self.key_norm, pair, heads)
     }
 
     pub fn value(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        let head = head + comptime!(heads.query + heads.key_value);
-        read(&self.joined, row * comptime!(heads.joined_width()) + head * heads.dim, pair, heads)
+        let head = head + comptime!(self.holds.heads(heads).0 + heads.key_value);
+        read(&self.joined, row * comptime!(self.holds.width(heads)) + head * heads.dim, pair, heads)
     }
 
     /// Stores value `dim` of a token's key and value, in the page that starts at chunk `page`.
@@ -155,13 +182,12 @@ impl Fresh {
 /// Tokens in a cube: as many as share a chunk of values.
 const TOKENS: usize = 8;
 
-/// Stores the keys and values, and gives the queries as padded f16.
-pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch) -> Handle {
+/// Stores the keys and values, and gives the queries as padded f16. A sequence has up to `longest` rows.
+pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, longest: usize) -> Handle {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let count = batch.tokens * heads.query * heads.padded_dim();
     let queries = gpu.client.empty(count * size_of::<f16>());
-    let grid =
-        cubes(batch.longest.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, batch.sequences);
+    let grid = cubes(longest.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, batch.sequences);
     let (cube, out) = (units(TOKENS * TOKEN_UNITS), slice::<f16>(&queries, count));
     // SAFETY: `Batch` vouches for its rows and pages.
     unsafe {
@@ -179,29 +205,34 @@ fn rotate(
     #[comptime] pattern: Pattern,
 ) {
     let span = Span::read(table, CUBE_POS_Z);
-    let (dim, group) = comptime!((heads.padded_dim(), heads.group()));
+    let (dim, group, holds) = comptime!((heads.padded_dim(), heads.group(), fresh.holds));
+    let tokens = if comptime!(holds == Holds::KeysAndValues) { span.cached(pattern) } else { span.tokens };
     let (cube, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
     let first_token = cube / comptime!(dim / 32) * TOKENS;
-    if first_token >= span.tokens {
+    if first_token >= tokens {
         terminate!();
     }
-    let is_real = first_token + unit / TOKEN_UNITS < span.tokens;
-    let token = (first_token + unit / TOKEN_UNITS).min(span.tokens - 1);
+    let is_real = first_token + unit / TOKEN_UNITS < tokens;
+    let token = (first_token + unit / TOKEN_UNITS).min(tokens - 1);
     let (row, position, head) = (span.first_row + token, span.start + token, CUBE_POS_Y as usize);
     let pair = fresh.pair(cube % comptime!(dim / 32) * TOKEN_UNITS + unit % TOKEN_UNITS, &span, position);
-    let (first_key, second_key) = fresh.key(row, head, &pair, heads);
-    let (first_value, second_value) = fresh.value(row, head, &pair, heads);
-    for member in 0..group {
-        let (first, second) = fresh.query(row, head * group + member, &pair, heads);
-        let at = (row * heads.query + head * group + member) * dim;
+    if comptime!(holds != Holds::Queries) {
+        let (first_key, second_key) = fresh.key(row, head, &pair, heads);
+        let (first_value, second_value) = fresh.value(row, head, &pair, heads);
         if is_real {
-            queries[at + pair.first] = f16::cast_from(first);
-            queries[at + pair.second] = f16::cast_from(second);
+            let page = span.page_start(table, position / PAGE, head, heads, pattern);
+            fresh.store(page, position % PAGE, pair.first, first_key, first_value, heads);
+            fresh.store(page, position % PAGE, pair.second, second_key, second_value, heads);
         }
     }
-    if is_real {
-        let page = span.page_start(table, position / PAGE, head, heads, pattern);
-        fresh.store(page, position % PAGE, pair.first, first_key, first_value, heads);
-        fresh.store(page, position % PAGE, pair.second, second_key, second_value, heads);
+    if comptime!(holds != Holds::KeysAndValues) {
+        for member in 0..group {
+            let (first, second) = fresh.query(row, head * group + member, &pair, heads);
+            let at = (row * heads.query + head * group + member) * dim;
+            if is_real {
+                queries[at + pair.first] = f16::cast_from(first);
+                queries[at + pair.second] = f16::cast_from(second);
+            }
+        }
     }
 }

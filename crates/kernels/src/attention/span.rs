@@ -3,10 +3,12 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Heads, Pattern};
+use super::{Heads, PAGE, Pattern};
 use crate::gpu::slice;
 
-pub const SPAN_WORDS: usize = 6;
+pub const SPAN_WORDS: usize = 8;
+/// In place of a page to copy.
+pub const NO_FORK: u32 = u32::MAX;
 
 #[derive(Clone)]
 pub struct Batch {
@@ -21,7 +23,7 @@ pub struct Batch {
 impl Batch {
     /// # Safety
     /// Whenever a kernel runs with this batch, `table` must agree with the three counts, and give each
-    /// sequence enough pages and a ring, all within the cache.
+    /// sequence enough pages, a ring and a source, all within the cache.
     pub unsafe fn new(table: Handle, sequences: usize, tokens: usize, longest: usize) -> Self {
         Self { table, sequences, tokens, longest }
     }
@@ -43,6 +45,10 @@ pub struct Span {
     ring: usize,
     /// Which list of rotary frequencies it takes: 1 for a long sequence.
     pub frequencies: usize,
+    /// The slot of the sequence that cross-attention reads.
+    source: usize,
+    /// A page to copy into the one that holds `start`.
+    pub fork: u32,
 }
 
 #[cube]
@@ -56,6 +62,8 @@ impl Span {
             pages_at: table[at + 3] as usize,
             ring: table[at + 4] as usize,
             frequencies: table[at + 5] as usize,
+            source: table[at + 6] as usize,
+            fork: table[at + 7],
         }
     }
 
@@ -68,7 +76,9 @@ impl Span {
         #[comptime] heads: Heads,
         #[comptime] pattern: Pattern,
     ) -> usize {
-        let page = if comptime!(pattern.ring > 0) {
+        let page = if comptime!(pattern.source > 0) {
+            self.source * comptime!(pattern.source.div_ceil(PAGE)) + page
+        } else if comptime!(pattern.ring > 0) {
             self.ring * pattern.ring + page % pattern.ring
         } else {
             table[self.pages_at + page] as usize
@@ -78,7 +88,20 @@ impl Span {
 
     /// The last key that the span's token number `token` sees.
     pub(super) fn last_visible(&self, token: usize, #[comptime] pattern: Pattern) -> usize {
-        if comptime!(pattern.is_causal) { self.start + token } else { self.start + self.tokens - 1 }
+        if comptime!(pattern.is_causal) { self.start + token } else { self.last_key(pattern) }
+    }
+
+    pub(super) fn last_key(&self, #[comptime] pattern: Pattern) -> usize {
+        if comptime!(pattern.source > 0) {
+            comptime!(pattern.source - 1).runtime()
+        } else {
+            self.start + self.tokens - 1
+        }
+    }
+
+    /// The keys that were in the cache before this step.
+    pub(super) fn cached(&self, #[comptime] pattern: Pattern) -> usize {
+        if comptime!(pattern.source > 0) { comptime!(pattern.source).runtime() } else { self.start }
     }
 }
 

@@ -49,7 +49,7 @@ impl Linear {
         Self::with_biases(weights.matrix(&names, inputs, Role::Matrix)?, inputs, &parts)
     }
 
-    fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
+    pub(super) fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
         let modules = parts.iter().map(|(weights, outputs)| (weights.module(), *outputs)).collect();
         let mut linear = Self { matrix, bias: None, inputs, modules };
         parts[0].0.note_product(inputs, linear.outputs());

@@ -2,12 +2,16 @@
 //! operation may stand between two of them.
 
 mod attention;
+mod convolution;
+mod cross_attention;
 mod embedding;
 mod linear;
 mod mlp;
 mod norm;
 
 pub use attention::Attention;
+pub use convolution::Convolution;
+pub use cross_attention::CrossAttention;
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use mlp::Mlp;

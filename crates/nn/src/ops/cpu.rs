@@ -66,7 +66,7 @@ impl Fused for Flex {
         };
         let (shape, spans) = (&layer.shape, &step.batch.spans);
         let pages: Vec<_> = spans.iter().map(|span| layer.pages(span)).collect();
-        let sequences: Vec<_> = (spans.iter().zip(&pages))
+        let mut sequences: Vec<_> = (spans.iter().zip(&pages))
             .map(|(span, pages)| {
                 let frequencies = shape.frequencies(span.is_long);
                 Sequence { start: span.start, tokens: span.tokens.len(), pages, frequencies }
@@ -89,7 +89,18 @@ impl Fused for Flex {
             is_causal: shape.is_causal,
         };
         filled([joined.shape()[0], shape.widths().0], |out| {
-            cache.borrow_mut().attend(values(&contiguous(joined)), &sequences, settings, out);
+            let joined = contiguous(joined);
+            let Some(keys) = shape.source else {
+                return cache.borrow_mut().attend(values(&joined), &sequences, settings, out);
+            };
+            // The beams of one window go together, and so read its keys once.
+            sequences.dedup_by(|next, kept| {
+                let is_alike = next.pages == kept.pages;
+                kept.tokens += if is_alike { next.tokens } else { 0 };
+                is_alike
+            });
+            out.copy_from_slice(values(&joined));
+            cache.borrow().recall(&sequences, keys, settings, out);
         })
     }
 }

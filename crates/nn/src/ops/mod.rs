@@ -1,6 +1,7 @@
 //! The fused operations, as an extension of Burn's backends, and the choice between each and its twin.
 
 mod cpu;
+mod cross;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod matrix;
@@ -12,6 +13,7 @@ use burn::tensor::{Int, Tensor};
 
 use crate::cache::{Layer, Storage};
 use crate::{Activation, Kernels, Step};
+pub use cross::remember;
 #[cfg(feature = "gpu")]
 pub(crate) use gpu::contiguous;
 pub use matrix::Matrix;
@@ -87,7 +89,7 @@ pub trait Fused: Backend {
 
     fn lookup(tokens: IntTensor<Self>, matrix: &Matrix) -> FloatTensor<Self>;
 
-    /// A row of `joined` is a token's queries, keys and values.
+    /// A row of `joined` is a token's queries, keys and values; in cross-attention, only its queries.
     fn attend(
         joined: FloatTensor<Self>,
         #[extension_type] norms: Norms<Self>,
@@ -159,6 +161,9 @@ pub fn lookup(tokens: Tensor<1, Int>, matrix: &Matrix) -> Tensor<2> {
 
 pub fn attend(joined: Tensor<2>, norms: Option<&HeadNorms>, cache_layer: usize, step: &Step) -> Tensor<2> {
     let layer = &step.cache.layers[cache_layer];
+    if step.cache.capacity.forks && layer.shape.source.is_none() {
+        cross::fork(layer, step);
+    }
     if let Storage::Plain(cache) = &layer.storage {
         return plain::attend(joined, norms, layer, &mut cache.borrow_mut(), &step.batch);
     }

@@ -64,18 +64,25 @@ impl PlainCache {
         Self { pages: vec![None; pages] }
     }
 
-    /// Stores a span's keys and values, and gives those of the whole sequence.
-    fn extend(&mut self, span: &Span, pages: &[u32], fresh: Tensor<3>) -> Tensor<3> {
-        let [_, heads, dim] = fresh.dims();
-        for index in span.start / PAGE..span.end().div_ceil(PAGE) {
-            let (from, to) = (span.start.max(index * PAGE), span.end().min((index + 1) * PAGE));
+    /// Stores the keys and values of the positions from `start` on.
+    pub fn store(&mut self, start: usize, pages: &[u32], fresh: Tensor<3>) {
+        let [tokens, heads, dim] = fresh.dims();
+        for index in start / PAGE..(start + tokens).div_ceil(PAGE) {
+            let (from, to) = (start.max(index * PAGE), (start + tokens).min((index + 1) * PAGE));
             let page = &mut self.pages[pages[index] as usize];
             let old = page.take().unwrap_or_else(|| Tensor::zeros([PAGE, heads, dim], &fresh.device()));
-            let rows = fresh.clone().narrow(0, from - span.start, to - from);
+            let rows = fresh.clone().narrow(0, from - start, to - from);
             *page = Some(old.slice_assign(from % PAGE..to - index * PAGE, rows));
         }
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) {
+        self.pages[to as usize] = self.pages[from as usize].clone();
+    }
+
+    fn read(&self, pages: &[u32], length: usize) -> Tensor<3> {
         let pages = pages.iter().filter_map(|&page| self.pages[page as usize].clone());
-        Tensor::cat(pages.collect(), 0).narrow(0, 0, span.end())
+        Tensor::cat(pages.collect(), 0).narrow(0, 0, length)
     }
 }
 
@@ -91,21 +98,27 @@ pub fn attend(
     let mut first_row = 0;
     let outputs = batch.spans.iter().map(|span| {
         let tokens = span.tokens.len();
-        let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, heads + 2 * kv_heads, dim]);
+        let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, joined.dims()[1] / dim, dim]);
         first_row += tokens;
         let prepare = |first, count, norm: Option<(&Tensor<1>, f32)>| {
             let x = rows.clone().narrow(1, first, count);
             rotate(norm.into_iter().fold(x, |x, (weight, epsilon)| rms_norm(x, weight, epsilon)), span, shape)
         };
         let queries = prepare(0, heads, norms.map(|norms| (&norms.query, norms.epsilon)));
-        let keys = prepare(heads, kv_heads, norms.map(|norms| (&norms.key, norms.epsilon)));
-        let fresh = Tensor::cat(vec![keys, rows.narrow(1, heads + kv_heads, kv_heads)], 1);
-        let cached = cache.extend(span, &layer.pages(span), fresh).swap_dims(0, 1);
+        let (pages, length) = (layer.pages(span), shape.source.unwrap_or(span.end()));
+        if shape.source.is_none() {
+            let keys = prepare(heads, kv_heads, norms.map(|norms| (&norms.key, norms.epsilon)));
+            cache.store(
+                span.start,
+                &pages,
+                Tensor::cat(vec![keys, rows.narrow(1, heads + kv_heads, kv_heads)], 1),
+            );
+        }
+        let cached = cache.read(&pages, length).swap_dims(0, 1);
         let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
 
         let queries = queries.swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
-        let mut scores =
-            (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, span.end()]);
+        let mut scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, length]);
         if let Some(cap) = shape.soft_cap {
             scores = (scores / cap).tanh() * cap;
         }
@@ -113,7 +126,7 @@ pub fn attend(
             scores = scores + mask(span, shape.window, &joined.device());
         }
         let weights = softmax(scores, 2);
-        let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, span.end()]).matmul(values);
+        let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, length]).matmul(values);
         mixed.reshape([heads, tokens, dim]).swap_dims(0, 1).reshape([tokens, heads * dim])
     });
     Tensor::cat(outputs.collect(), 0)

@@ -94,7 +94,7 @@ fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
 fn worst_step(placement: &Placement, shape: &AttentionShape, has_norms: bool, steps: Steps) -> f64 {
     const PAGES: usize = 43;
     let step_tokens = steps.iter().map(|counts| counts[0] + counts[1]).max().unwrap_or(0);
-    let capacity = Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens };
+    let capacity = Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens, ..Capacity::default() };
     let cache = Rc::new(Cache::new(placement, std::slice::from_ref(shape), capacity));
     let weights = has_norms.then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
     let norms = weights.as_ref().map(|weights| {

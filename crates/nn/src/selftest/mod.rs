@@ -1,6 +1,7 @@
 //! Every kernel against an f64 reference, at ragged and odd shapes, on one device.
 
 mod attention;
+mod cross;
 mod input;
 mod products;
 #[cfg(feature = "gpu")]
@@ -34,6 +35,7 @@ impl Case {
 pub fn cases(placement: &Placement) -> Vec<Case> {
     let mut cases = products::cases(placement);
     cases.extend(attention::cases());
+    cases.extend(cross::cases());
     #[cfg(feature = "gpu")]
     cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());
     cases

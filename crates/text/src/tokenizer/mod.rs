@@ -81,7 +81,8 @@ impl Tokenizer {
         Ok(String::from_utf8_lossy(&text).into_owned())
     }
 
-    pub(crate) fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
+    /// The tokens of `text`, with none put around them.
+    pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
         self.vocabulary.encode(text)
     }
 

@@ -1,0 +1,44 @@
+//! What an encoder-decoder does to the cache besides attending. Neither gives a tensor, so each goes
+//! straight to the layer's storage.
+
+use burn::tensor::Tensor;
+use portfire_sched::{PAGE, Span};
+
+use crate::Step;
+use crate::cache::{Layer, Storage};
+
+/// Stores a row of keys and then values for each position of the source of the step's one span.
+pub fn remember(keys_and_values: Tensor<2>, cache_layer: usize, step: &Step) {
+    let layer = &step.cache.layers[cache_layer];
+    let (shape, [rows, width]) = (&layer.shape, keys_and_values.dims());
+    assert_eq!((Some(rows), width), (shape.source, 2 * shape.widths().1), "the source has another shape");
+    let [span @ Span { start: 0, .. }] = &step.batch.spans[..] else {
+        panic!("the step must be one new sequence")
+    };
+    match &layer.storage {
+        Storage::Plain(cache) => {
+            let fresh = keys_and_values.reshape([rows, 2 * shape.key_value_heads, shape.head_dim]);
+            cache.borrow_mut().store(0, &layer.pages(span), fresh);
+        }
+        Storage::Cpu(cache) => {
+            let values = keys_and_values.into_data();
+            cache.borrow_mut().remember(values.as_slice().expect("layers give f32"), &layer.pages(span));
+        }
+        #[cfg(feature = "gpu")]
+        Storage::Gpu(cache) => {
+            let batch = step.table.as_ref().expect("the step is on the cache's device");
+            // SAFETY: the span starts at 0, and a replay of this step changes only its source.
+            unsafe { cache.remember(&crate::buffer_of(keys_and_values), batch) };
+        }
+    }
+}
+
+pub fn fork(layer: &Layer, step: &Step) {
+    let copies = step.batch.spans.iter().filter_map(|span| Some((span.fork?, span.pages[span.start / PAGE])));
+    match &layer.storage {
+        Storage::Plain(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
+        Storage::Cpu(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
+        #[cfg(feature = "gpu")]
+        Storage::Gpu(cache) => cache.fork(step.table.as_ref().expect("the step is on the cache's device")),
+    }
+}

@@ -1,0 +1,92 @@
+//! Attention to another sequence's keys, and to a page that was copied.
+
+use std::rc::Rc;
+
+use portfire_sched::{Batch, Span};
+
+use super::{Case, dot, error, noise, tensor, widen};
+use crate::{AttentionShape, Cache, Capacity, Placement, Rows, ops};
+
+const HEADS: usize = 3;
+const DIM: usize = 64;
+const WIDTH: usize = HEADS * DIM;
+/// The cache is f16.
+const TOLERANCE: f64 = 1e-2;
+
+pub fn cases() -> Vec<Case> {
+    let cross = [(300, [1, 1, 1]), (300, [5, 1, 70]), (64, [1, 1, 1])].map(|(keys, counts)| {
+        let name = format!("cross-attention, {keys} keys, {counts:?} tokens");
+        Case::new(name, TOLERANCE, move |placement| cross_error(placement, keys, counts))
+    });
+    cross
+        .into_iter()
+        .chain([Case::new("attention, after a page is copied".into(), TOLERANCE, fork_error)])
+        .collect()
+}
+
+/// `rows` end in keys and then values.
+fn attend(query: &[f32], rows: &[&[f32]]) -> Vec<f64> {
+    let head = |head: usize| {
+        let part = |row: &[f32], back: usize| widen(&row[row.len() - back * WIDTH + head * DIM..][..DIM]);
+        let query = widen(&query[head * DIM..][..DIM]);
+        let weights: Vec<f64> =
+            rows.iter().map(|row| (dot(&query, &part(row, 2)) / (DIM as f64).sqrt()).exp()).collect();
+        let values: Vec<_> = rows.iter().map(|row| part(row, 1)).collect();
+        let mix = |at| {
+            values.iter().zip(&weights).map(|(value, weight): (&Vec<f64>, _)| value[at] * weight).sum::<f64>()
+        };
+        (0..DIM).map(|at| mix(at) / weights.iter().sum::<f64>()).collect::<Vec<_>>()
+    };
+    (0..HEADS).flat_map(head).collect()
+}
+
+fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
+    let capacity = Capacity { sequences: 3, context: 96, step_tokens: 96, sources: 2, forks: true };
+    Rc::new(Cache::new(placement, &[shape], capacity))
+}
+
+fn cross_error(placement: &Placement, keys: usize, counts: [usize; 3]) -> f64 {
+    let shape =
+        AttentionShape { is_causal: false, source: Some(keys), ..AttentionShape::new(HEADS, HEADS, DIM) };
+    let (cache, sources) = (cache(placement, shape), [1, 2].map(|seed| noise(keys * 2 * WIDTH, seed)));
+    let step = |spans| cache.inputs(placement, &Batch { spans }, Rows::All).1;
+    for (source, rows) in (0..).zip(&sources) {
+        ops::remember(
+            tensor(rows, [keys, 2 * WIDTH], placement),
+            0,
+            &step(vec![Span { source, ..Span::filler(0) }]),
+        );
+    }
+    let spans: Vec<_> = counts
+        .iter()
+        .zip([1, 1, 0])
+        .map(|(&count, source)| Span { source, ..Span::alone(7, &vec![0; count]) })
+        .collect();
+    let slots: Vec<usize> =
+        spans.iter().flat_map(|span| vec![span.source as usize; span.tokens.len()]).collect();
+    let queries = noise(slots.len() * WIDTH, 3);
+    let of_row =
+        |(query, &slot): (_, &usize)| attend(query, &sources[slot].chunks(2 * WIDTH).collect::<Vec<_>>());
+    let want: Vec<f64> = queries.chunks(WIDTH).zip(&slots).flat_map(of_row).collect();
+    error(ops::attend(tensor(&queries, [slots.len(), WIDTH], placement), None, 0, &step(spans)), &want)
+}
+
+/// Two sequences share 40 tokens, and then each takes two of its own.
+fn fork_error(placement: &Placement) -> f64 {
+    const SHARED: usize = 40;
+    let (cache, joined) =
+        (cache(placement, AttentionShape::new(HEADS, HEADS, DIM)), noise((SHARED + 4) * 3 * WIDTH, 4));
+    let rows: Vec<&[f32]> = joined.chunks(3 * WIDTH).collect();
+    let run = |rows: &[&[f32]], spans| {
+        let step = cache.inputs(placement, &Batch { spans }, Rows::All).1;
+        ops::attend(tensor(&rows.concat(), [rows.len(), 3 * WIDTH], placement), None, 0, &step)
+    };
+    let both = |start, fork| {
+        vec![Span::alone(start, &[0]), Span { pages: vec![0, 5], fork, ..Span::alone(start, &[0]) }]
+    };
+    run(&rows[..SHARED], vec![Span::alone(0, &[0; SHARED])]);
+    run(&rows[SHARED..SHARED + 2], both(SHARED, Some(1)));
+    let want = [SHARED, SHARED + 1]
+        .map(|own| attend(rows[own + 2], &[&rows[..SHARED], &[rows[own], rows[own + 2]]].concat()));
+    error(run(&rows[SHARED + 2..], both(SHARED + 1, None)), &want.concat())
+}

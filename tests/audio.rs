@@ -1,0 +1,199 @@
+//! `portfire transcribe`, on recordings as people save them.
+
+use std::fs;
+use std::process::Command;
+
+use portfire::Audio;
+use serde_json::{Value, json};
+
+use crate::support::{On, Ran, data, example, on_cpu, run};
+use crate::whisper::{recording, word_error_rate, words};
+
+const ENDING: &str = "please close the window and bring me a cup of tea";
+
+fn command(flags: &str) -> Command {
+    on_cpu(&format!("transcribe --beam-size 1 {flags}"), "whisper-tiny")
+}
+
+fn transcribe(flags: &str, names: &[&str]) -> Ran {
+    run(command(flags).args(names.iter().map(|name| recording(name))), "")
+}
+
+fn transcripts(ran: &Ran) -> Vec<Value> {
+    ran.ok().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn text(transcript: &Value) -> &str {
+    transcript["text"].as_str().unwrap()
+}
+
+#[track_caller]
+fn assert_is_the_sentence(text: &str) {
+    assert!(words(text).join(" ").contains(ENDING), "{text}");
+}
+
+const FORMS: [&str; 11] = [
+    "english.wav",
+    "piped.wav",
+    "96k-24bit-stereo.WAV",
+    "44k-float-surround.wav",
+    "stereo.mp3",
+    "no-header.mp3",
+    "joined.mp3",
+    "mp3-called.wav",
+    "stereo.flac",
+    "stereo.ogg",
+    "stereo.m4a",
+];
+
+#[test]
+fn every_form_gives_the_same_words() {
+    let heard = transcripts(&transcribe("--format json", &FORMS));
+    assert_eq!(heard.len(), FORMS.len());
+    for transcript in &heard {
+        assert_is_the_sentence(text(transcript));
+        assert_eq!(transcript["language"], "en");
+    }
+}
+
+/// Also in 8 bits at 8 kHz, where the small models mishear eSpeak whoever decodes it.
+#[test]
+fn every_form_decodes_as_in_ffmpeg() {
+    for name in FORMS.into_iter().chain(["8k-8bit.wav"]) {
+        let mut ffmpeg = Command::new("ffmpeg");
+        ffmpeg.args(["-i", &recording(name), "-ar", "16000", "-ac", "1", "-f", "f32le", "-"]);
+        let bytes = ffmpeg.output().unwrap().stdout;
+        let theirs: Vec<f32> = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        let ours = Audio::file(recording(name)).peek(usize::MAX).unwrap().to_vec();
+        // Decoders differ in how much of a codec's padding they drop, and in how they weigh channels.
+        assert!(ours.len().abs_diff(theirs.len()) < 1600, "{name}: {} of {}", ours.len(), theirs.len());
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        let cosine = |delay: usize| {
+            let (a, b) = (&ours[delay..][..8000], &theirs[..8000]);
+            dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()
+        };
+        assert!((0..800).any(|delay| cosine(delay) > 0.97), "{name}");
+    }
+}
+
+#[test]
+fn from_standard_input() {
+    for name in ["piped.wav", "stereo.mp3", "stereo.m4a"] {
+        assert_is_the_sentence(&run(&mut command("-"), fs::read(recording(name)).unwrap()).ok());
+    }
+}
+
+#[test]
+fn silence_and_steady_noise_give_no_text() {
+    let heard = transcribe("--format json", &["silence.wav", "white.wav", "brown.wav", "hum.wav"]);
+    assert_eq!(transcripts(&heard), vec![json!({"text": "", "language": null, "segments": []}); 4]);
+}
+
+#[test]
+fn a_long_recording_loses_nothing_at_its_seams() {
+    for flags in ["", "--batch 3", "--quant q8_0 --no-context", "--word-timestamps"] {
+        let heard = transcribe(&format!("--format json {flags}"), &["long.wav"]).json();
+        // transformers has 21.3% with this model.
+        assert!(word_error_rate(text(&heard)) < 23.3, "{flags}: {}", text(&heard));
+        let segments = heard["segments"].as_array().unwrap();
+        let times: Vec<f64> = segments
+            .iter()
+            .flat_map(|segment| ["start", "end"].map(|key| segment[key].as_f64().unwrap()))
+            .collect();
+        assert!(times.is_sorted() && times[times.len() - 1] > 60.0, "{flags}: {times:?}");
+    }
+}
+
+#[test]
+fn a_repetition_loop_is_tried_again() {
+    let count = |flags| words(&transcribe(flags, &["spanish.wav"]).ok()).len();
+    assert!(count("--translate --no-fallback") > 200);
+    assert!((1..50).contains(&count("--translate")));
+}
+
+#[test]
+fn files_in_a_batch_are_heard_as_they_are_alone() {
+    let names = ["spanish.wav", "silence.wav", "english.wav"];
+    let transcribe = |names: &[&str]| {
+        let mut command = on_cpu("transcribe --format json --beam-size 3", "whisper-base");
+        transcripts(&run(command.args(names.iter().map(|name| recording(name))), ""))
+    };
+    assert_eq!(transcribe(&names), names.map(|name| transcribe(&[name]).remove(0)));
+}
+
+#[test]
+fn ffmpeg_reads_the_subtitles() {
+    let folder = tempfile::tempdir().unwrap();
+    for (format, flags) in
+        [("srt", ""), ("vtt", ""), ("srt", "--word-timestamps"), ("vtt", "--word-timestamps")]
+    {
+        let mut write = command(&format!("--format {format} {flags} --output-dir ."));
+        assert_eq!(run(write.arg(recording("english.wav")).current_dir(&folder), "").ok(), "");
+        let mut read = Command::new("ffmpeg");
+        read.args(["-v", "error", "-xerror", "-i", &format!("english.{format}"), "-f", "ass", "-"]);
+        let converted = run(read.current_dir(&folder), "").ok();
+        let cues = converted.lines().filter(|line| line.starts_with("Dialogue:"));
+        assert_is_the_sentence(
+            &cues.filter_map(|cue| cue.splitn(10, ',').last()).collect::<Vec<_>>().join(" "),
+        );
+    }
+}
+
+#[test]
+fn bad_files_are_named_and_the_others_finished() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut messages =
+        vec!["opus.ogg holds Opus".into(), "ffmpeg -i".into(), "missing.wav cannot be read".into()];
+    let mut command = command("--output-dir out missing.wav");
+    let mut add = |name: &str, bytes: &[u8], problem: &str| {
+        fs::write(folder.path().join(name), bytes).unwrap();
+        messages.push(format!("{name} {problem}"));
+        command.arg(name);
+    };
+    add("empty.wav", b"", "is empty");
+    add("page.mp3", "<html>Not found</html>".repeat(99).as_bytes(), "is not audio");
+    for name in ["english.wav", "stereo.mp3", "stereo.flac", "stereo.ogg", "stereo.m4a"] {
+        let whole = fs::read(recording(name)).unwrap();
+        add(&format!("{}-half", name.replace('.', "-")), &whole[..whole.len() / 2], "is truncated");
+    }
+    command.args([recording("opus.ogg"), recording("english.wav")]).current_dir(&folder);
+    let ran = run(&mut command, "");
+    ran.fails(&messages.iter().map(String::as_str).collect::<Vec<_>>());
+    ran.says(&["9 of the 10 recordings failed"]);
+    let written: Vec<_> =
+        fs::read_dir(folder.path().join("out")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(written, [folder.path().join("out/english.txt")]);
+    assert_is_the_sentence(&fs::read_to_string(&written[0]).unwrap());
+}
+
+#[test]
+fn settings_that_cannot_hold_are_refused() {
+    let english = ["english.wav"];
+    transcribe("--language klingon", &english).fails(&["`klingon`", " de "]);
+    transcribe("--word-timestamps", &english).fails(&["--format json"]);
+    transcribe("--batch=0", &english).fails(&["from 1 to 1024, not 0"]);
+    transcribe("--format srt", &["english.wav", "spanish.wav"]).fails(&["--output-dir"]);
+    transcribe("--output-dir unused", &["stereo.mp3", "stereo.ogg"]).fails(&["would both be written"]);
+    let long = "word ".repeat(300);
+    run(command("").args(["--initial-prompt".into(), long, recording("english.wav")]), "").fails(&["300 tokens", "223"]);
+    let with = |flags, model| run(on_cpu(flags, model).arg(recording("english.wav")), "");
+    with("transcribe --translate", "whisper-tiny.en").fails(&["only English"]);
+    with("transcribe", "smollm2").fails(&["llama", "generate"]);
+    run(&mut on_cpu("generate --prompt Hello", "whisper-tiny"), "").fails(&["transcribe"]);
+}
+
+#[test]
+fn the_example() {
+    let mut command = On::Cpu.command(example("transcribe"));
+    let out = run(command.args([data("whisper-tiny"), recording("stereo.mp3")]), "").ok();
+    assert!(out.starts_with("  0.00 to") && out.contains("cup of tea"), "{out}");
+}
+
+#[test]
+fn bench_gives_seconds_of_audio() {
+    let rows = run(&mut on_cpu("bench --json --runs 1 --decode 8 --batch 1,2", "tiny-whisper"), "").json();
+    let rows = rows.as_array().unwrap();
+    let tests: Value = rows.iter().map(|row| json!([row["test"], row["tokens"], row["batch"]])).collect();
+    assert_eq!(tests, json!([["encode", 150, 1], ["decode", 8, 1], ["decode", 8, 2]]));
+    assert!(rows.iter().all(|row| row["audio_seconds_per_second"].as_f64().unwrap() > 0.0));
+}
