@@ -175,7 +175,8 @@ fn settings_that_cannot_hold_are_refused() {
     transcribe("--format srt", &["english.wav", "spanish.wav"]).fails(&["--output-dir"]);
     transcribe("--output-dir unused", &["stereo.mp3", "stereo.ogg"]).fails(&["would both be written"]);
     let long = "word ".repeat(300);
-    run(command("").args(["--initial-prompt".into(), long, recording("english.wav")]), "").fails(&["300 tokens", "223"]);
+    run(command("").args(["--initial-prompt".into(), long, recording("english.wav")]), "")
+        .fails(&["300 tokens", "223"]);
     let with = |flags, model| run(on_cpu(flags, model).arg(recording("english.wav")), "");
     with("transcribe --translate", "whisper-tiny.en").fails(&["only English"]);
     with("transcribe", "smollm2").fails(&["llama", "generate"]);

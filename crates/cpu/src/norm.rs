@@ -37,8 +37,8 @@ fn each_row(x: &[f32], width: usize, out: &mut [f32], work: &(impl Fn(&[f32], &m
 
 /// Keeps several sums, which lets the compiler vectorise it.
 fn mean_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let (chunks, rest) = values.as_chunks::<{ 2 * LANES }>();
-    let mut sums = [0.0; 2 * LANES];
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
     for chunk in chunks {
         for (sum, &value) in sums.iter_mut().zip(chunk) {
             *sum += term(value);

@@ -6,8 +6,8 @@ use portfire_formats::{DType, RawTensor};
 
 use crate::simd::Isa;
 
-pub fn isas() -> [Isa; 2] {
-    [Isa::Portable, Isa::best()]
+pub fn isas() -> Vec<Isa> {
+    Isa::all().collect()
 }
 
 /// Values of about unit size.

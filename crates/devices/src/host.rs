@@ -37,7 +37,10 @@ pub fn simd() -> &'static str {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
     {
-        return "AVX2";
+        let has_vnni = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        return if has_vnni { "AVX-512 VNNI" } else { "AVX2" };
     }
     "portable SIMD"
 }

@@ -75,14 +75,16 @@ impl Kernel for &Task<'_> {
             // Queries go together only where they see the same keys: a zero weight would not hide a NaN.
             for alike in queries.chunk_by_mut(|a, b| a.slots(&block) == b.slots(&block)) {
                 for tile in alike.chunks_mut(TILE_QUERIES) {
-                    // Each shape keeps up to 12 sums in registers, and leaves room for their operands.
+                    // Each shape keeps its sums in registers, and leaves room for their operands.
                     match tile.len() {
-                        1 => absorb::<S, 1, 4>(s, tile, &block),
-                        2 => absorb::<S, 2, 4>(s, tile, &block),
-                        3 => absorb::<S, 3, 2>(s, tile, &block),
-                        4 => absorb::<S, 4, 2>(s, tile, &block),
-                        5 => absorb::<S, 5, 2>(s, tile, &block),
-                        _ => absorb::<S, TILE_QUERIES, 2>(s, tile, &block),
+                        1 => absorb::<S, 1, 2>(s, tile, &block),
+                        2 => absorb::<S, 2, 2>(s, tile, &block),
+                        3 => absorb::<S, 3, 1>(s, tile, &block),
+                        4 => absorb::<S, 4, 1>(s, tile, &block),
+                        5 if S::IS_ROOMY => absorb::<S, 5, 2>(s, tile, &block),
+                        5 => absorb::<S, 5, 1>(s, tile, &block),
+                        _ if S::IS_ROOMY => absorb::<S, TILE_QUERIES, 2>(s, tile, &block),
+                        _ => absorb::<S, TILE_QUERIES, 1>(s, tile, &block),
                     }
                 }
             }
@@ -123,7 +125,7 @@ impl<S: Simd> Query<'_, S> {
             masked[slots.end..].fill(f32::NEG_INFINITY);
             scores = cast(masked);
         }
-        let max = s.max_lane(s.max(s.max(scores[0], scores[1]), s.max(scores[2], scores[3])));
+        let max = s.max_lane(s.max(scores[0], scores[1]));
         if max > self.max {
             let shrink = s.exp(s.splat(self.max - max));
             self.weight_sums = s.mul(self.weight_sums, shrink);

@@ -88,12 +88,12 @@ fn round<S: Simd>(s: S, x: &[f32; Group::LEN]) -> Activations {
     // The floor keeps the inverse finite.
     let scale = (s.max_lane(largest) / 127.0).max(f32::MIN_POSITIVE);
     let inverse = s.splat(scale.recip());
-    let (mut ints, mut codes) = ([s.splat_int(0); 4], x);
+    let (mut ints, mut codes) = ([s.splat_int(0); 2], x);
     for i in 0..x.len() {
         let rounded = s.mul_add(x[i], inverse, s.splat(ROUNDER));
         (ints[i], codes[i]) = (cast(rounded), s.add(rounded, s.splat(-ROUNDER)));
     }
-    let halves = [s.sum_lanes(s.add(codes[0], codes[1])), s.sum_lanes(s.add(codes[2], codes[3]))];
+    let halves = [s.sum_lanes(codes[0]), s.sum_lanes(codes[1])];
     let sum = halves[0] + halves[1];
     if sum.is_finite() {
         let half_sums = [halves[0] * scale, halves[1] * scale];

@@ -4,9 +4,9 @@ use bytemuck::pod_read_unaligned as read;
 use portfire_formats::DType;
 use portfire_formats::blocks::dequantize;
 
+use super::STRIP;
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
-use super::{PANELS, STRIP};
-use crate::simd::{Isa, LANES, Simd};
+use crate::simd::{Isa, Simd};
 
 pub fn write_row(dtype: DType, row: &[u8], lane: usize, strip: &mut [u8]) {
     fn scatter<const BYTES: usize>(row: &[u8], lane: usize, strip: &mut [u8]) {
@@ -57,18 +57,14 @@ impl<const BYTES: usize, const BF16: bool> Tile for Dense<'_, BYTES, BF16> {
         for r in 0..R {
             weights[r] = &strips[r].as_chunks::<BYTES>().0.as_chunks::<STRIP>().0[..columns];
         }
-        let mut sums = [[[s.splat(0.0); PANELS]; T]; R];
+        let mut sums = [[s.splat(0.0); T]; R];
         for column in 0..columns {
             for r in 0..R {
                 let bytes = weights[r][column].as_flattened();
                 prefetch_beyond(s, bytes);
-                let (first, second) = bytes.split_at(LANES * BYTES);
-                let weights = [Self::widen(s, first), Self::widen(s, second)];
+                let weights = Self::widen(s, bytes);
                 for t in 0..T {
-                    let x = s.splat(x[t][column]);
-                    for panel in 0..PANELS {
-                        sums[r][t][panel] = s.mul_add(weights[panel], x, sums[r][t][panel]);
-                    }
+                    sums[r][t] = s.mul_add(weights, s.splat(x[t][column]), sums[r][t]);
                 }
             }
         }

@@ -23,10 +23,8 @@ use crate::memory::{self, Disjoint};
 use crate::pool;
 use crate::simd::{Isa, LANES};
 
-/// Vectors side by side in a strip.
-const PANELS: usize = 2;
 /// Rows in a strip.
-const STRIP: usize = PANELS * LANES;
+const STRIP: usize = LANES;
 
 /// The activations of a task stay in the second-level cache while its weights stream past.
 const TASK_ACTIVATION_BYTES: usize = 192 << 10;

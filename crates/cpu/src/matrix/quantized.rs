@@ -12,7 +12,6 @@ use bytemuck::{cast, pod_read_unaligned as read};
 use portfire_formats::DType;
 use portfire_formats::blocks::{Group, Plane, Scheme, SubField};
 
-use super::PANELS;
 use super::activations::{Activations, Rounded};
 use super::layout::{HALF_BYTES, Layout, WORD_BYTES};
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
@@ -82,7 +81,7 @@ impl<F: Format> Tile for Quantized<'_, F> {
         for t in 0..T {
             rows[t] = &self.x[token + t].groups[..groups];
         }
-        let mut sums = [[[s.splat(0.0); PANELS]; T]; R];
+        let mut sums = [[s.splat(0.0); T]; R];
         for index in 0..groups {
             let mut x = [&rows[0][index]; T];
             for t in 0..T {
@@ -122,35 +121,30 @@ impl<F: Format> Quantized<'_, F> {
         prefetch_beyond(s, if layout.groups() > 1 { group } else { block });
         let spans = F::SCHEME.spans();
         for span in 0..spans {
-            let dots = Self::dots(s, words, span * QUADS / spans..(span + 1) * QUADS / spans, x);
-            for panel in 0..PANELS {
-                let (scale, offset) = Self::scale_and_offset(s, head, subs, span, panel);
-                for t in 0..T {
-                    let dot = s.mul(s.ints_to_floats(dots[t][panel]), s.splat(x[t].scale));
-                    let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
-                    sums[t][panel] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t][panel]));
-                }
+            let quads = span * QUADS / spans..(span + 1) * QUADS / spans;
+            let dots = if S::HAS_DOTS {
+                Self::dots(s, words, quads, x)
+            } else {
+                Self::dots_by_shorts(s, words, quads, x)
+            };
+            let (scale, offset) = Self::scale_and_offset(s, head, subs, span);
+            for t in 0..T {
+                let dot = s.mul(s.ints_to_floats(dots[t]), s.splat(x[t].scale));
+                let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
+                sums[t] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t]));
             }
         }
     }
 
     #[inline(always)]
-    fn scale_and_offset<S: Simd>(
-        s: S,
-        head: &[u8],
-        subs: &[u8],
-        span: usize,
-        panel: usize,
-    ) -> (S::Floats, S::Floats) {
-        let half = |field: usize| read(&head[field * HALF_BYTES + panel * 2 * LANES..][..2 * LANES]);
+    fn scale_and_offset<S: Simd>(s: S, head: &[u8], subs: &[u8], span: usize) -> (S::Floats, S::Floats) {
+        let half = |field: usize| read(&head[field * HALF_BYTES..][..HALF_BYTES]);
         let mut scale = s.widen_f16(half(0));
         if let Some(field) = F::SCHEME.sub_scale(span) {
-            scale = s.mul(scale, sub_field(s, subs, field, panel));
+            scale = s.mul(scale, sub_field(s, subs, field));
         }
         let offset = match F::SCHEME.sub_minimum(span) {
-            Some(field) => {
-                s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), sub_field(s, subs, field, panel))
-            }
+            Some(field) => s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), sub_field(s, subs, field)),
             None if F::SCHEME.has_minimum => s.widen_f16(half(1)),
             None => s.mul(scale, s.splat(-f32::from(F::ZERO))),
         };
@@ -158,72 +152,89 @@ impl<F: Format> Quantized<'_, F> {
     }
 
     /// The integer dot products over `quads`.
-    ///
-    /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for codes of up to four bits, 4
-    /// for five and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
     #[inline(always)]
     fn dots<S: Simd, const T: usize>(
         s: S,
         words: &[u8],
         quads: Range<usize>,
         x: [&Activations; T],
-    ) -> [[S::Bits; PANELS]; T] {
-        let bits = F::BITS;
-        let run_len = if bits == 8 { QUADS } else { quads.len().min(1 << (7 - bits)) };
-        let runs = if bits == 8 { 2 } else { quads.len() / run_len };
-        let mut dots = [[s.splat_int(0); PANELS]; T];
-        for run in 0..runs {
-            let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
-            let mut shorts = [[s.splat_int(0); PANELS]; T];
-            // Unrolled in full, a wide tile spills its registers. So the compiler is not told the count;
-            // the remainders below spare it the bounds checks.
-            let pairs = if T > 2 && run_len == QUADS { black_box(QUADS / 2) } else { run_len / 2 };
-            for pair in first / 2..first / 2 + pairs {
-                for quad in [2 * pair % QUADS, 2 * pair % QUADS + 1] {
-                    let codes =
-                        [Self::codes(s, words, quad, upper, 0), Self::codes(s, words, quad, upper, 1)];
-                    for t in 0..T {
-                        let x = s.splat_int(x[t].quads[quad]);
-                        for panel in 0..PANELS {
-                            shorts[t][panel] = s.add_shorts(shorts[t][panel], s.dot_bytes(codes[panel], x));
-                        }
-                    }
-                }
+    ) -> [S::Bits; T] {
+        let mut dots = [s.splat_int(0); T];
+        for quad in quads {
+            let mut codes = Self::codes(s, words, quad, false);
+            if F::BITS == 8 {
+                codes = s.or(codes, s.shift_ints(Self::codes(s, words, quad, true), 4));
             }
             for t in 0..T {
-                for panel in 0..PANELS {
-                    let ints = s.sum_shorts(shorts[t][panel], if upper { 16 } else { 1 });
-                    dots[t][panel] = s.add_ints(dots[t][panel], ints);
-                }
+                dots[t] = s.add_dots(dots[t], codes, s.splat_int(x[t].quads[quad]));
             }
         }
         dots
     }
 
-    /// A quad of each row of a panel: whole codes, or of eight-bit codes the lower or `upper` nibbles.
+    /// The same, where bytes multiply only into shorts.
+    ///
+    /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for codes of up to four bits, 4
+    /// for five and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
     #[inline(always)]
-    fn codes<S: Simd>(s: S, words: &[u8], quad: usize, upper: bool, panel: usize) -> S::Bits {
+    fn dots_by_shorts<S: Simd, const T: usize>(
+        s: S,
+        words: &[u8],
+        quads: Range<usize>,
+        x: [&Activations; T],
+    ) -> [S::Bits; T] {
+        let bits = F::BITS;
+        let run_len = if bits == 8 { QUADS } else { quads.len().min(1 << (7 - bits)) };
+        let runs = if bits == 8 { 2 } else { quads.len() / run_len };
+        let mut dots = [s.splat_int(0); T];
+        for run in 0..runs {
+            let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
+            let mut shorts = [s.splat_int(0); T];
+            // Unrolled in full, a wide tile spills its registers. So the compiler is not told the count;
+            // the remainders below spare it the bounds checks.
+            let pairs = if T > 2 && run_len == QUADS { black_box(QUADS / 2) } else { run_len / 2 };
+            for pair in first / 2..first / 2 + pairs {
+                for quad in [2 * pair % QUADS, 2 * pair % QUADS + 1] {
+                    let codes = Self::codes(s, words, quad, upper);
+                    for t in 0..T {
+                        shorts[t] =
+                            s.add_shorts(shorts[t], s.dot_bytes(codes, s.splat_int(x[t].quads[quad])));
+                    }
+                }
+            }
+            for t in 0..T {
+                dots[t] = s.add_ints(dots[t], s.sum_shorts(shorts[t], if upper { 16 } else { 1 }));
+            }
+        }
+        dots
+    }
+
+    /// A quad of each row: whole codes, or of eight-bit codes the lower or `upper` nibbles.
+    #[inline(always)]
+    fn codes<S: Simd>(s: S, words: &[u8], quad: usize, upper: bool) -> S::Bits {
         let [low, high] = F::SCHEME.planes();
         match F::TABLES {
-            Some(tables) => s.look_up(tables[usize::from(upper)], field(s, words, low, quad, panel, 0)),
-            None if upper => field(s, words, high, quad, panel, 0),
-            None if matches!(high.bits, 0 | 4) => field(s, words, low, quad, panel, 0),
-            None => s.or(field(s, words, low, quad, panel, 0), field(s, words, high, quad, panel, low.bits)),
+            Some(tables) => s.look_up(tables[usize::from(upper)], field(s, words, low, quad, 0)),
+            None if upper => field(s, words, high, quad, 0),
+            None if matches!(high.bits, 0 | 4) => field(s, words, low, quad, 0),
+            None => s.or(field(s, words, low, quad, 0), field(s, words, high, quad, low.bits)),
         }
     }
 }
 
 /// Moves a quad's bits in `plane` to bit `to` of each byte, and clears the rest.
 #[inline(always)]
-fn field<S: Simd>(s: S, words: &[u8], plane: Plane, quad: usize, panel: usize, to: usize) -> S::Bits {
-    let word = read(&words[plane.word(quad) * WORD_BYTES + panel * 4 * LANES..][..4 * LANES]);
+fn field<S: Simd>(s: S, words: &[u8], plane: Plane, quad: usize, to: usize) -> S::Bits {
+    let word = read(&words[plane.word(quad) * WORD_BYTES..][..WORD_BYTES]);
     s.and(s.shift_ints(word, to as i32 - plane.shift(quad) as i32), s.splat_int(plane.mask() << to))
 }
 
 /// A whole byte, which if unsigned is below 128, or an unsigned part of one.
 #[inline(always)]
-fn sub_field<S: Simd>(s: S, subs: &[u8], field: SubField, panel: usize) -> S::Floats {
-    let bytes: u64 = read(&subs[(field.shift / 8 * PANELS + panel) * LANES..][..LANES]);
-    let mask = u64::from_ne_bytes([u8::MAX >> (8 - field.bits); LANES]);
-    s.widen_i8(cast((bytes >> (field.shift % 8)) & mask))
+fn sub_field<S: Simd>(s: S, subs: &[u8], field: SubField) -> S::Floats {
+    let mut bytes: [u8; LANES] = read(&subs[field.shift / 8 * LANES..][..LANES]);
+    for byte in &mut bytes {
+        *byte = (*byte >> (field.shift % 8)) & (u8::MAX >> (8 - field.bits));
+    }
+    s.widen_i8(cast(bytes))
 }

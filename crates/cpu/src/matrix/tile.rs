@@ -3,9 +3,9 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::{PANELS, Part, STRIP};
+use super::{Part, STRIP};
 use crate::memory::Disjoint;
-use crate::simd::{Kernel, LANES, Simd};
+use crate::simd::{Kernel, Simd};
 
 /// Strips that a lone token reads at once. One core draws half as much again from memory in four streams
 /// as in one.
@@ -24,11 +24,11 @@ pub struct Task<'a> {
 }
 
 /// For each of `T` tokens, its products with the rows of a strip.
-pub type Sums<S, const T: usize> = [[<S as Simd>::Floats; PANELS]; T];
+pub type Sums<S, const T: usize> = [<S as Simd>::Floats; T];
 
 /// The activations, and the way to multiply them by one type of weight.
 pub trait Tile {
-    /// The most tokens that the registers hold: 4 or 6.
+    /// The most tokens that AVX2's registers hold: 4 or 6.
     const TOKENS: usize;
 
     /// The products of `R` strips and the `T` tokens from `token` on.
@@ -40,7 +40,7 @@ pub trait Tile {
     ) -> [Sums<S, T>; R];
 }
 
-/// About `tokens`, in whole tiles of either size, and enough to repay reading the weights.
+/// About `tokens`, in whole tiles of any size, and enough to repay reading the weights.
 pub fn whole_tiles(tokens: usize) -> usize {
     tokens.clamp(24, 132) / 12 * 12
 }
@@ -67,7 +67,10 @@ impl<K: Tile> Kernel for Tiled<'_, K> {
             let mut token = tokens.start;
             while token < tokens.end {
                 token += match tokens.end - token {
-                    6.. if K::TOKENS == 6 => self.add_tile::<S, 1, 6>(s, [strip], token),
+                    12.. if S::IS_ROOMY => self.add_tile::<S, 1, 12>(s, [strip], token),
+                    6.. if S::IS_ROOMY || K::TOKENS == 6 => self.add_tile::<S, 1, 6>(s, [strip], token),
+                    // The beams of a window of speech.
+                    5 if S::IS_ROOMY => self.add_tile::<S, 1, 5>(s, [strip], token),
                     4.. => self.add_tile::<S, 1, 4>(s, [strip], token),
                     2.. => self.add_tile::<S, 1, 2>(s, [strip], token),
                     _ => self.add_tile::<S, 1, 1>(s, [strip], token),
@@ -103,18 +106,14 @@ impl<K: Tile> Tiled<'_, K> {
 
 impl Task<'_> {
     #[inline(always)]
-    fn add<S: Simd>(&self, s: S, strip: usize, token: usize, sums: [S::Floats; PANELS]) {
+    fn add<S: Simd>(&self, s: S, strip: usize, token: usize, sums: S::Floats) {
         let start = token * self.out_width + self.part.first_row + strip * STRIP;
         let rows = STRIP.min(self.part.rows - strip * STRIP);
         // SAFETY: tiles cover only the strips and tokens of the task's own rectangle.
         let out = unsafe { self.out.slice(start..start + rows) };
-        if rows == STRIP {
-            for (out, sum) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(sums) {
-                *out = s.lanes(s.add(s.load(out), sum));
-            }
-        } else {
-            let sums: [f32; STRIP] = bytemuck::cast(sums);
-            out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum);
+        match out.first_chunk_mut() {
+            Some(out) => *out = s.lanes(s.add(s.load(out), sums)),
+            None => out.iter_mut().zip(s.lanes(sums)).for_each(|(out, sum)| *out += sum),
         }
     }
 }

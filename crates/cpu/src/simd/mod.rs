@@ -1,10 +1,23 @@
-//! Vectors of 256 bits, so that each kernel is written once for every instruction set.
+//! Vectors of 512 bits, so that each kernel is written once for every instruction set.
 //!
 //! A kernel gets its instructions by being inlined into [`Isa::run`]. So all that it calls with a [`Simd`]
 //! is `#[inline(always)]`, and it uses loops where closures, which may stay out of line, would read better.
 
 #[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the instructions exist, and none of them reads or writes memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 
 use std::f32::consts::LOG2_E;
@@ -12,7 +25,7 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{Pod, cast};
 
 /// The number of f32 in a vector.
-pub const LANES: usize = 8;
+pub const LANES: usize = 16;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -20,15 +33,22 @@ pub enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
 }
 
 impl Isa {
-    pub fn best() -> Self {
+    /// Best first.
+    pub fn all() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = avx2::Avx2::detect() {
-            return Self::Avx2(avx2);
-        }
-        Self::Portable
+        let native = [avx512::Avx512::detect().map(Self::Avx512), avx2::Avx2::detect().map(Self::Avx2)];
+        #[cfg(not(target_arch = "x86_64"))]
+        let native = [None];
+        native.into_iter().flatten().chain([Self::Portable])
+    }
+
+    pub fn best() -> Self {
+        Self::all().next().unwrap_or(Self::Portable)
     }
 
     pub fn run(self, kernel: impl Kernel) {
@@ -36,6 +56,8 @@ impl Isa {
             Self::Portable => portable::run(kernel),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(avx2) => avx2.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(avx512) => avx512.run(kernel),
         }
     }
 }
@@ -46,8 +68,12 @@ pub trait Kernel {
 
 pub trait Simd: Copy {
     type Floats: Pod;
-    /// 32 bytes, 16 shorts or 8 ints, as each operation says.
+    /// 64 bytes, 32 shorts or 16 ints, as each operation says.
     type Bits: Pod;
+    /// Whether there are 32 registers of a whole vector each, and not 8 vectors' worth.
+    const IS_ROOMY: bool = false;
+    /// Whether [`add_dots`](Self::add_dots) is one instruction.
+    const HAS_DOTS: bool = false;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -65,7 +91,7 @@ pub trait Simd: Copy {
     fn widen_i8(self, values: [i8; LANES]) -> Self::Floats;
     fn ints_to_floats(self, ints: Self::Bits) -> Self::Floats;
     /// The low byte of each int, in order.
-    fn low_bytes(self, ints: [Self::Bits; 4]) -> [i8; 4 * LANES];
+    fn low_bytes(self, ints: [Self::Bits; 2]) -> [i8; 2 * LANES];
 
     fn splat_int(self, value: u32) -> Self::Bits;
     fn and(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
@@ -81,6 +107,17 @@ pub trait Simd: Copy {
     /// Adds neighbouring shorts into ints, times `factor`.
     fn sum_shorts(self, shorts: Self::Bits, factor: i16) -> Self::Bits;
 
+    fn sum_lanes(self, vector: Self::Floats) -> f32;
+    /// May or may not pass over a NaN.
+    fn max_lane(self, vector: Self::Floats) -> f32;
+
+    /// Multiplies bytes and adds each four to an int. Without [`HAS_DOTS`](Self::HAS_DOTS), the unsigned
+    /// ones must be below 128.
+    #[inline(always)]
+    fn add_dots(self, ints: Self::Bits, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits {
+        self.add_ints(ints, self.sum_shorts(self.dot_bytes(unsigned, signed), 1))
+    }
+
     /// Asks for the cache line at `address`, which may be any address at all.
     fn prefetch(self, address: *const u8);
 
@@ -92,19 +129,6 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn lanes(self, vector: Self::Floats) -> [f32; LANES] {
         cast(vector)
-    }
-
-    #[inline(always)]
-    fn sum_lanes(self, vector: Self::Floats) -> f32 {
-        let [a, b, c, d, e, f, g, h] = self.lanes(vector);
-        ((a + e) + (c + g)) + ((b + f) + (d + h))
-    }
-
-    /// May or may not pass over a NaN.
-    #[inline(always)]
-    fn max_lane(self, vector: Self::Floats) -> f32 {
-        let [a, b, c, d, e, f, g, h] = self.lanes(vector);
-        greater(greater(greater(a, e), greater(c, g)), greater(greater(b, f), greater(d, h)))
     }
 
     /// Within 3e-7 of the truth, relatively. Zero below -87.7, infinite above 88.4, and NaN for NaN.
@@ -130,9 +154,3 @@ pub trait Simd: Copy {
 
 /// Adding this to a small f32 rounds it, and leaves the whole number in the low bits of the sum.
 pub const ROUNDER: f32 = (3 << 22) as f32;
-
-/// One instruction, where `f32::max` takes several to deal with NaN.
-#[inline(always)]
-fn greater(a: f32, b: f32) -> f32 {
-    if a > b { a } else { b }
-}

@@ -6,7 +6,7 @@ use bytemuck::cast;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Kernel, LANES, Simd, greater};
+use super::{Kernel, LANES, Simd};
 
 type Floats = [f32; LANES];
 type Bits = [u32; LANES];
@@ -50,7 +50,7 @@ impl Simd for Portable {
         fn widen_bf16(values: [u16; LANES]) -> Floats = cast(values.map(|bits| u32::from(bits) << 16));
         fn widen_i8(values: [i8; LANES]) -> Floats = values.map(f32::from);
         fn ints_to_floats(ints: Bits) -> Floats = ints.map(|int| int as i32 as f32);
-        fn low_bytes(ints: [Bits; 4]) -> [i8; 4 * LANES] = from_fn(|i| ints.as_flattened()[i] as i8);
+        fn low_bytes(ints: [Bits; 2]) -> [i8; 2 * LANES] = from_fn(|i| ints.as_flattened()[i] as i8);
 
         fn splat_int(value: u32) -> Bits = [value; LANES];
         fn and(a: Bits, b: Bits) -> Bits = from_fn(|i| a[i] & b[i]);
@@ -72,6 +72,15 @@ impl Simd for Portable {
         fn sum_shorts(shorts: Bits, factor: i16) -> Bits =
             shorts.map(|pair| (((pair as i32 >> 16) + i32::from(pair as i16)) * i32::from(factor)) as u32);
 
+        fn sum_lanes(vector: Floats) -> f32 = vector.iter().sum();
+        fn max_lane(vector: Floats) -> f32 = vector.into_iter().fold(vector[0], greater);
+
         fn prefetch(_address: *const u8) -> () = ();
     }
+}
+
+/// One instruction, where `f32::max` takes several to deal with NaN.
+#[inline(always)]
+fn greater(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
 }

@@ -21,8 +21,9 @@ pub fn remember(keys_and_values: Tensor<2>, cache_layer: usize, step: &Step) {
             cache.borrow_mut().store(0, &layer.pages(span), fresh);
         }
         Storage::Cpu(cache) => {
-            let values = keys_and_values.into_data();
-            cache.borrow_mut().remember(values.as_slice().expect("layers give f32"), &layer.pages(span));
+            // Burn's own `as_slice` visits every value.
+            let values = keys_and_values.into_data().convert::<f32>();
+            cache.borrow_mut().remember(bytemuck::cast_slice(values.as_bytes()), &layer.pages(span));
         }
         #[cfg(feature = "gpu")]
         Storage::Gpu(cache) => {
