@@ -63,7 +63,7 @@ impl Audio {
         let filled = catch_unwind(AssertUnwindSafe(|| self.fill(count))).unwrap_or(Err("is damaged".into()));
         filled.map_err(|problem| Error { name: self.name.clone(), problem })?;
         let samples = &self.ready[..count.min(self.ready.len())];
-        if samples.iter().any(|sample| !(sample.abs() < 1e9)) {
+        if !samples.iter().all(|sample| sample.abs() < 1e9) {
             return Err(Error { name: self.name.clone(), problem: "has samples that are not finite".into() });
         }
         Ok(samples)

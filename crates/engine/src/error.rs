@@ -102,6 +102,15 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// How CubeCL and the drivers put it, in lower case.
+const OUT_OF_MEMORY: [&str; 5] = [
+    "out of memory",
+    "out of device memory",
+    "outofmemory",
+    "can't allocate",
+    "hipmalloc failed with status 2",
+];
+
 pub(crate) fn device_failure(cause: impl ToString) -> Error {
     let cause = cause.to_string();
     let lower = cause.to_lowercase();
@@ -109,11 +118,13 @@ pub(crate) fn device_failure(cause: impl ToString) -> Error {
         "this model multiplies f16 tensors with Burn's own `matmul`, which needs rocWMMA on AMD cards\n  \
          cast them to f32 first, or use `Linear`, which needs no more than the HIP runtime"
             .into()
-    } else if ["out of memory", "outofmemory", "can't allocate", "hipmalloc failed with status 2"]
-        .iter()
-        .any(|sign| lower.contains(sign))
-    {
+    } else if OUT_OF_MEMORY.iter().any(|sign| lower.contains(sign)) {
         "the device ran out of memory\n  close other programs that use it, or lower --context or --gpu-memory"
+            .into()
+    } else if lower.contains("recverror") {
+        // CubeCL's thread for the device has died, and taken the reason with it.
+        "the device's driver failed, as it does when other programs hold all of its memory\n  \
+         PORTFIRE_LOG=debug shows the reason"
             .into()
     } else {
         format!("the model failed on its device: {}", cause.trim())

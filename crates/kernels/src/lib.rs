@@ -5,7 +5,7 @@
 
 // Inside `#[cube]` functions only the operators and loops that the macro knows are available.
 #![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::needless_range_loop)]
-#![allow(clippy::too_many_arguments, clippy::collapsible_if, clippy::manual_memcpy)]
+#![allow(clippy::too_many_arguments, clippy::collapsible_if, clippy::manual_memcpy, clippy::int_plus_one)]
 
 mod attention;
 mod bandwidth;

@@ -49,6 +49,7 @@ pub struct Layer {
     page_bytes: usize,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub enum Storage {
     Plain(RefCell<PlainCache>),
     Cpu(RefCell<portfire_cpu::Cache>),

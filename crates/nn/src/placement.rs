@@ -19,6 +19,7 @@ pub struct Placement {
 }
 
 #[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each model")]
 pub(crate) enum Runs {
     Plain,
     Cpu,

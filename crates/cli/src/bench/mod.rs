@@ -73,7 +73,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let mut lists = arguments.merge.iter().map(|path| report::read(path)).collect::<Result<Vec<_>, _>>()?;
+    let mut lists = arguments.merge.iter().map(report::read).collect::<Result<Vec<_>, _>>()?;
     let mut failures = Vec::new();
     if let Some(spec) = &arguments.synthetic {
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;

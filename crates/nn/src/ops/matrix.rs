@@ -10,6 +10,7 @@ use crate::placement::Runs;
 
 /// Cheap to clone, as tied embeddings do.
 #[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "there are a few for each layer")]
 pub enum Matrix {
     /// Counted for the memory plan, and not loaded.
     Measured,

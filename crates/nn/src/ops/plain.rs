@@ -67,9 +67,9 @@ impl PlainCache {
     /// Stores the keys and values of the positions from `start` on.
     pub fn store(&mut self, start: usize, pages: &[u32], fresh: Tensor<3>) {
         let [tokens, heads, dim] = fresh.dims();
-        for index in start / PAGE..(start + tokens).div_ceil(PAGE) {
+        for (index, &page) in pages[..(start + tokens).div_ceil(PAGE)].iter().enumerate().skip(start / PAGE) {
             let (from, to) = (start.max(index * PAGE), (start + tokens).min((index + 1) * PAGE));
-            let page = &mut self.pages[pages[index] as usize];
+            let page = &mut self.pages[page as usize];
             let old = page.take().unwrap_or_else(|| Tensor::zeros([PAGE, heads, dim], &fresh.device()));
             let rows = fresh.clone().narrow(0, from - start, to - from);
             *page = Some(old.slice_assign(from % PAGE..to - index * PAGE, rows));
