@@ -76,8 +76,8 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def add_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
-    if "rope_local_base_freq" in config:
-        writer.add_rope_freq_base_swa(config["rope_local_base_freq"])
+    if config["model_type"].startswith("gemma3"):
+        writer.add_rope_freq_base_swa(config.get("rope_local_base_freq", 10000.0))
     if config["model_type"] in ("llama", "phi3"):
         part = config.get("partial_rotary_factor", 1)
         writer.add_rope_dimension_count(int(config["head_dim"] * part))
