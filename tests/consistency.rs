@@ -66,7 +66,7 @@ fn replayed_or_eager(on: On) {
 
 fn after_a_cancelled_reply_or_afresh(on: On) {
     let (mut engine, mut steps) = (on.load(MODEL), 0);
-    let afresh = engine.generate(&prompt(), &exactly(8)).unwrap();
+    let afresh = on.load(MODEL).generate(&prompt(), &exactly(8)).unwrap();
     let break_off = |_: &str| {
         steps += 1;
         if steps < 3 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

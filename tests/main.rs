@@ -12,5 +12,6 @@ mod embed;
 mod families;
 mod generate;
 mod quantize;
+mod server;
 mod support;
 mod whisper;

@@ -32,13 +32,10 @@ pub struct DeviceFlags {
     pub kernels: KernelsFlag,
 }
 
-/// Which weights, and where they go.
+/// Where weights go, and in what form.
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct WeightFlags {
-    /// A hub name, name:file.gguf, name:Q4_K_M, a folder or a .gguf file
-    #[arg(short, long)]
-    pub model: String,
+pub struct PlacementFlags {
     #[command(flatten)]
     device: DeviceFlags,
     /// Quantise while loading: q8_0 or q4_0
@@ -49,7 +46,7 @@ pub struct WeightFlags {
     gpu_memory: Option<u64>,
 }
 
-impl WeightFlags {
+impl PlacementFlags {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.device = self.device.device;
@@ -62,9 +59,24 @@ impl WeightFlags {
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct ModelFlags {
+pub struct WeightFlags {
+    /// A hub name, name:file.gguf, name:Q4_K_M, a folder or a .gguf file
+    #[arg(short, long)]
+    pub model: String,
     #[command(flatten)]
-    pub weights: WeightFlags,
+    placement: PlacementFlags,
+}
+
+impl WeightFlags {
+    pub fn options(&self) -> Options {
+        self.placement.options()
+    }
+}
+
+/// What only a language model has.
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct TextFlags {
     /// Tokens in a sequence [default: the model's own, up to 32768, or what fits]
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<usize>,
@@ -76,13 +88,26 @@ pub struct ModelFlags {
     thinking: Option<String>,
 }
 
-impl ModelFlags {
-    pub fn load(&self) -> portfire_engine::Result<Engine> {
-        let mut options = self.weights.options();
+impl TextFlags {
+    pub fn apply(&self, mut options: Options) -> Options {
         options.context = self.context;
         options.chat_template = self.chat_template.clone();
         options.thinking = self.thinking.as_ref().map(|switch| switch == "on");
-        Engine::load(&self.weights.model, &options)
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct ModelFlags {
+    #[command(flatten)]
+    pub weights: WeightFlags,
+    #[command(flatten)]
+    pub text: TextFlags,
+}
+
+impl ModelFlags {
+    pub fn load(&self) -> portfire_engine::Result<Engine> {
+        Engine::load(&self.weights.model, &self.text.apply(self.weights.options()))
     }
 }
 

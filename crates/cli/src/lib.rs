@@ -11,6 +11,7 @@ mod logging;
 mod perplexity;
 mod quantize;
 mod selftest;
+mod serve;
 mod transcribe;
 
 use std::ffi::OsString;
@@ -36,6 +37,8 @@ enum Command {
     Transcribe(transcribe::Arguments),
     /// Turn texts into vectors, with a sentence encoder
     Embed(embed::Arguments),
+    /// Offer models through the OpenAI and Anthropic APIs
+    Serve(serve::Arguments),
     /// Time prefill and decode
     Bench(bench::Arguments),
     /// Measure how well a model predicts a text
@@ -61,6 +64,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Transcribe(arguments) => transcribe::run(arguments),
         Command::Embed(arguments) => embed::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Quantize(arguments) => quantize::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

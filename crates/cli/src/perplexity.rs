@@ -30,7 +30,7 @@ pub struct Arguments {
 pub fn run(mut arguments: Arguments) -> Result<()> {
     let name = arguments.file.display().to_string();
     let text = read_text(File::open(&arguments.file).with_context(|| format!("cannot open {name}"))?, &name)?;
-    let window = *arguments.model.context.get_or_insert(DEFAULT_WINDOW);
+    let window = *arguments.model.text.context.get_or_insert(DEFAULT_WINDOW);
     let mut engine = arguments.model.load()?;
 
     let bar = ProgressBar::no_length();

@@ -38,12 +38,11 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>>
 
     let mut first: Option<Vec<Vec<u32>>> = None;
     let mut rates = Vec::new();
-    engine.runner.scheduler.forget_prefixes();
+    engine.runner.scheduler.cut_prefixes(0);
     for _ in 0..=repeats {
         // Leaves the cache holding each sequence's first `depth` tokens, and none of those to be timed.
-        if work.depth == 0 {
-            engine.runner.scheduler.forget_prefixes();
-        } else {
+        engine.runner.scheduler.cut_prefixes(work.depth);
+        if work.depth > 0 {
             engine.generate_all(
                 &prompts.iter().map(|prompt| &prompt[..work.depth]).collect::<Vec<_>>(),
                 &settings(1),

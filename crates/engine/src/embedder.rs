@@ -1,6 +1,7 @@
 //! Texts to vectors, with a sentence encoder.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use portfire_devices::Card;
 use portfire_formats::Pooling;
@@ -14,6 +15,8 @@ use crate::{Error, Options, Result, registry};
 
 /// Tokens in a batch, unless one text may have more.
 const BATCH_TOKENS: usize = 4096;
+/// Longer text is refused without being tokenised.
+const MAX_BYTES_PER_TOKEN: usize = 100;
 
 /// A sentence encoder on a device. It pools and normalises as its own files say.
 pub struct Embedder {
@@ -21,8 +24,36 @@ pub struct Embedder {
     cache: Rc<Cache>,
     placement: Placement,
     card: Card,
+    pub(crate) reader: Arc<Reader>,
+}
+
+pub(crate) struct Reader {
     tokenizer: Tokenizer,
     pooling: Pooling,
+    vocabulary: usize,
+}
+
+impl Reader {
+    pub fn encode(&self, text: &str, number: usize) -> Result<Vec<u32>> {
+        let most = self.pooling.max_seq_length;
+        if text.len() > MAX_BYTES_PER_TOKEN * most {
+            return Err(Error::Input(format!(
+                "text {number} has {} bytes, far more than this model's {most} tokens hold",
+                text.len()
+            )));
+        }
+        let text = [self.pooling.prompt.as_deref().unwrap_or_default(), text].concat();
+        let tokens =
+            self.tokenizer.encode(&if self.pooling.do_lower_case { text.to_lowercase() } else { text })?;
+        let length = tokens.len();
+        if !(1..=most).contains(&length) {
+            return Err(Error::Input(format!(
+                "text {number} has {length} tokens, and this model takes 1 to {most}"
+            )));
+        }
+        check_tokens(&tokens, self.vocabulary)?;
+        Ok(tokens)
+    }
 }
 
 impl Embedder {
@@ -41,7 +72,8 @@ impl Embedder {
             let wanted =
                 Capacity { sequences: 1, context: tokens, step_tokens: tokens, ..Capacity::default() };
             let (encoder, cache) = loader.load(&build, &ledger, loader.plan(&ledger, wanted, true, 0)?)?;
-            Ok(Self { encoder, cache, placement: loader.placement, card: loader.card, tokenizer, pooling })
+            let reader = Arc::new(Reader { tokenizer, pooling, vocabulary: encoder.vocabulary() });
+            Ok(Self { encoder, cache, placement: loader.placement, card: loader.card, reader })
         })
     }
 
@@ -52,10 +84,14 @@ impl Embedder {
 
     /// A vector for each text. A text that is longer than the model takes is an error: none is cut.
     pub fn embed(&mut self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
-        let texts = texts.iter().zip(1..).map(|(text, number)| self.encode(text.as_ref(), number));
+        let texts = texts.iter().zip(1..).map(|(text, number)| self.reader.encode(text.as_ref(), number));
+        self.embed_tokens(&texts.collect::<Result<Vec<_>>>()?)
+    }
+
+    pub(crate) fn embed_tokens(&mut self, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
         let (mut vectors, mut batch, mut pages) = (Vec::new(), Batch::default(), 0);
-        for tokens in texts.collect::<Result<Vec<_>>>()? {
-            let mut span = Span::alone(0, &tokens);
+        for tokens in texts {
+            let mut span = Span::alone(0, tokens);
             if pages + span.pages.len() > self.cache.capacity.scratch_page() {
                 vectors.extend(self.run(&batch)?);
                 (batch, pages) = (Batch::default(), 0);
@@ -68,20 +104,6 @@ impl Embedder {
             vectors.extend(self.run(&batch)?);
         }
         Ok(vectors)
-    }
-
-    fn encode(&self, text: &str, number: usize) -> Result<Vec<u32>> {
-        let text = [self.pooling.prompt.as_deref().unwrap_or_default(), text].concat();
-        let tokens =
-            self.tokenizer.encode(&if self.pooling.do_lower_case { text.to_lowercase() } else { text })?;
-        let (length, most) = (tokens.len(), self.pooling.max_seq_length);
-        if !(1..=most).contains(&length) {
-            return Err(Error::Input(format!(
-                "text {number} has {length} tokens, and this model takes 1 to {most}"
-            )));
-        }
-        check_tokens(&tokens, self.encoder.vocabulary())?;
-        Ok(tokens)
     }
 
     fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
@@ -97,7 +119,7 @@ impl Embedder {
             }
             let mut rest = &values[..];
             let texts = batch.spans.iter().filter_map(|span| rest.split_off(..span.tokens.len() * width));
-            Ok(texts.map(|rows| self.pooling.pool(rows, width)).collect())
+            Ok(texts.map(|rows| self.reader.pooling.pool(rows, width)).collect())
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use portfire_devices::Card;
-use portfire_sched::{Id, Sampling};
+use portfire_sched::{Id, Sampling, Watch};
 use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
 
 use crate::error::{check_tokens, guarded};
@@ -129,10 +129,7 @@ impl Engine {
             .collect();
         if let Err(error) = self.drive(&mut replies, settings, on_text) {
             // The device may be past resetting: then the first error is still the one to report.
-            let _ = guarded(|| {
-                self.runner.reset();
-                Ok(())
-            });
+            let _ = self.runner.reset();
             return Err(error);
         }
         Ok(replies.into_values().map(|reply| reply.completion).collect())
@@ -146,8 +143,12 @@ impl Engine {
             .as_ref()
             .ok()
             .map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
-        let (id, reused) = self.runner.scheduler.submit(prompt, max_tokens, sampling);
-        (id, Reply::new(stream, prompt.len(), reused, max_tokens))
+        let watch =
+            Watch { logprobs: Some(settings.logprobs).filter(|&count| count > 0), ..Watch::default() };
+        (
+            self.runner.submit(prompt, max_tokens, sampling, watch),
+            Reply::new(stream, prompt.len(), max_tokens),
+        )
     }
 
     fn drive(
@@ -160,16 +161,16 @@ impl Engine {
         let mut running: Vec<Id> = replies.keys().copied().collect();
         loop {
             for id in running.extract_if(.., |id| replies[id].is_finished) {
-                self.runner.scheduler.finish(id);
+                self.runner.finish(id);
             }
             if running.is_empty() {
-                return guarded(|| self.runner.settle());
+                return self.runner.settle();
             }
             let mut text = String::new();
-            for drawn in guarded(|| self.runner.step(settings.logprobs))? {
-                let reply = replies.get_mut(&drawn.id).expect("only submitted sequences run");
+            for stepped in self.runner.step()? {
+                let reply = replies.get_mut(&stepped.id).expect("only submitted sequences run");
                 let shown = reply.completion.text.len();
-                reply.push(drawn, stop_tokens)?;
+                reply.push(stepped, stop_tokens)?;
                 text += &reply.completion.text[shown..];
             }
             if on_text(&text).is_break() {

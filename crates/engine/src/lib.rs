@@ -18,6 +18,7 @@ mod registry;
 mod reply;
 mod runner;
 pub mod selftest;
+pub mod serving;
 pub mod speech;
 
 pub use chat::Chat;

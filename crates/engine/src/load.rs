@@ -1,5 +1,6 @@
 //! From a model's name to a model on its device: measure, plan, load, warm up.
 
+use std::iter::successors;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
@@ -76,19 +77,27 @@ impl<'a> Loader<'a> {
         // For what the driver and the allocator's pools hold beyond the tensors.
         let slack = if is_gpu { 128 << 20 } else { 0 };
         let step = 2 * capacity.step_tokens * ledger.widest(vocabulary) + 4 * capacity.sequences * vocabulary;
+        let cache = |context, pool| {
+            Cache::measure(&self.placement, &ledger.attention, Capacity { context, pool, ..capacity })
+        };
         let needs = Needs {
             weights: ledger.bytes as u64,
             workspace: (step * size_of::<f32>() + slack) as u64,
-            cache: |context| {
-                Cache::measure(&self.placement, &ledger.attention, Capacity { context, ..capacity })
-            },
+            cache: |context| cache(context, capacity.pool.and(Some(0))),
         };
         let cap = self.options.gpu_memory.filter(|_| is_gpu).unwrap_or(u64::MAX);
         let available = self.card.free_memory().min(cap);
-        Ok(Capacity {
-            context: needs.context(capacity.context, is_firm, available, &self.card.to_string())?,
-            ..capacity
-        })
+        let context = needs.context(capacity.context, is_firm, available, &self.card.to_string())?;
+        // A larger pool is only a convenience, so it leaves some memory to other programs.
+        let spare = available.saturating_sub(needs.weights + needs.workspace);
+        let room = if is_gpu { spare / 10 * 9 } else { spare / 2 };
+        let fits = |&pool: &usize| {
+            let (bytes, is_addressable) = cache(context, Some(pool));
+            is_addressable && bytes <= room
+        };
+        let smaller = |&pool: &usize| (pool > context).then_some(pool - pool.div_ceil(32));
+        let pool = capacity.pool.map(|wanted| successors(Some(wanted), smaller).find(fits).unwrap_or(0));
+        Ok(Capacity { context, pool, ..capacity })
     }
 
     pub fn load<M: ?Sized>(
@@ -166,6 +175,7 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
     let wanted = Capacity {
         sequences: options.sequences,
         context,
+        pool: options.cache_tokens,
         step_tokens: options.step_tokens,
         ..Capacity::default()
     };

@@ -1,12 +1,11 @@
 //! How a model is loaded, and how its tokens are drawn.
 
-use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
 use portfire_formats::DType;
 use portfire_nn::Kernels;
 use portfire_sched::Sampling;
-use portfire_text::Defaults;
+use portfire_text::{Defaults, Wishes};
 
 use crate::{DeviceChoice, Error, Result};
 
@@ -58,8 +57,11 @@ pub struct Options {
     pub thinking: Option<bool>,
     /// For speech: the texts that are weighed against each other in each window. 1 is greedy.
     pub beam_size: usize,
-    /// Sequences, or windows of speech, that run at once. Each has a context's worth of cache.
+    /// Sequences, or windows of speech, that run at once.
     pub sequences: usize,
+    /// Tokens in the cache that the sequences share, or as many as fit, but at least a context's worth. By
+    /// default each has its own.
+    pub cache_tokens: Option<usize>,
     /// Tokens in one step: a longer prompt is prefilled in chunks of this size.
     pub step_tokens: usize,
     /// Whether to record a decode step once and replay it. Without, each kernel is launched on its own.
@@ -78,6 +80,7 @@ impl Default for Options {
             thinking: None,
             beam_size: 5,
             sequences: 1,
+            cache_tokens: None,
             step_tokens: 512,
             graphs: true,
         }
@@ -130,24 +133,7 @@ impl Settings {
     }
 
     pub(crate) fn sampling(&self, defaults: &Defaults) -> Result<Sampling> {
-        // Where a model says nothing: a little cooler than its raw distribution.
-        let temperature = self.temperature.or(defaults.temperature).unwrap_or(0.8);
-        let (top_p, min_p) =
-            (self.top_p.or(defaults.top_p).unwrap_or(1.0), self.min_p.or(defaults.min_p).unwrap_or(0.0));
-        for (name, value, most) in
-            [("the temperature", temperature, 1000.0), ("top-p", top_p, 1.0), ("min-p", min_p, 1.0)]
-        {
-            if !(0.0..=most).contains(&value) {
-                return Err(Error::Input(format!("{name} must be from 0 to {most}, not {value}")));
-            }
-        }
-        Ok(Sampling {
-            // Any colder, and its inverse could overflow.
-            temperature: if temperature < 1e-6 { 0.0 } else { temperature },
-            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
-            top_p,
-            min_p,
-            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
-        })
+        let Self { temperature, top_k, top_p, min_p, seed, .. } = *self;
+        Wishes { temperature, top_k, top_p, min_p, seed }.sampling(defaults).map_err(Error::Input)
     }
 }

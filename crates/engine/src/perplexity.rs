@@ -45,7 +45,7 @@ pub fn measure(
             tokens.len()
         )));
     }
-    engine.runner.scheduler.forget_prefixes();
+    engine.runner.scheduler.cut_prefixes(0);
     let mut perplexity = Perplexity::default();
     for (index, window) in tokens.chunks_exact(length).enumerate() {
         // Where the tokenizer begins a text with a token of its own, each window begins with it too.

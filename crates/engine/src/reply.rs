@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use portfire_text::TextStream;
 use serde::Serialize;
 
-use crate::Result;
-use crate::runner::Drawn;
+use crate::runner::Stepped;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -91,13 +91,13 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub fn new(stream: Option<TextStream>, prompt_tokens: usize, reused: usize, max_tokens: usize) -> Self {
+    pub fn new(stream: Option<TextStream>, prompt_tokens: usize, max_tokens: usize) -> Self {
         let completion = Completion {
             text: String::new(),
             tokens: Vec::new(),
             logprobs: Vec::new(),
             finish_reason: FinishReason::Length,
-            stats: Stats { reused, prefilled: prompt_tokens - reused, ..Stats::default() },
+            stats: Stats { prefilled: prompt_tokens, ..Stats::default() },
         };
         Self {
             completion,
@@ -109,13 +109,17 @@ impl Reply {
         }
     }
 
-    pub fn push(&mut self, drawn: Drawn, stop_tokens: &[u32]) -> Result<()> {
+    pub fn push(&mut self, Stepped { reused, drawn, .. }: Stepped, stop_tokens: &[u32]) -> Result<()> {
+        let (drawn, stats) = (drawn.map_err(Error::Input)?, &mut self.completion.stats);
+        (stats.reused, stats.prefilled) = (reused, stats.reused + stats.prefilled - reused);
         self.note_time();
         if stop_tokens.contains(&drawn.token) {
             return self.finish(FinishReason::Stop);
         }
         self.completion.tokens.push(drawn.token);
-        self.completion.logprobs.extend(Some(drawn.logprobs).filter(|best| !best.is_empty()));
+        let best: Vec<_> =
+            drawn.most_likely.into_iter().map(|(token, logprob)| LogProb { token, logprob }).collect();
+        self.completion.logprobs.extend(Some(best).filter(|best| !best.is_empty()));
         if let Some(stream) = &mut self.stream {
             self.completion.text += &stream.push(drawn.token)?;
             if stream.stopped() {

@@ -1,73 +1,113 @@
 //! The run loop: plan a step, start it, and collect the step before.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
-use portfire_sched::{Id, Limits, Scheduler, most_likely};
+use portfire_sched::{Batch, Census, Drawn, Id, Limits, Sampling, Scheduler, Span, Watch};
 
+use crate::error::guarded;
 use crate::executor::{Executor, Pending};
-use crate::{Error, LogProb, Result};
+use crate::{Error, Result};
 
-/// A token for a sequence.
-pub struct Drawn {
+/// What a step gave one sequence.
+pub struct Stepped {
     pub id: Id,
-    pub token: u32,
-    pub logprobs: Vec<LogProb>,
+    /// Tokens of its prompt that were in the cache.
+    pub reused: usize,
+    /// Or why its steering failed; it must then be finished.
+    pub drawn: std::result::Result<Drawn, String>,
 }
 
+/// Every user of a model goes through this one loop: the library, `chat` and the server.
 pub struct Runner {
-    pub scheduler: Scheduler,
-    pub executor: Box<dyn Executor>,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) executor: Box<dyn Executor>,
     limits: Limits,
-    /// Oldest first, each with the sequence that each of its spans draws for.
-    started: VecDeque<(Vec<Option<Id>>, Pending)>,
+    /// For the sequences whose logits the host needs.
+    watches: HashMap<Id, Watch>,
+    /// Oldest first.
+    started: VecDeque<(Batch, Pending)>,
 }
 
 impl Runner {
-    pub fn new(executor: Box<dyn Executor>, limits: Limits) -> Self {
-        Self { scheduler: Scheduler::new(limits), executor, limits, started: VecDeque::new() }
+    pub(crate) fn new(executor: Box<dyn Executor>, limits: Limits) -> Self {
+        let (watches, started) = Default::default();
+        Self { scheduler: Scheduler::new(limits), executor, limits, watches, started }
     }
 
-    /// The tokens of the next step to end, each with its `logprobs` most likely alternatives. Where the
-    /// device allows, the step after it is already queued, so that the device never waits for the host.
-    pub fn step(&mut self, logprobs: usize) -> Result<Vec<Drawn>> {
-        let depth = if self.executor.looks_ahead() { 2 } else { 1 };
-        while self.started.len() < depth
-            && let Some(batch) = self.scheduler.plan()
-        {
-            let ids = batch.spans.iter().map(|span| span.draws_for).collect();
-            self.started.push_back((ids, self.executor.start(&batch, logprobs > 0)?));
+    /// The prompt must be checked already, and fit the context with all but one of its `max_tokens`.
+    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, sampling: Sampling, watch: Watch) -> Id {
+        let id = self.scheduler.submit(prompt, max_tokens, sampling, !watch.steers.is_empty());
+        self.watches.extend(watch.needs_logits().then_some((id, watch)));
+        id
+    }
+
+    pub fn finish(&mut self, id: Id) {
+        self.scheduler.finish(id);
+        self.watches.remove(&id);
+    }
+
+    /// The tokens of the next step to end. Where the device allows, the step after it is already queued, so
+    /// that the device never waits for the host.
+    pub fn step(&mut self) -> Result<Vec<Stepped>> {
+        guarded(|| {
+            let depth = if self.executor.looks_ahead() { 2 } else { 1 };
+            while self.started.len() < depth
+                && let Some(batch) = self.scheduler.plan()
+            {
+                let is_watched =
+                    |span: &Span| span.draws_for.is_some_and(|id| self.watches.contains_key(&id));
+                let pending = self.executor.start(&batch, batch.spans.iter().any(is_watched))?;
+                self.started.push_back((batch, pending));
+            }
+            self.started.pop_front().map_or(Ok(Vec::new()), |(batch, pending)| self.collect(&batch, pending))
+        })
+    }
+
+    fn collect(&mut self, batch: &Batch, pending: Pending) -> Result<Vec<Stepped>> {
+        let (outcome, vocabulary) = (pending()?, self.executor.parts().model.vocabulary());
+        let mut stepped = Vec::new();
+        for (row, span) in batch.spans.iter().enumerate() {
+            let Some((id, reused)) = span.draws_for.and_then(|id| Some((id, self.scheduler.reused(id)?)))
+            else {
+                continue;
+            };
+            let token = outcome.tokens[row].ok_or(Error::NonFinite)?;
+            let drawn = match self.watches.get_mut(&id) {
+                Some(watch) => watch.draw(
+                    &outcome.logits[row * vocabulary..][..vocabulary],
+                    token,
+                    span.sampling,
+                    span.end(),
+                ),
+                None => Ok(Drawn { token, ..Drawn::default() }),
+            };
+            drawn.iter().for_each(|drawn| self.scheduler.accept(id, drawn.token));
+            stepped.push(Stepped { id, reused, drawn });
         }
-        let Some((ids, pending)) = self.started.pop_front() else { return Ok(Vec::new()) };
-        let outcome = pending()?;
-        let vocabulary = self.executor.parts().model.vocabulary();
-        let mut drawn = Vec::new();
-        for (span, id) in ids.into_iter().enumerate() {
-            let Some(id) = id.filter(|&id| self.scheduler.is_running(id)) else { continue };
-            let token = outcome.tokens[span].ok_or(Error::NonFinite)?;
-            self.scheduler.accept(id, token);
-            let best = (logprobs > 0)
-                .then(|| most_likely(&outcome.logits[span * vocabulary..][..vocabulary], logprobs));
-            let logprobs =
-                best.into_iter().flatten().map(|(token, logprob)| LogProb { token, logprob }).collect();
-            drawn.push(Drawn { id, token, logprobs });
-        }
-        Ok(drawn)
+        Ok(stepped)
     }
 
     /// Waits out a step that ran ahead of sequences that have now finished.
     pub fn settle(&mut self) -> Result<()> {
-        self.started.drain(..).try_for_each(|(_, pending)| pending().map(drop))
+        guarded(|| self.started.drain(..).try_for_each(|(_, pending)| pending().map(drop)))
     }
 
     /// Forgets every sequence, and whatever a failed step left in the cache.
-    pub fn reset(&mut self) {
+    pub fn reset(&mut self) -> Result<()> {
         // The failure that led here is the one to report.
         let _ = self.settle();
-        self.scheduler = Scheduler::new(self.limits);
-        self.executor.parts().cache.clear();
+        (self.scheduler, self.watches) = (Scheduler::new(self.limits), HashMap::new());
+        guarded(|| {
+            self.executor.parts().cache.clear();
+            Ok(())
+        })
     }
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    pub fn census(&self) -> Census {
+        self.scheduler.census()
     }
 }

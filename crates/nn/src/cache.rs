@@ -15,6 +15,8 @@ pub struct Capacity {
     pub sequences: usize,
     /// Tokens in each.
     pub context: usize,
+    /// Tokens in all, where that is less than a context for each.
+    pub pool: Option<usize>,
     pub step_tokens: usize,
     /// Slots for the sequences that cross-attention reads.
     pub sources: usize,
@@ -25,7 +27,8 @@ pub struct Capacity {
 impl Capacity {
     /// The page after the sequences' own, for rows that only fill a batch.
     pub fn scratch_page(self) -> usize {
-        self.context.div_ceil(PAGE) * self.sequences
+        let each = self.context.div_ceil(PAGE);
+        self.pool.map_or(usize::MAX, |tokens| tokens.div_ceil(PAGE)).clamp(each, each * self.sequences)
     }
 
     /// Where it saves memory, a layer with a window keeps a ring of this many pages for each sequence.

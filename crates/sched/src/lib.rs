@@ -5,8 +5,10 @@ mod batch;
 mod pages;
 mod sampling;
 mod scheduler;
+mod steering;
 
 pub use batch::{Batch, Span, Token};
 pub use pages::PAGE;
 pub use sampling::{Sampling, log_sum_exp, most_likely};
-pub use scheduler::{Id, Limits, Scheduler};
+pub use scheduler::{Census, Id, Limits, Scheduler};
+pub use steering::{Drawn, Penalties, Steer, Watch, keep_only};

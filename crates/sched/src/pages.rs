@@ -1,7 +1,10 @@
-//! The pages of the KV cache: free, or kept from finished sequences in case another begins alike.
+//! The pages of the KV cache: free, in use, or kept from finished sequences in case another begins alike.
 //!
-//! A layer with a short window does not use them. It gives each sequence a ring, long enough for the window
-//! and one step, in which new tokens overwrite the oldest.
+//! Sequences that begin alike share their full pages. Nothing writes to a full page, so each page has at most
+//! one writer.
+//!
+//! A layer with a short window does not use pages. It gives each sequence a ring, long enough for the window
+//! and one step, in which new tokens overwrite the oldest. A ring cannot be shared, only taken over.
 
 use std::collections::VecDeque;
 
@@ -9,6 +12,8 @@ use crate::Limits;
 
 /// Tokens in a page.
 pub const PAGE: usize = 32;
+/// Each new sequence is compared with every kept prefix.
+const MAX_KEPT: usize = 1024;
 
 /// One sequence's share of the cache.
 #[derive(Default)]
@@ -28,7 +33,6 @@ impl Held {
 }
 
 /// Tokens whose keys and values are in the cache.
-#[derive(Default)]
 pub struct Prefix {
     pub tokens: Vec<u32>,
     pub held: Held,
@@ -36,17 +40,23 @@ pub struct Prefix {
 
 pub struct Pages {
     limits: Limits,
+    /// For each page, how many sequences and kept prefixes hold it.
+    holders: Vec<u32>,
     free: Vec<u32>,
     free_rings: Vec<u32>,
-    /// Oldest first.
+    /// The least recently used first.
     kept: VecDeque<Prefix>,
+}
+
+pub fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 impl Pages {
     pub fn new(limits: Limits) -> Self {
         let [free, free_rings] =
             [limits.pages, limits.sequences].map(|count| (0..count as u32).rev().collect());
-        Self { limits, free, free_rings, kept: VecDeque::new() }
+        Self { limits, holders: vec![0; limits.pages], free, free_rings, kept: VecDeque::new() }
     }
 
     /// Makes room in `held` for `length` tokens, from the oldest kept prefixes if need be.
@@ -58,67 +68,125 @@ impl Pages {
             }
         }
         while held.pages.len() * PAGE < length {
-            if self.free.is_empty() && !self.trim_oldest(1) {
+            if let Some(page) = self.free.pop() {
+                self.holders[page as usize] = 1;
+                held.pages.push(page);
+            } else if !self.trim_oldest(1) {
                 return false;
             }
-            held.pages.extend(self.free.pop());
         }
         held.written = held.written.max(length);
         true
     }
 
     pub fn release(&mut self, held: &mut Held) {
-        let Held { pages, ring, .. } = std::mem::take(held);
-        self.free.extend(pages.into_iter().rev());
-        self.free_rings.extend(ring);
+        self.shorten(held, 0);
     }
 
     pub fn keep(&mut self, mut prefix: Prefix) {
-        let length = prefix.tokens.len();
-        self.shorten(&mut prefix, length);
-        if length > 0 {
+        self.shorten(&mut prefix.held, prefix.tokens.len());
+        if !prefix.tokens.is_empty() {
             self.kept.push_back(prefix);
+        }
+        if self.kept.len() > MAX_KEPT {
+            self.trim_oldest(usize::MAX);
         }
     }
 
-    /// Takes over the kept prefix that shares the most with `tokens`, cut to what it shares.
-    pub fn reuse(&mut self, tokens: &[u32], is_long: bool) -> Prefix {
-        let shared = |prefix: &Prefix| {
-            let length = prefix.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count();
-            if prefix.held.is_long == is_long && self.can_go_back(&prefix.held, length) { length } else { 0 }
+    /// The longest start of `tokens` that is in the cache, and its length. `running` has the tokens that other
+    /// sequences have there.
+    pub fn reuse<'a>(
+        &mut self,
+        tokens: &[u32],
+        is_long: bool,
+        running: impl Iterator<Item = (&'a [u32], &'a Held)>,
+    ) -> (Held, usize) {
+        let alike =
+            |own: &[u32], held: &Held| if held.is_long == is_long { common_length(own, tokens) } else { 0 };
+        let mut shared = Vec::new();
+        let mut offer = |held: &Held, length: usize| {
+            if self.limits.ring_window.is_none() && length / PAGE > shared.len() {
+                shared = held.pages[..length / PAGE].to_vec();
+            }
         };
-        let best = self.kept.iter().map(shared).enumerate().max_by_key(|&(_, length)| length);
-        let Some((index, length @ 1..)) = best else { return Prefix::default() };
-        let mut prefix = self.kept.remove(index).unwrap_or_default();
-        self.shorten(&mut prefix, length);
-        prefix
+        running.for_each(|(own, held)| offer(held, alike(own, held)));
+        let mut taken = (0, 0);
+        for (index, prefix) in self.kept.iter().enumerate() {
+            let length = alike(&prefix.tokens, &prefix.held);
+            offer(&prefix.held, length);
+            if length > 0 && self.is_worth_taking(prefix, length) {
+                taken = taken.max((length, index));
+            }
+        }
+        if let (length @ 1.., index) = taken
+            && length >= shared.len() * PAGE
+            && let Some(Prefix { mut held, .. }) = self.kept.remove(index)
+        {
+            self.shorten(&mut held, length);
+            return (held, length);
+        }
+        shared.iter().for_each(|&page| self.holders[page as usize] += 1);
+        let length = shared.len() * PAGE;
+        (Held { pages: shared, is_long, ..Held::default() }, length)
     }
 
-    pub fn forget_prefixes(&mut self) {
-        while self.trim_oldest(usize::MAX) {}
+    /// Whether to go on writing `prefix` from `length`, which loses the rest of it.
+    fn is_worth_taking(&self, prefix: &Prefix, length: usize) -> bool {
+        let (held, lost) = (&prefix.held, prefix.tokens.len() - length);
+        match self.limits.ring_window {
+            // The ring must still hold the window that ends there.
+            Some(window) => {
+                held.written <= length.max(window) + self.limits.rows
+                    && (lost <= length || self.free_rings.is_empty())
+            }
+            None => {
+                let is_free_to_write =
+                    length.is_multiple_of(PAGE) || self.holders[held.pages[length / PAGE] as usize] == 1;
+                lost <= length % PAGE && is_free_to_write
+            }
+        }
     }
 
-    /// Whether the ring still holds the window that ends at `length`.
-    fn can_go_back(&self, held: &Held, length: usize) -> bool {
-        self.limits.ring_window.is_none_or(|window| held.written <= length.max(window) + self.limits.rows)
+    /// Keeps no prefix beyond `length` tokens.
+    pub fn cut_prefixes(&mut self, length: usize) {
+        for mut prefix in std::mem::take(&mut self.kept) {
+            prefix.tokens.truncate(length);
+            self.keep(prefix);
+        }
     }
 
-    /// Frees the last `pages` of the oldest kept prefix, if there is one.
+    /// How many pages are free, and how many are held only by kept prefixes.
+    pub fn free_and_cached(&self) -> (usize, usize) {
+        let mut others = self.holders.clone();
+        let mut is_last_holder = |page: &&u32| {
+            others[**page as usize] -= 1;
+            others[**page as usize] == 0
+        };
+        let pages = self.kept.iter().flat_map(|prefix| &prefix.held.pages);
+        (self.free.len(), pages.filter(&mut is_last_holder).count())
+    }
+
+    /// Lets go of the last `pages` of the oldest kept prefix, if there is one.
     fn trim_oldest(&mut self, pages: usize) -> bool {
         let Some(mut oldest) = self.kept.pop_front() else { return false };
         let length = oldest.held.pages.len().saturating_sub(pages) * PAGE;
-        self.shorten(&mut oldest, length);
+        oldest.tokens.truncate(length);
+        self.shorten(&mut oldest.held, length);
         if length > 0 {
             self.kept.push_front(oldest);
         }
         true
     }
 
-    fn shorten(&mut self, prefix: &mut Prefix, length: usize) {
-        prefix.tokens.truncate(length);
-        self.free.extend(prefix.held.pages.drain(length.div_ceil(PAGE)..).rev());
+    fn shorten(&mut self, held: &mut Held, length: usize) {
+        for page in held.pages.drain(length.div_ceil(PAGE)..).rev() {
+            self.holders[page as usize] -= 1;
+            if self.holders[page as usize] == 0 {
+                self.free.push(page);
+            }
+        }
         if length == 0 {
-            self.release(&mut prefix.held);
+            self.free_rings.extend(std::mem::take(held).ring);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Batching: which tokens of which sequences make the next step.
 
-use crate::pages::{Held, PAGE, Pages, Prefix};
+use crate::pages::{Held, PAGE, Pages, Prefix, common_length};
 use crate::{Batch, Sampling, Span, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,6 +34,10 @@ struct Sequence {
     /// Tokens that are in the cache once the planned steps have run.
     cached: usize,
     held: Held,
+    /// Those that were there when it first ran.
+    reused: Option<usize>,
+    /// Whether the host chooses its tokens, so that it cannot run on one that the card has drawn.
+    is_steered: bool,
     /// The length at which nothing more is drawn.
     end: usize,
     sampling: Sampling,
@@ -43,61 +47,120 @@ impl Sequence {
     fn length(&self) -> usize {
         self.tokens.len() + self.awaited
     }
+
+    fn known_and_cached(&self) -> &[u32] {
+        &self.tokens[..self.cached.min(self.tokens.len())]
+    }
+
+    /// Leaves its pages to the cache of prefixes.
+    fn give_up(&mut self, pages: &mut Pages) {
+        pages.keep(Prefix { tokens: self.known_and_cached().into(), held: std::mem::take(&mut self.held) });
+        self.cached = 0;
+    }
 }
 
-/// First come, first served. When pages run out, the youngest sequence gives up its own, and is
-/// prefilled again later.
+/// What the scheduler holds at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Census {
+    pub running: usize,
+    pub waiting: usize,
+    pub free_pages: usize,
+    pub cached_pages: usize,
+    pub used_pages: usize,
+    /// Since the start.
+    pub preemptions: u64,
+}
+
+/// First come, first served. When pages run out, the youngest sequence gives up its own, and later
+/// prefills again those that were taken.
 pub struct Scheduler {
     limits: Limits,
     pages: Pages,
     /// Oldest first.
     sequences: Vec<Sequence>,
     next_id: u64,
+    preemptions: u64,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, pages: Pages::new(limits), sequences: Vec::new(), next_id: 0 }
+        Self { limits, pages: Pages::new(limits), sequences: Vec::new(), next_id: 0, preemptions: 0 }
     }
 
-    /// Adds a sequence that draws up to `max_tokens`. Also gives how much of its prompt was in the cache.
+    /// Adds a sequence that draws up to `max_tokens`. If it `is_steered`, the caller may accept another
+    /// token than the one drawn.
     /// The prompt must not be empty, and the sequence must fit the cache on its own.
-    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, sampling: Sampling) -> (Id, usize) {
+    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, sampling: Sampling, is_steered: bool) -> Id {
         let end = prompt.len() + max_tokens;
         assert!(!prompt.is_empty() && end - 1 <= self.limits.pages * PAGE, "the sequence can never run");
         let id = Id(self.next_id);
         self.next_id += 1;
-        // The last token always runs: its logits are not cached.
-        let Prefix { tokens: reused, held } =
-            self.pages.reuse(&prompt[..prompt.len() - 1], self.limits.is_long(prompt.len()));
-        let (tokens, cached) = (prompt.to_vec(), reused.len());
-        self.sequences.push(Sequence { id, tokens, awaited: 0, span: 0, cached, held, end, sampling });
-        (id, cached)
+        let (tokens, held) = (prompt.to_vec(), Held::default());
+        self.sequences.push(Sequence {
+            id,
+            tokens,
+            awaited: 0,
+            span: 0,
+            cached: 0,
+            held,
+            reused: None,
+            is_steered,
+            end,
+            sampling,
+        });
+        id
     }
 
     /// The next step, if there is work. It may be planned while the step before it is still running,
     /// but every earlier step's tokens must have been accepted.
     pub fn plan(&mut self) -> Option<Batch> {
-        let mut batch = Batch::default();
-        let mut rows = self.limits.rows;
-        for index in 0..self.sequences.len() {
+        let (mut batch, mut rows) = (Batch::default(), self.limits.rows);
+        // Each sequence in the batch, with where its span starts.
+        let mut planned = Vec::new();
+        for index in 0..self.sequences.len().min(self.limits.sequences) {
             let sequence = &mut self.sequences[index];
-            if sequence.length() == sequence.end {
+            if sequence.length() == sequence.end || (sequence.is_steered && sequence.awaited > 0) {
                 continue;
+            }
+            if rows == 0 {
+                break;
             }
             if self.limits.is_long(sequence.length()) && !sequence.held.is_long {
                 self.pages.release(&mut sequence.held);
-                (sequence.cached, sequence.held.is_long) = (0, true);
+                sequence.cached = 0;
             }
+            if sequence.held.is_empty() && !self.admit(index, &planned) {
+                break;
+            }
+            let sequence = &self.sequences[index];
             let end = sequence.length().min(sequence.cached + rows);
-            if rows == 0 || batch.spans.len() == self.limits.sequences || !self.reserve(index, end) {
+            if !self.reserve(index, end) {
                 break;
             }
             let span = self.advance(index, end, batch.spans.len());
             rows -= span.tokens.len();
+            planned.push((index, span.start));
             batch.spans.push(span);
         }
         (!batch.spans.is_empty()).then_some(batch)
+    }
+
+    /// Gives a sequence what the cache has of its tokens, unless the `planned` spans are about to add to that.
+    fn admit(&mut self, index: usize, planned: &[(usize, usize)]) -> bool {
+        let sequence = &self.sequences[index];
+        // The last token always runs: its logits are not cached.
+        let tokens = &sequence.tokens[..sequence.length() - 1];
+        let adds_a_page = |&(other, start): &(usize, usize)| {
+            common_length(&self.sequences[other].tokens, tokens) / PAGE > start / PAGE
+        };
+        if planned.iter().any(adds_a_page) {
+            return false;
+        }
+        let running = self.sequences.iter().map(|other| (other.known_and_cached(), &other.held));
+        let (held, cached) = self.pages.reuse(tokens, self.limits.is_long(sequence.length()), running);
+        let sequence = &mut self.sequences[index];
+        (sequence.held, sequence.cached) = (held, cached);
+        true
     }
 
     /// Gives a sequence pages for `length` tokens, from younger sequences if need be.
@@ -105,8 +168,8 @@ impl Scheduler {
         while !self.pages.grow(&mut self.sequences[index].held, length) {
             let mut younger = self.sequences[index + 1..].iter_mut();
             let Some(youngest) = younger.rfind(|sequence| !sequence.held.is_empty()) else { return false };
-            self.pages.release(&mut youngest.held);
-            youngest.cached = 0;
+            youngest.give_up(&mut self.pages);
+            self.preemptions += 1;
         }
         true
     }
@@ -114,6 +177,7 @@ impl Scheduler {
     fn advance(&mut self, index: usize, end: usize, span: usize) -> Span {
         let sequence = &mut self.sequences[index];
         let start = std::mem::replace(&mut sequence.cached, end);
+        sequence.reused.get_or_insert(start);
         let token =
             |at| sequence.tokens.get(at).map_or(Token::Drawn(sequence.span), |&known| Token::Known(known));
         let tokens = (start..end).map(token).collect();
@@ -137,9 +201,10 @@ impl Scheduler {
         }
     }
 
-    /// False once the sequence is finished, though a step that was planned before may still draw for it.
-    pub fn is_running(&self, id: Id) -> bool {
-        self.sequences.iter().any(|sequence| sequence.id == id)
+    /// How much of a sequence's prompt was in the cache. `None` before it runs and once it is finished, though
+    /// a step that was planned before may still draw for it.
+    pub fn reused(&self, id: Id) -> Option<usize> {
+        self.sequences.iter().find(|sequence| sequence.id == id)?.reused
     }
 
     /// Takes a drawn token.
@@ -152,17 +217,27 @@ impl Scheduler {
 
     /// Ends a sequence. Its pages stay in the cache until others need them.
     pub fn finish(&mut self, id: Id) {
-        for Sequence { mut tokens, cached, held, .. } in
-            self.sequences.extract_if(.., |sequence| sequence.id == id)
-        {
-            tokens.truncate(cached);
-            self.pages.keep(Prefix { tokens, held });
+        for mut sequence in self.sequences.extract_if(.., |sequence| sequence.id == id) {
+            sequence.give_up(&mut self.pages);
         }
     }
 
-    /// Stops what has finished from being reused.
-    pub fn forget_prefixes(&mut self) {
-        self.pages.forget_prefixes();
+    /// Stops what has finished from being reused beyond `length` tokens.
+    pub fn cut_prefixes(&mut self, length: usize) {
+        self.pages.cut_prefixes(length);
+    }
+
+    pub fn census(&self) -> Census {
+        let (free_pages, cached_pages) = self.pages.free_and_cached();
+        let running = self.sequences.iter().filter(|sequence| !sequence.held.is_empty()).count();
+        Census {
+            running,
+            waiting: self.sequences.len() - running,
+            free_pages,
+            cached_pages,
+            used_pages: self.limits.pages - free_pages - cached_pages,
+            preemptions: self.preemptions,
+        }
     }
 }
 

@@ -8,10 +8,12 @@ mod named_tokens;
 mod stream;
 mod template;
 mod tokenizer;
+mod wishes;
 
 pub use defaults::Defaults;
 pub use error::{Error, Result};
 pub use export::gguf_fields;
 pub use stream::TextStream;
-pub use template::{ChatTemplate, Message};
-pub use tokenizer::Tokenizer;
+pub use template::{ChatTemplate, Conversation, Message};
+pub use tokenizer::{Piece, Tokenizer};
+pub use wishes::Wishes;

@@ -16,7 +16,10 @@ pub struct TextStream {
     unfinished: Vec<u8>,
     /// Text that may turn out to begin a stop string.
     held: String,
-    stopped: bool,
+    /// The stop string that was met.
+    stopped: Option<String>,
+    /// Special tokens that are written out.
+    shown: &'static [&'static str],
 }
 
 impl TextStream {
@@ -36,21 +39,30 @@ impl TextStream {
             opens_text: tail.is_empty(),
             unfinished: tail.split_off(finished_length(&tail)),
             held: String::new(),
-            stopped: false,
+            stopped: None,
+            shown: &[],
         }
+    }
+
+    /// Writes out the special tokens that are spelt so.
+    pub fn showing(self, shown: &'static [&'static str]) -> Self {
+        Self { shown, ..self }
     }
 
     /// Takes the next token, and returns the text that is now safe to show.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        if self.stopped {
+        if self.stopped() {
             return Ok(String::new());
         }
         match self.tokenizer.piece(token, self.opens_text)? {
             Piece::Text(bytes) => self.unfinished.extend(bytes),
             Piece::Special(spelling) if self.stop.contains(&spelling) => {
                 let rest = self.finish();
-                self.stopped = true;
+                self.stopped = Some(spelling);
                 return rest;
+            }
+            Piece::Special(spelling) if self.shown.contains(&&*spelling) => {
+                self.unfinished.extend(spelling.bytes())
             }
             Piece::Special(_) => return Ok(String::new()),
         }
@@ -62,7 +74,11 @@ impl TextStream {
 
     /// Whether a stop string was met. Later tokens give no text.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.stopped.is_some()
+    }
+
+    pub fn stopped_by(&self) -> Option<&str> {
+        self.stopped.as_deref()
     }
 
     /// Returns what was still held back when the reply ended. Half a character becomes U+FFFD.
@@ -79,9 +95,8 @@ impl TextStream {
             self.held.push(character);
             let before_stop = self.stop.iter().filter_map(|stop| self.held.strip_suffix(stop.as_str()));
             if let Some(length) = before_stop.map(str::len).min() {
-                self.held.truncate(length);
+                self.stopped = Some(self.held.split_off(length));
                 self.unfinished.clear();
-                self.stopped = true;
                 return;
             }
         }
@@ -91,7 +106,7 @@ impl TextStream {
     fn safe_length(&self) -> usize {
         let may_stop = |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.held[start..]));
         let mut starts = self.held.char_indices().map(|(start, _)| start);
-        if self.stopped { None } else { starts.find(may_stop) }.unwrap_or(self.held.len())
+        if self.stopped() { None } else { starts.find(may_stop) }.unwrap_or(self.held.len())
     }
 }
 

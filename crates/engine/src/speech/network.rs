@@ -85,8 +85,14 @@ impl OnDevice {
         let Dimensions { slots, beams, context, frames, vocabulary, .. } = dimensions;
         let (rows, context) = (frames / 2, pages_for(context) * PAGE);
         let step_tokens = rows.max(slots * context / 2);
-        let capacity =
-            Capacity { sequences: slots * beams, context, step_tokens, sources: slots, forks: beams > 1 };
+        let capacity = Capacity {
+            sequences: slots * beams,
+            context,
+            pool: None,
+            step_tokens,
+            sources: slots,
+            forks: beams > 1,
+        };
         loader.plan(&ledger, capacity, true, vocabulary).map_err(|error| {
             let message = error.to_string();
             let reason = message.lines().next().unwrap_or_default();

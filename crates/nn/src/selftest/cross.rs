@@ -41,7 +41,8 @@ fn attend(query: &[f32], rows: &[&[f32]]) -> Vec<f64> {
 }
 
 fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
-    let capacity = Capacity { sequences: 3, context: 96, step_tokens: 96, sources: 2, forks: true };
+    let capacity =
+        Capacity { pool: None, sequences: 3, context: 96, step_tokens: 96, sources: 2, forks: true };
     Rc::new(Cache::new(placement, &[shape], capacity))
 }
 

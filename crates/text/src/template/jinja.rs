@@ -7,7 +7,7 @@ use std::io;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value, context};
 
-use super::{Message, Source, literal, methods};
+use super::{Conversation, Source, literal, methods};
 use crate::named_tokens::NamedTokens;
 use crate::{Error, Result};
 
@@ -33,19 +33,19 @@ pub fn check(source: &Source) -> Result<()> {
 pub fn render(
     source: &Source,
     tokens: &NamedTokens,
-    messages: &[Message],
+    Conversation { messages, tools, .. }: &Conversation,
     thinking: Option<bool>,
 ) -> Result<String> {
     let text = translate(&source.text);
     let mut environment = environment();
-    environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
+    environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * (messages.len() + tools.len()) as u64));
     // Templates ask whether it `is defined`, which a none would be.
     let enable_thinking = thinking.map_or(Value::UNDEFINED, Value::from);
     let variables = context! {
-        messages, enable_thinking, add_generation_prompt => true, tools => (), documents => (),
+        messages, enable_thinking, add_generation_prompt => true, tools => Some(tools).filter(|tools| !tools.is_empty()), documents => (),
         ..Value::from_serialize(tokens)
     };
-    let message_bytes: usize = messages.iter().map(|message| message.content.len()).sum();
+    let message_bytes: usize = messages.iter().chain(tools).map(|part| part.to_string().len()).sum();
     let mut output = Bounded { bytes: Vec::new(), limit: MAX_OWN_BYTES + 4 * message_bytes };
     environment
         .template_from_str(&text)

@@ -42,6 +42,23 @@ impl Message {
     }
 }
 
+/// All that a template can be told. Messages and tools have the shapes that `transformers` takes.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub thinking: Option<bool>,
+}
+
+impl From<&[Message]> for Conversation {
+    fn from(messages: &[Message]) -> Self {
+        Self {
+            messages: messages.iter().map(|message| serde_json::json!(message)).collect(),
+            ..Self::default()
+        }
+    }
+}
+
 /// A Jinja chat template, with the special tokens of the model that it serves.
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
@@ -87,25 +104,34 @@ impl ChatTemplate {
     ///
     /// It is an error if the switch makes no difference to the prompt.
     pub fn with_thinking(self, enabled: bool) -> Result<Self> {
-        let prompt = |on| jinja::render(&self.source, &self.tokens, &[Message::user("Hello")], Some(on));
+        let prompt =
+            |on| self.render_all(&Conversation { thinking: Some(on), ..[Message::user("Hello")][..].into() });
         if prompt(true)? == prompt(false)? {
             return Err(Error::NoThinkingSwitch { origin: self.source.origin });
         }
         Ok(Self { thinking: Some(enabled), ..self })
     }
 
-    pub(crate) fn text(&self) -> &str {
+    pub fn text(&self) -> &str {
         &self.source.text
     }
 
     /// The conversation as text, ending where the assistant's reply begins.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        jinja::render(&self.source, &self.tokens, messages, self.thinking)
+        self.render_all(&messages.into())
+    }
+
+    pub fn render_all(&self, conversation: &Conversation) -> Result<String> {
+        jinja::render(&self.source, &self.tokens, conversation, conversation.thinking.or(self.thinking))
     }
 
     /// The tokens of [`render`](Self::render). BOS is never doubled.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        let tokens = tokenizer.encode_verbatim(&self.render(messages)?)?;
+        self.encode_rendered(tokenizer, &self.render(messages)?)
+    }
+
+    pub fn encode_rendered(&self, tokenizer: &Tokenizer, prompt: &str) -> Result<Vec<u32>> {
+        let tokens = tokenizer.encode_verbatim(prompt)?;
         Ok(if self.may_omit_bos { tokenizer.with_bos(tokens) } else { tokens })
     }
 }

@@ -31,7 +31,7 @@ trait Vocabulary: Send + Sync {
 }
 
 /// What a token stands for.
-pub(crate) enum Piece {
+pub enum Piece {
     /// UTF-8, which may begin or end within a character.
     Text(Vec<u8>),
     /// A token such as `<s>`, which is not shown.
@@ -91,7 +91,7 @@ impl Tokenizer {
         if tokens.starts_with(prefix) { tokens } else { [prefix, &tokens].concat() }
     }
 
-    pub(crate) fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {
+    pub fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {
         self.vocabulary.piece(token, opens_text)
     }
 

@@ -1,0 +1,127 @@
+//! `portfire serve`.
+
+mod device;
+
+use std::net::TcpListener;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, value_parser};
+use portfire_engine::serving::{self, Kind, Parts};
+use portfire_engine::{Embedder, Engine, Transcriber};
+use portfire_sched::PAGE;
+use portfire_server::{Generator, Model, Settings, Work};
+
+use crate::flags::{PlacementFlags, TextFlags};
+use device::Loaded;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A chat, embedding or speech model, named as for the other commands; may be repeated
+    #[arg(short, long, required = true)]
+    model: Vec<String>,
+    /// The address to listen on; 0.0.0.0 is every one
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free one
+    #[arg(long, default_value = "8080")]
+    port: u16,
+    /// What clients must send, as a bearer token or as x-api-key
+    #[arg(long, value_name = "KEY", env = "PORTFIRE_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Let web pages from here call the server, such as http://localhost:3000, or *; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// Replies that a model works on at once
+    #[arg(long, value_name = "N", default_value = "32")]
+    parallel: usize,
+    /// Tokens in the cache that those replies share, if they fit; at least one context
+    #[arg(long, value_name = "TOKENS", default_value = "131072")]
+    cache_tokens: usize,
+    /// Requests that may run or wait; more get a 429
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = value_parser!(u16).range(1..))]
+    queue: u16,
+    #[command(flatten)]
+    placement: PlacementFlags,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (host, port) = (arguments.host.trim_matches(['[', ']']), arguments.port);
+    let bind =
+        || TcpListener::bind((host, port)).with_context(|| format!("cannot listen on {host}, port {port}"));
+    // Tried before the models load, but not held: a probe must find the port closed until then.
+    bind()?;
+    let (models, loaded) = load(&arguments)?;
+    let listener = bind()?;
+    let address = listener.local_addr()?;
+    if !address.ip().is_loopback() && arguments.api_key.is_none() {
+        log::warn!("anyone who can reach {address} can use this server\n  --api-key keeps others out");
+    }
+    let settings = Settings {
+        api_key: arguments.api_key,
+        origins: arguments.allow_origin,
+        queue: arguments.queue.into(),
+    };
+    let (server, jobs) = portfire_server::start(listener, models, settings)?;
+    log::info!("listening on http://{address}");
+    let outcome = device::work(loaded, jobs);
+    server.stop();
+    Ok(outcome?)
+}
+
+fn load(arguments: &Arguments) -> Result<(Vec<Model>, Loaded)> {
+    let kinds = arguments.model.iter().map(|model| Ok((serving::kind(model)?, model)));
+    let mut sources = kinds.collect::<Result<Vec<_>>>()?;
+    // Language models last, since their caches take what memory is left.
+    sources.sort_by_key(|&(kind, _)| kind);
+    let (mut models, mut loaded) = (Vec::<Model>::new(), Loaded::default());
+    for (kind, source) in sources {
+        let (name, mut options) = (public_name(source), arguments.placement.options());
+        ensure!(models.iter().all(|model| model.name != name), "two models would both be called {name}");
+        let work = match kind {
+            Kind::Embedder => {
+                let embedder = Embedder::load(source, &options)?;
+                let read = serving::text_reader(&embedder);
+                loaded.embedders.push(embedder);
+                Work::Embed(Box::new(move |text, number| {
+                    read(text, number).map_err(|error| error.to_string())
+                }))
+            }
+            Kind::Transcriber => {
+                loaded.transcribers.push(Transcriber::load(source, &options)?);
+                Work::Transcribe
+            }
+            Kind::Generator => {
+                (options.sequences, options.cache_tokens) =
+                    (arguments.parallel, Some(arguments.cache_tokens));
+                let Parts { runner, tokenizer, template, defaults, context, vocabulary } =
+                    serving::take_apart(Engine::load(source, &arguments.text.apply(options))?)?;
+                log::info!(
+                    "{name}: a context of {context} tokens, in a cache of {}",
+                    runner.limits().pages * PAGE
+                );
+                if let Err(reason) = &tokenizer {
+                    log::warn!("{name} takes only token ids: {}", reason.lines().next().unwrap_or_default());
+                }
+                loaded.runners.push(runner);
+                Work::Generate(Box::new(Generator::new(tokenizer, template, defaults, context, vocabulary)))
+            }
+        };
+        models.push(Model { name, work });
+    }
+    // Clients offer the first that is listed.
+    let chat_models = models.iter().filter(|model| matches!(model.work, Work::Generate(_))).count();
+    models.rotate_right(chat_models);
+    Ok((models, loaded))
+}
+
+/// A hub name, or the last part of a path: clients need not learn the server's folders.
+fn public_name(source: &str) -> String {
+    let path = Path::new(source);
+    let whole = path.canonicalize().ok();
+    let name = whole.as_ref().and_then(|whole| path.file_name().or(whole.file_name()));
+    name.map_or(source.into(), |name| name.to_string_lossy().into())
+}

@@ -1,0 +1,72 @@
+//! Models taken apart for a server: what may go to other threads, and what stays with the device.
+
+use portfire_formats::Checkpoint;
+use portfire_sched::{Batch, Span};
+use portfire_text::{ChatTemplate, Defaults, Tokenizer};
+
+use crate::error::guarded;
+use crate::registry::{self, Family};
+pub use crate::runner::{Runner, Stepped};
+use crate::{Embedder, Engine, Result, progress};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Embedder,
+    Transcriber,
+    Generator,
+}
+
+pub fn kind(model: &str) -> Result<Kind> {
+    Ok(match registry::family(&Checkpoint::open(model)?)? {
+        Family::Decoder(_) => Kind::Generator,
+        Family::Encoder(_) => Kind::Embedder,
+        Family::Speech(_) => Kind::Transcriber,
+    })
+}
+
+pub struct Parts {
+    pub runner: Runner,
+    /// Or why there is none.
+    pub tokenizer: std::result::Result<Tokenizer, String>,
+    pub template: Option<ChatTemplate>,
+    pub defaults: Defaults,
+    pub context: usize,
+    pub vocabulary: usize,
+}
+
+pub fn take_apart(engine: Engine) -> Result<Parts> {
+    let Engine { mut runner, tokenizer, template, defaults, context, vocabulary, .. } = engine;
+    if runner.executor.looks_ahead() {
+        guarded(|| warm_up(&mut runner, context))?;
+    }
+    Ok(Parts { runner, tokenizer, template, defaults, context, vocabulary })
+}
+
+/// Runs a step of each size, so that no kernel compiles and no graph is recorded while clients wait.
+fn warm_up(runner: &mut Runner, context: usize) -> Result<()> {
+    let _waiting = progress::waiting("compiling kernels");
+    let limits = runner.limits();
+    let sizes =
+        |most: usize| (1..=most).filter(move |&size| size <= 4 || size.is_power_of_two() || size == most);
+    let longest = limits.rows.min(context);
+    let decodes = sizes(limits.sequences).map(|sequences| (sequences, 1));
+    let prefills = sizes(longest).map(|tokens| (1, tokens));
+    let mixed =
+        sizes(limits.sequences).map(|sequences| (sequences, longest.saturating_sub(sequences).max(1)));
+    for (sequences, tokens) in decodes.chain(prefills).chain(mixed) {
+        let mut spans = vec![Span::filler(limits.pages as u32); sequences];
+        spans[0] = Span::alone(0, &vec![0; tokens]);
+        runner.executor.start(&Batch { spans }, false)?()?;
+    }
+    Ok(())
+}
+
+/// Turns a text, with its number for errors, into the tokens for [`embed`].
+pub fn text_reader(embedder: &Embedder) -> impl Fn(&str, usize) -> Result<Vec<u32>> + Send + Sync + use<> {
+    let reader = embedder.reader.clone();
+    move |text, number| reader.encode(text, number)
+}
+
+pub fn embed(embedder: &mut Embedder, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
+    embedder.embed_tokens(texts)
+}

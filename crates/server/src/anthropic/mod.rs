@@ -1,0 +1,148 @@
+//! Anthropic's `/v1/messages`.
+
+mod request;
+
+use std::convert::Infallible;
+use std::mem::discriminant;
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use axum::Json;
+use axum::extract::State;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt};
+use serde_json::{Value, json};
+
+use crate::chat::{Call, Part};
+use crate::error::{Result, require};
+use crate::guard::Body;
+use crate::replies::{self, End, Replies, Usage};
+use crate::state::{Server, new_id, off_thread};
+use request::Request;
+
+pub async fn count_tokens(
+    State(server): State<Arc<Server>>,
+    Body(request, _): Body<Request>,
+) -> Result<Json<Value>> {
+    let (model, _place) = (server.models.generator(request.model.as_deref())?, server.places(1)?);
+    let (tokens, _) = off_thread(move || request.chat()?.encode(&model.inner)).await?;
+    Ok(Json(json!({"input_tokens": tokens.len()})))
+}
+
+pub async fn answer(
+    State(server): State<Arc<Server>>,
+    Body(mut request, _): Body<Request>,
+) -> Result<Response> {
+    require!(request.max_tokens.is_some(), "`max_tokens` is required");
+    let model = server.models.generator(request.model.as_deref())?;
+    let (is_streamed, options) = (request.stream == Some(true), request.options());
+    let replies =
+        replies::start(server, model.clone(), options, 1, |model| Ok(vec![request.chat()?.prompt(model)?]))
+            .await?;
+    let mut message = json!({
+        "id": new_id("msg_"), "type": "message", "role": "assistant", "model": model.name, "content": [],
+        "stop_reason": null, "stop_sequence": null,
+        "usage": describe(Usage { prompt: replies.prompt_tokens, ..Usage::default() }),
+    });
+    if is_streamed {
+        let events = events(message, replies).map(|data| {
+            let data = data.unwrap_or_else(|error| error.for_anthropic());
+            Ok::<_, Infallible>(
+                Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string()),
+            )
+        });
+        let ping = Event::default().event("ping").data(r#"{"type":"ping"}"#);
+        return Ok(Sse::new(events).keep_alive(KeepAlive::new().event(ping)).into_response());
+    }
+    let mut parts = Vec::new();
+    for update in replies.gather().await?.into_iter().flatten() {
+        parts.extend(update.parts);
+        if let Some((end, usage)) = update.end {
+            (message["stop_reason"], message["stop_sequence"]) = stop(end);
+            message["usage"] = describe(usage);
+        }
+    }
+    parts.dedup_by(|next, kept| match (next, kept) {
+        (Part::Text(more), Part::Text(text)) | (Part::Reasoning(more), Part::Reasoning(text)) => {
+            *text += more;
+            true
+        }
+        _ => false,
+    });
+    message["content"] = parts.iter().map(block).collect();
+    Ok(Json(message).into_response())
+}
+
+fn events(message: Value, mut replies: Replies) -> impl Stream<Item = Result<Value>> {
+    try_stream! {
+        yield json!({"type": "message_start", "message": message});
+        // The block that is open, by its first part.
+        let (mut index, mut open) = (0, None::<Part>);
+        while let Some(update) = replies.updates.next().await.transpose()? {
+            for part in update.parts {
+                let ends_here = |open: &mut Part| matches!(part, Part::Call(_)) || discriminant(open) != discriminant(&part);
+                if open.take_if(ends_here).is_some() {
+                    yield json!({"type": "content_block_stop", "index": index});
+                    index += 1;
+                }
+                let (empty, delta) = empty_and_delta(part);
+                if open.is_none() {
+                    yield json!({"type": "content_block_start", "index": index, "content_block": block(&empty)});
+                    open = Some(empty);
+                }
+                yield json!({"type": "content_block_delta", "index": index, "delta": delta});
+            }
+            if let Some((end, usage)) = update.end {
+                if open.is_some() {
+                    yield json!({"type": "content_block_stop", "index": index});
+                }
+                let (reason, sequence) = stop(end);
+                let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
+                yield json!({"type": "message_delta", "delta": delta, "usage": describe(usage)});
+            }
+        }
+        yield json!({"type": "message_stop"});
+    }
+}
+
+fn block(part: &Part) -> Value {
+    match part {
+        Part::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Call(Call { id, name, arguments }) => {
+            json!({"type": "tool_use", "id": id, "name": name, "input": arguments})
+        }
+    }
+}
+
+fn empty_and_delta(part: Part) -> (Part, Value) {
+    match part {
+        Part::Reasoning(text) => {
+            (Part::Reasoning(String::new()), json!({"type": "thinking_delta", "thinking": text}))
+        }
+        Part::Text(text) => (Part::Text(String::new()), json!({"type": "text_delta", "text": text})),
+        Part::Call(call) => {
+            let delta = json!({"type": "input_json_delta", "partial_json": call.arguments.to_string()});
+            (Part::Call(Call { arguments: json!({}), ..call }), delta)
+        }
+    }
+}
+
+/// The reason, and the stop string.
+fn stop(end: End) -> (Value, Value) {
+    match end {
+        End::Turn => ("end_turn".into(), Value::Null),
+        End::Calls => ("tool_use".into(), Value::Null),
+        End::Length => ("max_tokens".into(), Value::Null),
+        End::StopString(stop) => ("stop_sequence".into(), stop.into()),
+    }
+}
+
+/// Here `input_tokens` leaves out those from the cache.
+fn describe(Usage { prompt, cached, generated }: Usage) -> Value {
+    json!({
+        "input_tokens": prompt - cached, "cache_read_input_tokens": cached, "cache_creation_input_tokens": 0,
+        "output_tokens": generated,
+    })
+}

@@ -1,0 +1,104 @@
+//! A conversation as either API gives it, and its way to a prompt and back.
+
+mod calls;
+mod dialect;
+mod grammar;
+mod parser;
+
+use serde_json::Value;
+
+pub use dialect::Dialect;
+pub use grammar::{Constraint, Masks};
+pub use parser::{Parser, Part};
+
+use crate::Generator;
+use crate::error::{Result, require};
+use crate::replies::Prompt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[serde(alias = "developer")]
+    System,
+    #[default]
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Turn {
+    pub role: Role,
+    pub text: String,
+    pub reasoning: Option<String>,
+    pub calls: Vec<Call>,
+    /// The call that a tool's turn answers.
+    pub call_id: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    pub arguments: Value,
+}
+
+#[derive(Clone, Debug, serde::Deserialize)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    #[serde(alias = "input_schema")]
+    pub parameters: Option<Value>,
+    pub strict: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Choice {
+    #[default]
+    Auto,
+    None,
+    Any,
+    Named(String),
+}
+
+#[derive(Default)]
+pub struct Chat {
+    pub turns: Vec<Turn>,
+    /// Text that the reply is to continue.
+    pub opening: String,
+    pub tools: Vec<Tool>,
+    pub choice: Choice,
+    pub allows_one_call: bool,
+    /// What a reply that calls no tool must be.
+    pub schema: Option<Value>,
+    pub thinking: Option<bool>,
+}
+
+impl Chat {
+    /// The prompt's tokens, and a parser for what follows them.
+    pub fn encode(&mut self, model: &Generator) -> Result<(Vec<u32>, Parser)> {
+        require!(!self.turns.is_empty(), "`messages` is empty");
+        require!(self.tools.iter().all(|tool| !tool.name.is_empty()), "a tool has an empty name");
+        match &self.choice {
+            Choice::None => self.tools.clear(),
+            Choice::Any => require!(!self.tools.is_empty(), "`tool_choice` needs `tools`"),
+            Choice::Named(name) => {
+                require!(
+                    self.tools.iter().any(|tool| tool.name == *name),
+                    "`tool_choice` names none of the tools"
+                );
+            }
+            Choice::Auto => {}
+        }
+        let (tokenizer, dialect) = (model.tokenizer()?, model.dialect()?);
+        let text = dialect.render(self)? + &self.opening;
+        model.check_text(&text)?;
+        Ok((dialect.template.encode_rendered(tokenizer, &text)?, dialect.parser(self, &text)))
+    }
+
+    pub fn prompt(mut self, model: &Generator) -> Result<Prompt> {
+        let (tokens, parser) = self.encode(model)?;
+        model.check_tokens(&tokens)?;
+        Ok(Prompt { constraint: Constraint::new(model, &self, &parser)?, tokens, parser })
+    }
+}

@@ -1,0 +1,59 @@
+//! What the device's thread is asked to do. A job whose channel has closed is to be dropped.
+
+use portfire_audio::{Audio, Segment};
+use portfire_sched::{Census, Drawn, Sampling, Watch};
+use portfire_speech::TranscribeSettings;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+/// The numbers are places among the models of one kind, in the order that the server was given them.
+pub enum Job {
+    Generate(usize, Generate),
+    Embed(usize, Embed),
+    Transcribe(usize, Transcribe),
+    Count(usize, oneshot::Sender<Census>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Failure {
+    /// The request's own fault.
+    Request(String),
+    Server(String),
+}
+
+pub struct Generate {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    /// The last token sent may be one of these.
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    pub watch: Watch,
+    pub events: UnboundedSender<Result<Generated, Failure>>,
+    /// Its place in the queue, which a client that stops reading thus cannot keep.
+    pub place: OwnedSemaphorePermit,
+}
+
+pub struct Generated {
+    pub drawn: Drawn,
+    /// Tokens of the prompt that were in the cache.
+    pub reused: usize,
+}
+
+pub struct Embed {
+    pub texts: Vec<Vec<u32>>,
+    /// A vector for each text, in order.
+    pub events: UnboundedSender<Result<Vec<f32>, Failure>>,
+    pub place: OwnedSemaphorePermit,
+}
+
+pub struct Transcribe {
+    pub audio: Audio,
+    pub settings: TranscribeSettings,
+    pub events: UnboundedSender<Result<Transcribed, Failure>>,
+    pub place: OwnedSemaphorePermit,
+}
+
+pub enum Transcribed {
+    Segment(Segment),
+    End { language: Option<String>, seconds: f64 },
+}

@@ -1,0 +1,56 @@
+//! The OpenAI and Anthropic APIs. No tensor appears here: work goes to the device's thread as a [`Job`].
+
+mod anthropic;
+mod chat;
+mod error;
+mod guard;
+mod job;
+mod limits;
+mod listen;
+mod metrics;
+mod models;
+mod openai;
+mod replies;
+mod state;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+use tower_http::timeout::RequestBodyTimeoutLayer;
+
+use error::Error;
+pub use job::{Embed, Failure, Generate, Generated, Job, Transcribe, Transcribed};
+pub use limits::MAX_AUDIO_SECONDS;
+pub use listen::{Running, start};
+pub use models::{Generator, Model, Work};
+use state::Server;
+pub use state::Settings;
+
+fn routes(server: &Arc<Server>) -> Router {
+    let audio = DefaultBodyLimit::max(limits::MAX_AUDIO_BYTES);
+    Router::new()
+        .route("/v1/chat/completions", post(openai::chat::answer))
+        .route("/v1/completions", post(openai::completions::answer))
+        .route("/v1/embeddings", post(openai::embeddings::answer))
+        .route("/v1/audio/transcriptions", post(openai::audio::transcribe).layer(audio))
+        .route("/v1/audio/translations", post(openai::audio::translate).layer(audio))
+        .route("/v1/messages", post(anthropic::answer))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::describe))
+        .route("/metrics", get(metrics::report))
+        .route("/health", get(state::health))
+        .fallback(async || Error::new(StatusCode::NOT_FOUND, "there is no such route"))
+        .method_not_allowed_fallback(async || {
+            Error::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+        })
+        .layer(DefaultBodyLimit::max(limits::MAX_JSON_BYTES))
+        .layer(RequestBodyTimeoutLayer::new(limits::PATIENCE))
+        .layer(from_fn_with_state(server.clone(), guard::admit))
+        .layer(guard::cors(&server.settings.origins))
+        .with_state(server.clone())
+}

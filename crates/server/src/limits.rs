@@ -1,0 +1,18 @@
+//! What one request may ask. `docs/server.md` states each.
+
+use std::time::Duration;
+
+pub const MAX_JSON_BYTES: usize = 32 << 20;
+pub const MAX_AUDIO_BYTES: usize = 256 << 20;
+pub const MAX_AUDIO_SECONDS: f64 = 4.0 * 3600.0;
+pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// For each token of the context. Longer text is refused without being tokenised.
+pub const MAX_BYTES_PER_TOKEN: usize = 100;
+/// Prompts times `n`.
+pub const MAX_CHOICES: usize = 128;
+pub const MAX_EMBEDDED_TEXTS: usize = 2048;
+pub const MAX_LOGPROBS: usize = 20;
+pub const MAX_STOPS: usize = 64;
+pub const MAX_STOP_BYTES: usize = 1024;
+/// How long a client may leave a request half sent, or a response unread.
+pub const PATIENCE: Duration = Duration::from_secs(30);

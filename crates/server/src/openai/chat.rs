@@ -1,0 +1,112 @@
+//! `/v1/chat/completions`.
+
+use std::collections::HashSet;
+use std::slice::from_ref;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use super::chat_request::Request;
+use super::{Common, Shape, finish_reason, spell};
+use crate::Generator;
+use crate::chat::{Call, Part};
+use crate::error::Result;
+use crate::guard::Body;
+use crate::models::Named;
+use crate::replies::{self, Update};
+use crate::state::Server;
+
+pub async fn answer(
+    State(server): State<Arc<Server>>,
+    Body(request, mut common): Body<Request, Common>,
+) -> Result<Response> {
+    let (chat, options) = request.split(common.options()?)?;
+    let model = server.models.generator(common.model.as_deref())?;
+    let shape =
+        Choices { model: model.clone(), has_logprobs: options.logprobs.is_some(), begun: HashSet::new() };
+    let replies =
+        replies::start(server, model.clone(), options, 1, |model| Ok(vec![chat.prompt(model)?])).await?;
+    common.respond(&model.name, replies, shape).await
+}
+
+struct Choices {
+    model: Arc<Named<Generator>>,
+    has_logprobs: bool,
+    begun: HashSet<usize>,
+}
+
+impl Choices {
+    fn logprobs(&self, updates: &[Update]) -> Option<Value> {
+        let entry = |token, logprob| {
+            let (text, bytes) = spell(&self.model.inner, token);
+            json!({"token": text, "logprob": logprob, "bytes": bytes})
+        };
+        let content = updates.iter().filter_map(|update| {
+            let drawn = update.drawn.as_ref()?;
+            let mut own = entry(drawn.token, drawn.logprob?);
+            own["top_logprobs"] =
+                drawn.most_likely.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
+            Some(own)
+        });
+        self.has_logprobs.then(|| json!({"content": content.collect::<Value>(), "refusal": null}))
+    }
+}
+
+/// Only the fields that `updates` add to. A reply's calls all come in its last update.
+fn message(updates: &[Update], is_delta: bool) -> Value {
+    let (mut reasoning, mut text, mut calls) = (String::new(), String::new(), Vec::new());
+    for part in updates.iter().flat_map(|update| &update.parts) {
+        match part {
+            Part::Reasoning(more) => reasoning += more,
+            Part::Text(more) => text += more,
+            Part::Call(Call { id, name, arguments }) => {
+                let function = json!({"name": name, "arguments": arguments.to_string()});
+                let mut call = json!({"id": id, "type": "function", "function": function});
+                if is_delta {
+                    call["index"] = calls.len().into();
+                }
+                calls.push(call);
+            }
+        }
+    }
+    let mut message = json!({});
+    if !is_delta {
+        message = json!({"role": "assistant", "content": calls.is_empty().then_some(""), "refusal": null});
+    }
+    for (key, text) in [("reasoning_content", reasoning), ("content", text)] {
+        if !text.is_empty() {
+            message[key] = text.into();
+        }
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
+}
+
+impl Shape for Choices {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn whole(&mut self, updates: &[Update]) -> Value {
+        json!({
+            "index": updates[0].choice, "message": message(updates, false), "logprobs": self.logprobs(updates),
+            "finish_reason": finish_reason(updates),
+        })
+    }
+
+    fn chunks(&mut self, update: &Update) -> Vec<Value> {
+        let chunk = |delta: Value, logprobs: Option<Value>, end: Option<&str>| json!({"index": update.choice, "delta": delta, "logprobs": logprobs, "finish_reason": end});
+        let (updates, mut chunks) = (from_ref(update), Vec::new());
+        if self.begun.insert(update.choice) {
+            chunks.push(chunk(json!({"role": "assistant", "content": ""}), None, None));
+        }
+        if !update.parts.is_empty() || (self.has_logprobs && update.drawn.is_some()) {
+            chunks.push(chunk(message(updates, true), self.logprobs(updates), None));
+        }
+        chunks.extend(finish_reason(updates).map(|end| chunk(json!({}), None, Some(end))));
+        chunks
+    }
+}

@@ -1,0 +1,74 @@
+//! `/v1/embeddings`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc::unbounded_channel;
+
+use super::Strings;
+use crate::error::{Error, Result, require};
+use crate::guard::Body;
+use crate::limits::MAX_EMBEDDED_TEXTS;
+use crate::state::{Server, off_thread};
+use crate::{Embed, Job};
+
+#[derive(Deserialize)]
+pub struct Request {
+    model: Option<String>,
+    /// Not token ids: clients that send those make them with OpenAI's vocabulary.
+    input: Strings,
+    encoding_format: Option<Encoding>,
+    dimensions: Option<usize>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+pub async fn answer(State(server): State<Arc<Server>>, Body(request, _): Body<Request>) -> Result<Response> {
+    let (model, texts) = (server.models.embedder(request.model.as_deref())?, Vec::from(request.input));
+    let count = texts.len();
+    require!(
+        (1..=MAX_EMBEDDED_TEXTS).contains(&count),
+        "`input` must have 1 to {MAX_EMBEDDED_TEXTS} texts, not {count}"
+    );
+    let (place, reader) = (server.places(1)?, model.clone());
+    let encode = move |(text, number): (String, usize)| (reader.inner)(&text, number).map_err(Error::bad);
+    let texts: Vec<Vec<u32>> = off_thread(move || texts.into_iter().zip(1..).map(encode).collect()).await?;
+    let (tokens, (events, mut received)) = (texts.iter().map(Vec::len).sum::<usize>(), unbounded_channel());
+    server.send(Job::Embed(model.number, Embed { texts, events, place }))?;
+    let mut vectors = Vec::new();
+    while vectors.len() < count {
+        let vector = received.recv().await.ok_or_else(Error::stopping)??;
+        let width = vector.len();
+        require!(
+            request.dimensions.is_none_or(|wanted| wanted == width),
+            "this model's vectors have {width} dimensions"
+        );
+        vectors.push(vector);
+    }
+    let (encoding, usage) =
+        (request.encoding_format, json!({"prompt_tokens": tokens, "total_tokens": tokens}));
+    let entry = move |(index, vector): (usize, Vec<f32>)| {
+        let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>();
+        let vector = if let Some(Encoding::Base64) = encoding {
+            BASE64_STANDARD.encode(bytes()).into()
+        } else {
+            json!(vector)
+        };
+        json!({"object": "embedding", "index": index, "embedding": vector})
+    };
+    off_thread(move || {
+        let data: Value = vectors.into_iter().enumerate().map(entry).collect();
+        Ok(Json(json!({"object": "list", "model": model.name, "data": data, "usage": usage})).into_response())
+    })
+    .await
+}

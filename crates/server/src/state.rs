@@ -1,0 +1,65 @@
+//! What every request shares.
+
+use std::sync::{Arc, mpsc};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use crate::Job;
+use crate::error::{Error, Result};
+use crate::metrics::Metrics;
+use crate::models::Models;
+
+pub struct Settings {
+    pub api_key: Option<String>,
+    /// Of the web pages that may call, or `*`.
+    pub origins: Vec<String>,
+    /// Replies, lists of texts and recordings that may run or wait.
+    pub queue: usize,
+}
+
+pub struct Server {
+    pub settings: Settings,
+    pub models: Models,
+    pub metrics: Metrics,
+    pub jobs: mpsc::Sender<Job>,
+    pub places: Arc<Semaphore>,
+    pub has_failed: watch::Receiver<bool>,
+}
+
+impl Server {
+    pub fn places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+        let queue = self.settings.queue;
+        if count > queue {
+            return Err(Error::bad(format!("{count} replies are more than the server's --queue of {queue}")));
+        }
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+            Error::new(StatusCode::TOO_MANY_REQUESTS, format!("the queue of {queue} is full; try again soon"))
+        })
+    }
+
+    pub fn send(&self, job: Job) -> Result<()> {
+        self.jobs.send(job).map_err(|_| Error::stopping())
+    }
+}
+
+pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
+    if *server.has_failed.borrow() { Err(Error::stopping()) } else { Ok(Json(json!({"status": "ok"}))) }
+}
+
+/// For parsing, tokenising and compiling, which would hold up other clients' streams.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::internal("an internal fault"))?
+}
+
+pub fn new_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,174 @@
+//! The server over a model that says what the test tells it to, in each family's markup.
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::sync::mpsc::Receiver;
+
+use portfire_formats::Checkpoint;
+use portfire_sched::Sampling;
+use portfire_server::{Generate, Generated, Generator, Job, Model, Running, Settings, Work};
+use portfire_text::{ChatTemplate, Defaults, Tokenizer};
+use serde_json::{Value, json};
+
+const VOCABULARY: usize = 49_152;
+
+struct Scripted {
+    url: String,
+    tokenizer: Tokenizer,
+    jobs: Receiver<Job>,
+    _running: Running,
+}
+
+/// `signs` are what its template shows of its family.
+fn server(signs: &str) -> Scripted {
+    let data = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
+    let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap()).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let source = format!(
+        "{{# {signs} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}{{{{ enable_thinking }}}}"
+    );
+    std::fs::write(&file, source).unwrap();
+    let template = ChatTemplate::load(&checkpoint, file.path().to_str()).unwrap();
+    let tokenizer = Tokenizer::load(&checkpoint).unwrap().unwrap();
+    let defaults = Defaults::load(&checkpoint, Some(&tokenizer)).unwrap();
+    let generator = Generator::new(Ok(tokenizer.clone()), template, defaults, 1024, VOCABULARY);
+    let models = vec![Model { name: "scripted".into(), work: Work::Generate(Box::new(generator)) }];
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/v1/", listener.local_addr().unwrap());
+    let settings = Settings { api_key: None, origins: Vec::new(), queue: 2 };
+    let (_running, jobs) = portfire_server::start(listener, models, settings).unwrap();
+    Scripted { url, tokenizer, jobs, _running }
+}
+
+impl Scripted {
+    /// Gives the job that the request makes, and a way to wait for its status and body.
+    fn begin(&self, route: &str, body: &Value) -> (Generate, impl FnOnce() -> (u16, String) + use<>) {
+        let (url, body) = (format!("{}{route}", self.url), body.clone());
+        let client = std::thread::spawn(move || post(&url, &body));
+        match self.jobs.recv_timeout(std::time::Duration::from_secs(60)) {
+            Ok(Job::Generate(_, job)) => (job, || client.join().unwrap()),
+            _ => panic!("{:?}", client.join().unwrap()),
+        }
+    }
+
+    /// The prompt, and the response when the model wants to say `script`. No mask may keep it from that.
+    fn ask(&self, route: &str, body: &Value, script: &str) -> (String, String) {
+        let (mut job, response) = self.begin(route, body);
+        for token in self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]) {
+            let mut logits = vec![0.0; VOCABULARY];
+            logits[token as usize] = 1.0;
+            let drawn = job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap();
+            assert_eq!(drawn.token, token, "{script}");
+            assert!(job.events.send(Ok(Generated { drawn, reused: 0 })).is_ok());
+        }
+        (self.tokenizer.decode(&job.prompt).unwrap(), response().1)
+    }
+}
+
+fn post(url: &str, body: &Value) -> (u16, String) {
+    let response = ureq::OrAnyStatus::or_any_status(ureq::post(url).send_string(&body.to_string())).unwrap();
+    (response.status(), response.into_string().unwrap())
+}
+
+fn events(stream: &str) -> Vec<Value> {
+    stream.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok()).collect()
+}
+
+fn request() -> Value {
+    let parameters = json!({"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": parameters}});
+    json!({"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]})
+}
+
+const CALL: &str = r#"{"name": "f", "arguments": {"a": 1}}"#;
+
+#[test]
+fn each_familys_call_whether_free_or_forced_streamed_or_not() {
+    for (signs, script) in [
+        ("<tool_call>", format!("<tool_call>\n{CALL}\n</tool_call>")),
+        ("<|start_header_id|>", CALL.replace("arguments", "parameters")),
+        ("<|tool_call|>", format!("<|tool_call|>[{CALL}]")),
+        ("[TOOL_CALLS]", format!("[TOOL_CALLS][{CALL}]")),
+        ("[TOOL_CALLS] [ARGS]", r#"[TOOL_CALLS]f[ARGS]{"a": 1}"#.into()),
+    ] {
+        let (server, mut body) = (server(signs), request());
+        let function = json!({"name": "f", "arguments": r#"{"a":1}"#});
+        let whole: Value = serde_json::from_str(&server.ask("chat/completions", &body, &script).1).unwrap();
+        let (choice, message) = (&whole["choices"][0], &whole["choices"][0]["message"]);
+        assert_eq!((&message["tool_calls"][0]["function"], &message["content"]), (&function, &Value::Null));
+        assert_eq!(choice["finish_reason"], "tool_calls");
+
+        (body["stream"], body["tool_choice"]) = (json!(true), json!("required"));
+        let chunks = events(&server.ask("chat/completions", &body, &script).1);
+        assert_eq!(chunks.len(), 3, "{chunks:?}");
+        assert_eq!(chunks[1]["choices"][0]["delta"]["tool_calls"][0]["function"], function);
+
+        body["response_format"] = json!({"type": "json_object"});
+        body["tool_choice"] = json!("auto");
+        if signs == "<|start_header_id|>" {
+            assert_eq!(post(&format!("{}chat/completions", server.url), &body).0, 400);
+            continue;
+        }
+        assert!(server.ask("chat/completions", &body, &script).1.contains("tool_calls"));
+        assert!(!server.ask("chat/completions", &body, r#"{"b": 2}"#).1.contains("tool_calls"));
+    }
+}
+
+#[test]
+fn earlier_calls_reach_the_template_or_are_written_out_for_it() {
+    let mut body = request();
+    let call =
+        json!({"id": "call_1", "type": "function", "function": {"name": "f", "arguments": "{\"a\": 1}"}});
+    body["messages"] = json!([
+        {"role": "assistant", "content": null, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "2"},
+    ]);
+    let messages = |signs| {
+        let prompt = server(signs).ask("chat/completions", &body, "").0;
+        serde_json::Deserializer::from_str(&prompt).into_iter::<Value>().nth(1).unwrap().unwrap()
+    };
+    let mistral = messages("[TOOL_CALLS] tool_calls");
+    let (call, id) = (&mistral[0]["tool_calls"][0], &mistral[1]["tool_call_id"]);
+    assert_eq!(
+        (&call["id"], id.as_str().unwrap().len(), &call["function"]["arguments"]),
+        (id, 9, &json!({"a": 1}))
+    );
+    assert_eq!(
+        messages("<|tool_call|>")[0]["content"],
+        r#"<|tool_call|>[{"name": "f", "arguments": {"a":1}}]"#
+    );
+}
+
+#[test]
+fn reasoning_has_its_own_field_and_its_own_block() {
+    let server = server("<think> <tool_call>");
+    let script = format!("<think>\nHmm\n</think>\n\nWait\n<tool_call>\n{CALL}\n</tool_call>");
+    let whole: Value = serde_json::from_str(&server.ask("chat/completions", &request(), &script).1).unwrap();
+    let message = &whole["choices"][0]["message"];
+    assert_eq!((&message["reasoning_content"], &message["content"]), (&json!("Hmm"), &json!("Wait")));
+
+    let mut body = request();
+    body["tools"] = json!([{"name": "f", "input_schema": {"type": "object"}}]);
+    (body["max_tokens"], body["stream"], body["thinking"]) =
+        (json!(99), json!(true), json!({"type": "enabled"}));
+    let (prompt, stream) = server.ask("messages", &body, &script);
+    let events = events(&stream);
+    let blocks = events.iter().filter(|event| event["type"] == "content_block_start");
+    let blocks: Value = blocks.map(|event| json!([event["index"], event["content_block"]["type"]])).collect();
+    assert_eq!(blocks, json!([[0, "thinking"], [1, "text"], [2, "tool_use"]]));
+    assert!(
+        prompt.to_lowercase().ends_with("true") && stream.matches("event: content_block_stop").count() == 3
+    );
+}
+
+#[test]
+fn a_full_queue_and_a_lost_device_have_their_statuses() {
+    let (server, body) = (server(""), json!({"prompt": "Hi"}));
+    let running = [0; 2].map(|_| server.begin("completions", &body));
+    assert_eq!(post(&format!("{}completions", server.url), &body).0, 429);
+    for (job, response) in running {
+        drop(job);
+        assert_eq!(response().0, 503);
+    }
+    server.ask("completions", &body, " there");
+}

@@ -1,0 +1,59 @@
+# Two replicas, each on a GPU of its own. First:
+#   kubectl create secret generic portfire --from-literal=api-key=YOUR_KEY
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: portfire
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: portfire}
+  template:
+    metadata:
+      labels: {app: portfire}
+    spec:
+      # SIGTERM lets the running replies finish.
+      terminationGracePeriodSeconds: 300
+      containers:
+        - name: portfire
+          # An image of yours, with the binary and ROCm or CUDA.
+          image: portfire:0.1.0
+          command: [portfire, serve, --host, 0.0.0.0, --model, HuggingFaceTB/SmolLM2-135M-Instruct]
+          env:
+            - {name: XDG_CACHE_HOME, value: /cache}
+            - {name: HF_HOME, value: /cache/huggingface}
+            - name: PORTFIRE_API_KEY
+              valueFrom:
+                secretKeyRef: {name: portfire, key: api-key}
+          ports:
+            - {name: http, containerPort: 8080}
+          resources:
+            limits:
+              amd.com/gpu: 1  # or nvidia.com/gpu: 1
+          # Half an hour to download the model and compile its kernels.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            failureThreshold: 360
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          # The port closes on SIGTERM, so the service must stop sending first.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+      volumes:
+        - {name: cache, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: portfire
+spec:
+  selector: {app: portfire}
+  ports:
+    - {port: 8080, targetPort: http}

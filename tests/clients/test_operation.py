@@ -1,0 +1,100 @@
+"""Many clients, rude ones, and the server's own end."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import KEY, expected, serve
+
+
+def begin(server, body, length=None):
+    """Sends a request, and reads nothing."""
+    text = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-api-key: {KEY}\r\n"
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall(f"{head}Content-Length: {length or len(text)}\r\n\r\n{text}".encode())
+    return connection
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.02)
+    pytest.fail("it never came to hold")
+
+
+def test_keys_origins_and_bodies(server):
+    assert server.call("/health", Authorization="")[0] == 200
+    for key in ["", "Bearer", f"Bearer {KEY}x", f"Basic {KEY}"]:
+        assert server.call("/metrics", Authorization=key)[0] == 401
+    status, _, headers = server.call("/v1/completions", {"prompt": "a"}, Origin="http://other.test")
+    assert (status, headers["Access-Control-Allow-Origin"]) == (403, None)
+    asks = {"Origin": "http://page.test", "Access-Control-Request-Method": "POST"}
+    status, _, headers = server.call("/v1/completions", None, "OPTIONS", Authorization="", **asks)
+    assert (status, headers["Access-Control-Allow-Origin"]) == (200, "http://page.test")
+    for route, body, want in [
+        ("/v1/completions", b'{"prompt": ', 400),
+        ("/v1/completions", b"[" * 99999, 400),
+        ("/v1/completions", None, 405),
+        ("/v1/audio/transcriptions", {"file": "speech.wav"}, 400),
+        ("/v1/nothing", None, 404),
+    ]:
+        status, text, _ = server.call(route, body)
+        assert status == want and json.loads(text)["error"]["message"]
+    with begin(server, {}, length=1 << 30) as connection:
+        assert b" 413 " in connection.recv(99)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_client_that_leaves_frees_its_pages(server, is_streamed):
+    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": is_streamed}
+    with begin(server, {}, length=99):
+        assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
+    before = server.metric("cache_pages", "free")
+    with begin(server, body):
+        until(lambda: server.metric("sequences", "running") == 1)
+    until(lambda: server.metric("cache_pages", "used") == 0)
+    # The whole reply would have left 63 pages in the cache.
+    assert before - server.metric("cache_pages", "free") < 30
+
+
+def test_replies_are_those_of_transformers_in_a_crowd_that_outgrows_the_cache():
+    cases = [case for case in expected("smollm2") if len(case["prompt_tokens"]) < 64] * 3
+
+    def logprobs(server, case):
+        options = {"temperature": 0, "logprobs": 1, "max_tokens": len(case["tokens"])}
+        body = {"prompt": case["prompt_tokens"], "ignore_eos": True, **options}
+        reply = json.loads(server.call("/v1/completions", body)[1])
+        return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    with serve(["smollm2"], "--context 128 --cache-tokens 256") as server:
+        with ThreadPoolExecutor(len(cases)) as pool:
+            replies = list(pool.map(lambda case: logprobs(server, case), cases))
+        assert server.metric("preemptions_total") > 0 < server.metric("tokens_total", "cached")
+    for case, reply in zip(cases, replies, strict=True):
+        for got, (best, second, *_) in zip(reply, case["logprobs"], strict=True):
+            assert got == pytest.approx(best[1], abs=0.05)
+            if best[1] - second[1] < 0.05:
+                break
+
+
+def test_sigterm_finishes_what_runs_and_the_log_keeps_secrets():
+    with serve(["smollm2-q4_0.gguf"], f"--api-key {KEY}") as server:
+        options = {"max_tokens": 150, "extra_body": {"ignore_eos": True}, "stream": True}
+        stream = server.openai.completions.create(model="any", prompt="A secret", **options)
+        next(stream)
+        server.process.terminate()
+        assert len(list(stream)) == 149
+        assert server.process.wait(60) == 0
+        log = server.log + server.process.stderr.read()
+    assert "127.0.0.1" in log and not any(text in log for text in [KEY, "secret", "anyone"])
+
+
+def test_an_open_server_warns():
+    with serve(["tiny-mistral"], "--host 0.0.0.0") as server:
+        assert "--api-key" in server.log
+        assert "token ids" in server.call("/v1/completions", {"prompt": "a"})[1]
+        assert server.call("/v1/completions", {"prompt": [1, 2]})[0] == 200
