@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
 use portfire_nn::{
-    Activation, Attention, AttentionShape, Embedding, Linear, Mlp, Model, Norm, Result, Step, Weights,
+    Activation, Attention, AttentionShape, Embedding, Experts, Linear, Mlp, Model, Norm, Result, Step,
+    Weights,
 };
 use serde::Deserialize;
 
@@ -33,19 +34,35 @@ impl Config {
     }
 }
 
-struct Llama {
-    embedding: Embedding,
-    blocks: Vec<Block>,
-    norm: Norm,
-    head: Linear,
-    vocabulary: usize,
+pub struct Llama {
+    pub embedding: Embedding,
+    pub blocks: Vec<Block>,
+    pub norm: Norm,
+    pub head: Linear,
+    pub vocabulary: usize,
 }
 
-struct Block {
-    attention_norm: Norm,
-    attention: Attention,
+pub struct Block {
+    pub attention_norm: Norm,
+    pub attention: Attention,
     mlp_norm: Norm,
-    mlp: Mlp,
+    mlp: FeedForward,
+}
+
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub enum FeedForward {
+    Dense(Mlp),
+    Sparse(Experts),
+}
+
+impl Block {
+    /// `x + mlp(norm(x))`.
+    pub fn feed_forward(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
+        match &self.mlp {
+            FeedForward::Dense(mlp) => mlp.residual(x, &self.mlp_norm),
+            FeedForward::Sparse(experts) => experts.residual(x, &self.mlp_norm, step),
+        }
+    }
 }
 
 impl Model for Llama {
@@ -53,7 +70,7 @@ impl Model for Llama {
         let mut x = self.embedding.forward(tokens);
         for block in &self.blocks {
             x = block.attention.residual(x, &block.attention_norm, step);
-            x = block.mlp.residual(x, &block.mlp_norm);
+            x = block.feed_forward(x, step);
         }
         self.head.forward_normed(step.sampled_rows(x), &self.norm)
     }
@@ -71,16 +88,20 @@ pub fn attention(weights: &Weights, config: &Config, shape: AttentionShape) -> R
     Attention::load(weights, config.hidden_size, shape)
 }
 
-pub fn mlp(weights: &Weights, config: &Config) -> Result<Mlp> {
+pub fn mlp(weights: &Weights, config: &Config) -> Result<FeedForward> {
     Mlp::load(weights, config.hidden_size, config.intermediate_size, config.activation())
+        .map(FeedForward::Dense)
 }
 
+type LoadAttention = fn(&Weights, &Config, AttentionShape) -> Result<Attention>;
+type LoadMlp = fn(&Weights, &Config) -> Result<FeedForward>;
+
 /// A Llama, or a family that differs from it only within its attention and its MLP.
-pub fn assemble(
-    weights: &Weights,
-    attention: fn(&Weights, &Config, AttentionShape) -> Result<Attention>,
-    mlp: fn(&Weights, &Config) -> Result<Mlp>,
-) -> Result<Box<dyn Model>> {
+pub fn assemble(weights: &Weights, attention: LoadAttention, mlp: LoadMlp) -> Result<Box<dyn Model>> {
+    Ok(Box::new(parts(weights, attention, mlp)?))
+}
+
+pub fn parts(weights: &Weights, attention: LoadAttention, mlp: LoadMlp) -> Result<Llama> {
     let config: Config = weights.config()?;
     let (width, vocabulary, heads) =
         (config.hidden_size, config.vocab_size, config.num_attention_heads.get());
@@ -105,5 +126,5 @@ pub fn assemble(
     } else {
         Linear::load(&weights.at("lm_head"), width, vocabulary)?
     };
-    Ok(Box::new(Llama { embedding, blocks, norm, head, vocabulary }))
+    Ok(Llama { embedding, blocks, norm, head, vocabulary })
 }

@@ -21,15 +21,15 @@ pub use portfire_engine::{
     Quant, Result, Segment, Settings, Stats, TranscribeSettings, Transcriber, Transcript, Word, register,
     register_encoder,
 };
-pub use portfire_nn::Kernels;
+pub use portfire_nn::{Kernels, KvCache, Misses};
 pub use portfire_text::Message;
 
 /// What a model of your own is made of. `docs/custom-models.md` walks through one.
 pub mod nn {
     pub use burn::tensor::{Int, Tensor};
     pub use portfire_nn::{
-        Activation, Attention, AttentionShape, Embedding, Encoder, Error, Linear, Mlp, Model, Norm, Result,
-        Rotary, Step, Weights,
+        Activation, Attention, AttentionShape, Embedding, Encoder, Error, Experts, ExpertsShape, Linear, Mlp,
+        Model, Norm, Result, Rotary, Step, Weights,
     };
 }
 

@@ -107,14 +107,16 @@ fn an_unknown_target_is_explained() {
 
 #[test]
 fn what_does_not_fit_is_shrunk_or_refused_before_loading() {
-    generate("gfx1201:256MiB", "", "smollm2", &[]).fails(&[
+    generate("gfx1201:256MiB", "--device hip", "smollm2", &[]).fails(&[
         "does not fit on hip:0",
         "the weights take",
         "--quant",
+        "--device hip:0,cpu",
     ]);
-    generate("gfx1201", "--gpu-memory 140MiB --context 50000", "tiny-llama3", &[])
-        .fails(&["140.00 MiB", "50000 tokens"]);
-    let ran = generate("gfx1201", "--gpu-memory 500MiB", "smollm2", &[]);
+    // Opening the device takes 8 MiB of the cap.
+    generate("gfx1201", "--device hip --gpu-memory 270MiB --context 50000", "tiny-llama3", &[])
+        .fails(&["262.00 MiB to give", "50000 tokens"]);
+    let ran = generate("gfx1201", "--gpu-memory 640MiB", "smollm2", &[]);
     ran.ok();
     ran.says(&["the context is ", "not 8192"]);
 }

@@ -22,7 +22,7 @@ fn load(on: On, change: impl FnOnce(&mut Options)) -> Engine {
 
 /// Different kernels round differently, so `tolerance` is zero only where the same ones run.
 #[track_caller]
-fn assert_same(got: &Completion, want: &Completion, tolerance: f32) {
+pub fn assert_same(got: &Completion, want: &Completion, tolerance: f32) {
     assert_eq!(got.tokens, want.tokens);
     for (got, want) in got.logprobs.iter().zip(&want.logprobs) {
         let difference = difference(got, want[..5].iter().map(|want| (want.token, want.logprob)));

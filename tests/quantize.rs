@@ -46,10 +46,11 @@ fn the_tokenizer_and_the_template_carry_over() {
 fn each_family_keeps_its_settings_and_runs_in_llama_cpp() {
     let folder = TempDir::new().unwrap();
     let names = ["llama3", "llama2", "mistral", "gemma3-multimodal", "gemma3-huge", "qwen3", "phi3"];
-    let from_folders = names.map(|name| (format!("tiny-{name}"), format!("tiny-{name}")));
+    let names = [&names[..], &["mixtral", "qwen3-sparse", "granite-moe"]].concat();
+    let from_folders = names.iter().map(|name| (format!("tiny-{name}"), format!("tiny-{name}")));
     let from_files = ["llama3", "gemma3", "qwen2", "phi3"]
         .map(|name| (format!("tiny-{name}.gguf"), format!("tiny-{name}-gguf")));
-    for (source, expected) in from_folders.into_iter().chain(from_files) {
+    for (source, expected) in from_folders.chain(from_files) {
         let file = quantized(&source, "f16", &folder);
         assert_agrees(&expected, file.to_str(), &On::Cpu.options(), 0.04);
         // llama.cpp runs neither source: it needs a global layer, and heads of the usual width.
@@ -66,6 +67,7 @@ fn what_cannot_be_written_is_refused_and_leaves_nothing() {
     let output = folder.path().join("model.gguf");
     quantize("tiny-gemma3", "q8_0", &output).fails(&["model.gguf was not written", "query_pre_attn_scalar"]);
     quantize("tiny-qwen2", "q8_0", &output).fails(&["sliding window in layer 1"]);
+    quantize("tiny-qwen3-moe", "q8_0", &output).fails(&["norm_topk_prob"]);
     quantize("minilm", "q8_0", &output).fails(&["encoder"]);
     quantize("tiny-wide", "q3_k", &output).fails(&["q4_k_m"]);
     quantize("tiny-wide", "q8_0", &folder.path().join("no/model.gguf")).fails(&["no/model.gguf"]);

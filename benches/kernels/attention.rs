@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{DType, Device, module};
-use portfire_nn::{AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Tuning, ops};
+use portfire_nn::{AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Spread, Tuning, ops};
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use crate::{Calls, Workload, noise};
@@ -62,11 +62,11 @@ impl Workload for Attention {
             step_tokens: self.keys,
             ..Capacity::default()
         };
-        let cache = Rc::new(Cache::new(placement, &vec![shape; copies], capacity));
+        let cache = Rc::new(Cache::new(Spread::on(placement), &vec![shape; copies], capacity));
         let calls = |spans: Vec<Span>| {
             let batch = Batch { spans };
             let joined = noise(batch.rows(), (HEADS + 2 * self.key_value_heads) * DIM, &placement.device);
-            let (_, step) = cache.inputs(placement, &batch, Rows::All);
+            let (_, step) = cache.inputs(&batch, Rows::All);
             move || {
                 (0..copies)
                     .map(|layer| ops::attend(joined.clone(), None, layer, &step))

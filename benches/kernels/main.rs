@@ -35,7 +35,8 @@ fn main() -> Result<()> {
     let only = arguments.iter().skip_while(|word| *word != "--only").nth(1).map_or("", String::as_str);
     let sweeps = arguments.iter().any(|word| word == "--sweep");
 
-    let (card, fused) = portfire_engine::device::open(&choice.parse()?, Kernels::Fused)?;
+    let card = portfire_engine::device::choose(&choice.parse()?)?.remove(0);
+    let fused = portfire_engine::device::open(&card, Kernels::Fused)?;
     let gpu = fused.gpu().context("these kernels need a GPU")?;
     ensure!(!card.simulated, "{card} is simulated, so its times would mean nothing");
     let plain = Placement::new(fused.device.clone(), Kernels::Plain);

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
-from conftest import DATA, expected
+from conftest import DATA, expected, serve
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -203,3 +203,12 @@ def test_refusals(server, options, cause):
         options = {"response_format": {"type": "json_schema", "json_schema": options}}
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(server, **options)
+
+
+def test_granite_calls_a_tool_of_its_own_accord():
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with serve(["granite"], "--context 1024 --cache-tokens 1024") as server:
+        reply = chat(server, messages, tools=TOOLS, max_completion_tokens=60)
+    [call] = reply.choices[0].message.tool_calls
+    assert call.function.name == "weather"
+    assert json.loads(call.function.arguments) == {"city": "Paris"}

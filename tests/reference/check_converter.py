@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import tiny_experts
 import tiny_families
 
-FILES = {model.name: model.name for model in tiny_families.DECODERS} | {
+FILES = {model.name: model.name for model in tiny_families.DECODERS + tiny_experts.MODELS} | {
     "tiny-llama3": "tiny-llama3",
     "tiny-wide": "tiny-wide-f16",
 }

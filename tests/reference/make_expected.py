@@ -34,6 +34,14 @@ GPT2_TEXTS = {
     "accents": {"prompt": "Zoë's café in São Paulo 🎉 isn't\n\n  open until"},
     "long": {"prompt": " ".join(LONG_TEXT.split()[:110])},
 }
+# Its template states today's date, unless there is a system message. These are raw.
+GRANITE_TEXTS = {
+    "question": {
+        "prompt": "<|start_of_role|>user<|end_of_role|>What is the capital of France?"
+        "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+    },
+    **GPT2_TEXTS,
+}
 
 LENGTHS = {"long": 81, "short": 5}
 # Phi-3's frequencies change for sequences of more than 80 tokens.
@@ -48,6 +56,9 @@ AS_GGUF: dict[str, dict[str, Any]] = {
     "tiny-qwen2": {"layer_types": ["full_attention"] * 2},
     "tiny-qwen3": {},
     "tiny-phi3": {},
+    "tiny-mixtral": {},
+    "tiny-qwen3-sparse": {},
+    "tiny-granite-moe": {},
 }
 
 Case = dict[str, Any]
@@ -91,7 +102,7 @@ def greedy(model: Any, prompt: list[int], steps: int, stop: int | None = None) -
 def real_cases(path: Path) -> Iterator[Case]:
     model = load(path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent / path.name.split("-")[0])
-    for name, text in (GPT2_TEXTS if path.name == "gpt2" else TEXTS).items():
+    for name, text in {"gpt2": GPT2_TEXTS, "granite": GRANITE_TEXTS}.get(path.name, TEXTS).items():
         if "chat" in text:
             turn = {"role": "user", "content": text["chat"]}
             encoded = tokenizer.apply_chat_template([turn], add_generation_prompt=True)

@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 
 import speech
 import tiny
+import tiny_experts
 import tiny_families
 import tiny_whisper
 import to_gguf
@@ -19,6 +20,10 @@ import twin
 REAL = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"),
     "gpt2": ("openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"),
+    "granite": (
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    ),
     "minilm": (
         "sentence-transformers/all-MiniLM-L6-v2",
         "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
@@ -85,9 +90,10 @@ def make_tiny(data: Path) -> None:
 
 
 def make_families(data: Path) -> None:
-    for model in tiny_families.DECODERS:
+    for model in tiny_families.DECODERS + tiny_experts.MODELS:
         tiny.write(model, data / model.name)
         to_gguf.convert(data / model.name, data / f"{model.name}.gguf")
+    tiny.write(tiny_experts.MIXED_QWEN, data / tiny_experts.MIXED_QWEN.name)
     tiny.write(tiny_families.BERT, data / "tiny-bert")
     tiny_families.write_sentence_files(data / "tiny-bert")
     tiny.write(tiny_whisper.MODEL, data / "tiny-whisper")

@@ -32,7 +32,7 @@ def decoder(config: dict[str, Any]) -> Shapes:
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if is_gemma:
         norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
-    if is_gemma or family == "qwen3":
+    if is_gemma or family.startswith("qwen3"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
 
     if family == "phi3":
@@ -52,7 +52,8 @@ def decoder(config: dict[str, Any]) -> Shapes:
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
         found |= {f"{prefix}.{name}.weight": (width,) for name, width in norms.items()}
-        for name, shape in (attention | mlp).items():
+        is_dense = "num_experts_per_tok" not in config or layer in config.get("mlp_only_layers", [])
+        for name, shape in (attention | (mlp if is_dense else experts(config))).items():
             found[f"{prefix}.{name}.weight"] = shape
             if name in biased:
                 found[f"{prefix}.{name}.bias"] = shape[:1]
@@ -60,6 +61,25 @@ def decoder(config: dict[str, Any]) -> Shapes:
     if not config.get("tie_word_embeddings", is_gemma):
         found["lm_head.weight"] = (config["vocab_size"], hidden)
     return found
+
+
+def experts(config: dict[str, Any]) -> Shapes:
+    count, hidden = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    if config["model_type"] == "granitemoe":
+        return {
+            "block_sparse_moe.router.layer": (count, hidden),
+            "block_sparse_moe.input_linear": (count, 2 * inner, hidden),
+            "block_sparse_moe.output_linear": (count, hidden, inner),
+        }
+    module, gate, up, down = ("mlp", "gate_proj", "up_proj", "down_proj")
+    if config["model_type"] == "mixtral":
+        module, gate, up, down = ("block_sparse_moe", "w1", "w3", "w2")
+    each = {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
+    found: Shapes = {f"{module}.gate": (count, hidden)}
+    return found | {
+        f"{module}.experts.{e}.{name}": each[name] for e in range(count) for name in each
+    }
 
 
 def bert(config: dict[str, Any]) -> Shapes:

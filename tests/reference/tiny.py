@@ -121,6 +121,8 @@ def random_tensor(model: Tiny, name: str, shape: tuple[int, ...]) -> NDArray[np.
     gain = (GAINS | model.gains).get(module, 1.0)
     if kind == "bias":
         return 0.3 * noise
+    if module.endswith("put_linear"):
+        return gain / math.sqrt(shape[-1]) * noise
     if len(shape) > 1:
         return gain / math.sqrt(math.prod(shape[1:])) * noise
     if not model.config["model_type"].startswith("gemma"):

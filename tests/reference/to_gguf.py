@@ -5,6 +5,7 @@ Covers only the test models, with SmolLM's tokenizer or none. check_converter.py
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,11 @@ ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "phi3": gguf.MODEL_ARCH.PHI3,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
 }
+LIKE_LLAMA = ("llama", "mixtral", "granitemoe")
 GEMMA_DEFAULTS = {"head_dim": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
 
 
@@ -30,6 +35,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     config |= config.get("text_config", {})
     if config["model_type"] == "gemma3_text":
         config = GEMMA_DEFAULTS | config
+    if config["model_type"] == "mixtral":
+        config.setdefault("rope_theta", 1e6)
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if "sliding_attention" in rope:
@@ -62,7 +69,7 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    if config["model_type"] != "phi3":
+    if config["model_type"] != "phi3" and "num_experts_per_tok" not in config:
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
     # Qwen's window is lost, as are Gemma's pattern of layers and its scale for the queries.
@@ -70,6 +77,16 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_sliding_window(config["sliding_window"])
     if "final_logit_softcapping" in config:
         writer.add_final_logit_softcapping(config["final_logit_softcapping"])
+    if "num_experts_per_tok" in config:
+        writer.add_expert_count(config.get("num_experts") or config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+    if "moe_intermediate_size" in config:
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    if config["model_type"] == "granitemoe":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
@@ -78,7 +95,7 @@ def add_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     if config["model_type"].startswith("gemma3"):
         writer.add_rope_freq_base_swa(config.get("rope_local_base_freq", 10000.0))
-    if config["model_type"] in ("llama", "phi3"):
+    if config["model_type"] in (*LIKE_LLAMA, "phi3"):
         part = config.get("partial_rotary_factor", 1)
         writer.add_rope_dimension_count(int(config["head_dim"] * part))
 
@@ -122,17 +139,36 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
 def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     family = config["model_type"]
     names = gguf.get_tensor_name_map(ARCHITECTURES[family], config["num_hidden_layers"])
-    for file in sorted(folder.glob("*.safetensors")):
-        for name, tensor in sorted(load_file(file).items()):
-            module, kind = name.removeprefix("language_model.").rsplit(".", 1)
-            if module.startswith(("vision_tower", "multi_modal_projector")):
-                continue
-            if family == "llama" and module.endswith(("q_proj", "k_proj")):
-                tensor = tensor[interleaved_rows(len(tensor), config["head_dim"])]
-            if family == "gemma3_text" and module.endswith("norm"):
-                tensor = tensor.astype(np.float32) + 1
-            dtype = np.float32 if tensor.ndim == 1 else np.float16
-            writer.add_tensor(f"{names[module]}.{kind}", tensor.astype(dtype))
+    tensors: dict[str, NDArray[Any]] = {}
+    for file in folder.glob("*.safetensors"):
+        tensors |= load_file(file)
+    for name, tensor in sorted(stack_experts(tensors).items()):
+        module, kind = name.removeprefix("language_model.").rsplit(".", 1)
+        if module.startswith(("vision_tower", "multi_modal_projector")):
+            continue
+        if family in LIKE_LLAMA and module.endswith(("q_proj", "k_proj")):
+            tensor = tensor[interleaved_rows(len(tensor), config["head_dim"])]
+        if family == "gemma3_text" and module.endswith("norm"):
+            tensor = tensor.astype(np.float32) + 1
+        is_exact = tensor.ndim == 1 or names[module].endswith("ffn_gate_inp")
+        dtype = np.float32 if is_exact else np.float16
+        writer.add_tensor(f"{names[module]}.{kind}", tensor.astype(dtype))
+
+
+def stack_experts(tensors: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """GGUF has a layer's gates in one tensor, its up projections in another, and so on."""
+    stacked, stacks = {}, dict[str, dict[int, NDArray[Any]]]()
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(.*)", name):
+            stacks.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
+        elif "input_linear" in name:
+            for part, half in zip(["w1", "w3"], np.split(tensor, 2, axis=1), strict=True):
+                stacked[name.replace("input_linear", f"experts.{part}")] = half
+        else:
+            stacked[name] = tensor
+    return stacked | {
+        name: np.stack([stack[e] for e in sorted(stack)]) for name, stack in stacks.items()
+    }
 
 
 def interleaved_rows(rows: int, head_dim: int) -> NDArray[np.int64]:

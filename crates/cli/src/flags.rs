@@ -5,7 +5,8 @@ use std::io::Read;
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use portfire_engine::{DeviceChoice, Engine, Options, Quant, Settings};
-use portfire_nn::Kernels;
+use portfire_nn::{Kernels, KvCache, Misses};
+use serde::{Deserialize, Serialize};
 
 /// Far more than any context holds.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -24,7 +25,7 @@ impl From<KernelsFlag> for Kernels {
 
 #[derive(Args)]
 pub struct DeviceFlags {
-    /// auto, cpu, cuda[:N], hip[:N] or vulkan[:N]
+    /// auto, cpu, cuda[:N], hip[:N] or vulkan[:N]; a list such as hip:0,hip:1 or cuda,cpu splits the model
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
     /// Portfire's own kernels, or their slow twins in plain Burn operations
@@ -41,7 +42,7 @@ pub struct PlacementFlags {
     /// Quantise while loading: q8_0 or q4_0
     #[arg(long, value_name = "TYPE")]
     quant: Option<Quant>,
-    /// The most GPU memory to use, such as 6GiB
+    /// The most to take of each GPU, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     gpu_memory: Option<u64>,
 }
@@ -49,7 +50,7 @@ pub struct PlacementFlags {
 impl PlacementFlags {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
-        options.device = self.device.device;
+        options.device = self.device.device.clone();
         options.kernels = self.device.kernels.into();
         options.quant = self.quant;
         options.gpu_memory = self.gpu_memory;
@@ -73,6 +74,51 @@ impl WeightFlags {
     }
 }
 
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+enum KvCacheFlag {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+enum MissesFlag {
+    Auto,
+    Copy,
+    Cpu,
+}
+
+/// How a language model uses a card's memory.
+#[derive(Args, Clone, Serialize, Deserialize)]
+#[command(next_help_heading = "Model")]
+pub struct MemoryFlags {
+    /// How keys and values are cached; q8_0 takes about half the memory
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true, default_value = "f16")]
+    kv_cache: KvCacheFlag,
+    /// The most of the experts to keep on a GPU, from 0 to 1 [default: as many as fit]
+    #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
+    expert_share: Option<f64>,
+    /// What is done for an expert that the GPU lacks: copy it there, or compute it on the CPU
+    #[arg(long, value_enum, value_name = "WAY", default_value = "auto")]
+    misses: MissesFlag,
+}
+
+impl MemoryFlags {
+    pub fn apply(&self, mut options: Options) -> Options {
+        options.kv_cache = match self.kv_cache {
+            KvCacheFlag::F16 => KvCache::F16,
+            KvCacheFlag::Q8_0 => KvCache::Q8_0,
+        };
+        options.expert_share = self.expert_share;
+        options.misses = match self.misses {
+            MissesFlag::Auto => Misses::Auto,
+            MissesFlag::Copy => Misses::Copy,
+            MissesFlag::Cpu => Misses::Cpu,
+        };
+        options
+    }
+}
+
 /// What only a language model has.
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -86,6 +132,8 @@ pub struct TextFlags {
     /// Whether a model such as Qwen 3 reasons before it answers [default: as its template has it]
     #[arg(long, value_name = "SWITCH", value_parser = ["on", "off"])]
     thinking: Option<String>,
+    #[command(flatten)]
+    memory: MemoryFlags,
 }
 
 impl TextFlags {
@@ -93,7 +141,7 @@ impl TextFlags {
         options.context = self.context;
         options.chat_template = self.chat_template.clone();
         options.thinking = self.thinking.as_ref().map(|switch| switch == "on");
-        options
+        self.memory.apply(options)
     }
 }
 

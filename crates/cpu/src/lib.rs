@@ -7,6 +7,7 @@
 
 mod activation;
 mod attention;
+mod experts;
 mod matrix;
 mod memory;
 mod norm;
@@ -18,6 +19,7 @@ mod testing;
 
 pub use activation::{activate, add_repeated, gate};
 pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
+pub use experts::{Experts, Pick, route};
 pub use matrix::Matrix;
 pub use norm::{layer_norm, rms_norm};
 pub use softmax::peak_and_log_sum;

@@ -54,15 +54,23 @@ pub struct Card {
 }
 
 impl Card {
-    /// The bytes that a model may use now.
-    pub fn free_memory(&self) -> u64 {
-        let reported = match self.backend {
+    fn reported_free(&self) -> Option<u64> {
+        match self.backend {
             Backend::Cpu => Some(self.memory),
             Backend::Cuda => nvidia::free_memory(self.index),
             Backend::Hip => amd::free_memory(self.index),
             Backend::Vulkan => vulkan::free_memory(self.index),
-        };
-        let free = reported.unwrap_or_else(|| {
+        }
+    }
+
+    /// The bytes that all programs hold, by the driver's count.
+    pub fn used_memory(&self) -> u64 {
+        self.memory.saturating_sub(self.reported_free().unwrap_or(0))
+    }
+
+    /// The bytes that a model may use now.
+    pub fn free_memory(&self) -> u64 {
+        let free = self.reported_free().unwrap_or_else(|| {
             log::warn!("{self} does not say how much of its memory is free: planning for all of it");
             self.memory
         });

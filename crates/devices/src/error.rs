@@ -10,8 +10,8 @@ use crate::Request;
 pub enum Error {
     #[error("'{0}' is not a device: use auto, cpu, cuda[:N], hip[:N] or vulkan[:N]")]
     UnknownDevice(String),
-    #[error("'{0}' is a list, and splitting a model over devices is not supported: name one device")]
-    SeveralDevices(String),
+    #[error("'{0}' must name each device once, with no `auto`, and `cpu` only at the end")]
+    BadList(String),
     #[error("cannot use {request}: {problem}")]
     Unusable { request: Request, problem: Problem },
 }

@@ -48,9 +48,6 @@ impl FromStr for Request {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        if text.contains(',') {
-            return Err(Error::SeveralDevices(text.into()));
-        }
         parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| Error::UnknownDevice(text.into()))
     }
 }
@@ -74,5 +71,33 @@ impl fmt::Display for Request {
             Self::Named { backend, index: None } => backend.fmt(f),
             Self::Named { backend, index: Some(index) } => f.pad(&format!("{backend}:{index}")),
         }
+    }
+}
+
+/// Where a model is to run: `auto`, `cpu`, `cuda[:N]`, `hip[:N]` or `vulkan[:N]`; or a list to split its layers
+/// over, such as `hip:0,hip:1` or `cuda+cpu`. Parse one from its name. The default is `auto`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceChoice {
+    pub(crate) first: Request,
+    pub(crate) others: Vec<Request>,
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut list = text.split([',', '+']).map(str::parse).collect::<Result<Vec<Request>, _>>()?;
+        let is_cpu = |request: &Request| matches!(request, Request::Named { backend: Backend::Cpu, .. });
+        if list.len() > 1 && (list.contains(&Request::Auto) || list.iter().rev().skip(1).any(is_cpu)) {
+            return Err(Error::BadList(text.into()));
+        }
+        Ok(Self { first: list.remove(0), others: list })
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.first)?;
+        self.others.iter().try_for_each(|other| write!(f, ",{other}"))
     }
 }

@@ -1,4 +1,4 @@
-use portfire_devices::{Backend, Error, Kind, Request, choose};
+use portfire_devices::{Backend, DeviceChoice, Error, Kind, Request, choose};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -18,7 +18,10 @@ fn other_text_is_refused() {
     {
         assert_eq!(text.parse::<Request>(), Err(Error::UnknownDevice(text.into())));
     }
-    assert!("hip:0,hip:1".parse::<Request>().unwrap_err().to_string().contains("not supported"));
+    for list in ["auto,cpu", "cpu,cuda", "cuda,cpu,cpu"] {
+        assert_eq!(list.parse::<DeviceChoice>(), Err(Error::BadList(list.into())));
+    }
+    assert_eq!("hip:0, HIP:1+cpu".parse::<DeviceChoice>().unwrap().to_string(), "hip:0,hip:1,cpu");
 }
 
 #[test]

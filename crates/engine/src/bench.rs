@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use portfire_devices::{Backend, Card};
+use portfire_nn::ExpertCounts;
 
 use crate::{Completion, Engine, Error, Result, Settings};
 
@@ -28,8 +29,9 @@ impl Work {
     }
 }
 
-/// Tokens per second in each of `repeats` runs, after one to warm up. The runs must all give the same tokens.
-pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>> {
+/// Tokens per second in each of `repeats` runs, after one to warm up, and the offloaded experts that they needed.
+/// The runs must all give the same tokens, unless the CPU computes whichever experts the card happens to lack.
+pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>, ExpertCounts)> {
     let (fresh, max_tokens) = if work.test == Test::Prefill { (work.tokens, 1) } else { (1, work.tokens) };
     let prompts: Vec<Vec<u32>> =
         (0..work.batch).map(|sequence| prompt(engine, sequence, work.depth + fresh)).collect();
@@ -37,7 +39,8 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>>
         |max_tokens| Settings { max_tokens: Some(max_tokens), ignore_eos: true, ..Settings::greedy() };
 
     let mut first: Option<Vec<Vec<u32>>> = None;
-    let mut rates = Vec::new();
+    let (mut rates, mut experts) = (Vec::new(), ExpertCounts::default());
+    let is_repeatable = !engine.runner.executor.parts().cache.spread.computes_misses();
     engine.runner.scheduler.cut_prefixes(0);
     for _ in 0..=repeats {
         // Leaves the cache holding each sequence's first `depth` tokens, and none of those to be timed.
@@ -48,7 +51,7 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>>
                 &settings(1),
             )?;
         }
-        let start = Instant::now();
+        let (experts_before, start) = (engine.runner.expert_counts()?, Instant::now());
         let completions = engine.generate_all(&prompts, &settings(max_tokens))?;
         rates.push((work.tokens * work.batch) as f64 / start.elapsed().as_secs_f64());
 
@@ -59,11 +62,15 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<Vec<f64>>
         }
         let tokens: Vec<Vec<u32>> = completions.into_iter().map(|reply| reply.tokens).collect();
         // The warm-up fills the cache by other kernels than later runs do, so it may round otherwise.
-        if rates.len() > 1 && *first.get_or_insert_with(|| tokens.clone()) != tokens {
+        if rates.len() == 1 {
+            continue;
+        }
+        experts = experts + (engine.runner.expert_counts()? - experts_before);
+        if is_repeatable && *first.get_or_insert_with(|| tokens.clone()) != tokens {
             return Err(Error::Device(format!("two runs of {work:?} gave different tokens")));
         }
     }
-    Ok(rates.split_off(1))
+    Ok((rates.split_off(1), experts))
 }
 
 /// Arbitrary tokens, of which the first differs between sequences so that none can reuse another's.
@@ -71,8 +78,8 @@ fn prompt(engine: &Engine, sequence: usize, length: usize) -> Vec<u32> {
     (0..length).map(|position| ((sequence + 1 + position * 7919) % engine.vocabulary) as u32).collect()
 }
 
-pub fn card(engine: &Engine) -> &Card {
-    &engine.card
+pub fn cards(engine: &Engine) -> &[Card] {
+    &engine.cards
 }
 
 /// The context that [`probe`] needs.
@@ -99,7 +106,8 @@ pub fn step_bytes(engine: &Engine, work: Work) -> f64 {
 
 /// On a card, what the allocator holds of it. On the CPU, the process's largest resident size, under Linux.
 pub fn peak_memory(engine: &Engine) -> Option<u64> {
-    peak_memory_of(&engine.card, &engine.runner.executor.parts().placement)
+    let sites = &engine.runner.executor.parts().cache.spread.sites;
+    engine.cards.iter().zip(sites).map(|(card, site)| peak_memory_of(card, &site.placement)).sum()
 }
 
 pub(crate) fn peak_memory_of(card: &Card, placement: &portfire_nn::Placement) -> Option<u64> {
@@ -113,8 +121,8 @@ pub(crate) fn peak_memory_of(card: &Card, placement: &portfire_nn::Placement) ->
 
 /// Bytes read plus bytes written in a second, by a copy that is too large for any cache.
 pub fn bandwidth(engine: &Engine) -> Result<Option<f64>> {
-    let size = (engine.card.free_memory() / 4).min(1 << 30) as usize;
-    if size < 128 << 20 {
+    let size = (engine.spare / 4).min(1 << 30) as usize;
+    if size < 128 << 20 || engine.cards.len() > 1 {
         return Ok(None);
     }
     #[cfg(feature = "gpu")]

@@ -9,6 +9,7 @@ use portfire_sched::{Batch, Span};
 
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
+use crate::plan::Demands;
 use crate::registry::{self, Build, Family};
 use crate::{Error, Options, Result};
 
@@ -69,11 +70,12 @@ fn run<M: ?Sized>(
     let (ids, (ledger, measured)) = (&saved.input_ids, loader.measure(build)?);
     check_tokens(ids, vocabulary(&measured))?;
     let wanted = Capacity { sequences: 1, context: ids.len(), step_tokens: ids.len(), ..Capacity::default() };
-    let (model, cache) =
-        loader.load(build, &ledger, loader.plan(&ledger, wanted, true, vocabulary(&measured))?)?;
-    let is_long = cache.limits().short_length.is_some_and(|short| ids.len() > short);
+    let demands =
+        Demands { capacity: wanted, is_firm: true, vocabulary: vocabulary(&measured), advice: None };
+    let (model, cache) = loader.load(build, &ledger, &loader.plan(build, &ledger, demands)?)?;
+    let is_long = cache.limits().is_long(ids.len());
     let batch = Batch { spans: vec![Span { is_long, ..Span::alone(0, ids) }] };
-    let (tokens, step) = cache.inputs(&loader.placement, &batch, Rows::All);
+    let (tokens, step) = cache.inputs(&batch, Rows::All);
     let mut outputs = trace::record(|| drop(forward(&model, tokens, &step)));
 
     let shared =

@@ -6,44 +6,44 @@ use portfire_nn::{Kernels, Placement};
 
 use crate::{DeviceChoice, Result};
 
-/// The chosen device in Burn, for tensors and kernels outside a model.
+/// The chosen device in Burn, for tensors and kernels outside a model. Of a list, the first.
 pub fn open_device(choice: &DeviceChoice) -> Result<Device> {
-    crate::error::guarded(|| Ok(open(choice, Kernels::Plain)?.1.device))
+    crate::error::guarded(|| Ok(open(&choose(choice)?[0], Kernels::Plain)?.device))
+}
+
+pub fn choose(choice: &DeviceChoice) -> Result<Vec<Card>> {
+    let is_cpu_only = cfg!(not(feature = "gpu")) && *choice == DeviceChoice::default();
+    Ok(portfire_devices::choose_all(&if is_cpu_only { "cpu".parse()? } else { choice.clone() })?)
+}
+
+pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
+    let device = if card.backend == Backend::Cpu { Device::flex() } else { open_gpu(card)? };
+    Ok(Placement::new(device, kernels))
 }
 
 #[cfg(feature = "gpu")]
-pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<(Card, Placement)> {
+fn open_gpu(card: &Card) -> Result<Device> {
     use burn::tensor::DeviceKind;
     use portfire_devices::Kind;
 
-    let card = portfire_devices::choose(choice)?;
-    if card.backend != Backend::Cpu {
-        cache_kernels();
-    }
-    let device = match card.backend {
-        Backend::Cpu => Device::flex(),
+    cache_kernels();
+    Ok(match card.backend {
         Backend::Cuda => Device::cuda(card.index),
         Backend::Hip => Device::rocm(card.index),
-        Backend::Vulkan => Device::vulkan(match card.kind {
+        _ => Device::vulkan(match card.kind {
             Kind::Discrete => DeviceKind::DiscreteGpu(card.kind_index),
             Kind::Integrated => DeviceKind::IntegratedGpu(card.kind_index),
             Kind::Virtual => DeviceKind::VirtualGpu(card.kind_index),
             Kind::Processor | Kind::Software => DeviceKind::Cpu,
         }),
-    };
-    Ok((card, Placement::new(device, kernels)))
+    })
 }
 
 #[cfg(not(feature = "gpu"))]
-pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<(Card, Placement)> {
-    let cpu = DeviceChoice::Named { backend: Backend::Cpu, index: None };
-    if ![DeviceChoice::Auto, cpu].contains(choice) {
-        let message = format!(
-            "this build has no GPU support, so it cannot use `{choice}`\n  build with the `gpu` feature"
-        );
-        return Err(crate::Error::Device(message));
-    }
-    Ok((portfire_devices::choose(&cpu)?, Placement::new(Device::flex(), kernels)))
+fn open_gpu(card: &Card) -> Result<Device> {
+    Err(crate::Error::Device(format!(
+        "this build has no GPU support, so it cannot use `{card}`\n  build with the `gpu` feature"
+    )))
 }
 
 /// Keeps compiled kernels in the user's cache folder, unless the program has set CubeCL up itself.

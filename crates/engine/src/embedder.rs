@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use portfire_devices::Card;
 use portfire_formats::Pooling;
-use portfire_nn::{Cache, Capacity, Encoder, Placement, Rows};
+use portfire_nn::{Cache, Capacity, Encoder, Rows};
 use portfire_sched::{Batch, PAGE, Span};
 use portfire_text::Tokenizer;
 
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
+use crate::plan::Demands;
 use crate::{Error, Options, Result, registry};
 
 /// Tokens in a batch, unless one text may have more.
@@ -22,7 +23,6 @@ const MAX_BYTES_PER_TOKEN: usize = 100;
 pub struct Embedder {
     encoder: Box<dyn Encoder>,
     cache: Rc<Cache>,
-    placement: Placement,
     card: Card,
     pub(crate) reader: Arc<Reader>,
 }
@@ -71,9 +71,15 @@ impl Embedder {
             let tokens = pooling.max_seq_length.max(BATCH_TOKENS).next_multiple_of(PAGE);
             let wanted =
                 Capacity { sequences: 1, context: tokens, step_tokens: tokens, ..Capacity::default() };
-            let (encoder, cache) = loader.load(&build, &ledger, loader.plan(&ledger, wanted, true, 0)?)?;
+            let advice = Some("--quant q8_0 or another --device");
+            let plan = loader.plan(
+                &build,
+                &ledger,
+                Demands { capacity: wanted, is_firm: true, vocabulary: 0, advice },
+            )?;
+            let (encoder, cache) = loader.load(&build, &ledger, &plan)?;
             let reader = Arc::new(Reader { tokenizer, pooling, vocabulary: encoder.vocabulary() });
-            Ok(Self { encoder, cache, placement: loader.placement, card: loader.card, reader })
+            Ok(Self { encoder, cache, card: loader.card, reader })
         })
     }
 
@@ -108,7 +114,7 @@ impl Embedder {
 
     fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
         guarded(|| {
-            let (tokens, step) = self.cache.inputs(&self.placement, batch, Rows::All);
+            let (tokens, step) = self.cache.inputs(batch, Rows::All);
             let output = self.encoder.forward(tokens, &step);
             let [rows, width] = output.dims();
             assert_eq!(rows, batch.rows(), "an encoder must give a row for each token");

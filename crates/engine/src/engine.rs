@@ -18,7 +18,9 @@ type OnText<'a> = &'a mut dyn FnMut(&str) -> ControlFlow<()>;
 /// A model on a device, with its tokenizer and its cache. It stays on the thread that loaded it.
 pub struct Engine {
     pub(crate) runner: Runner,
-    pub(crate) card: Card,
+    pub(crate) cards: Vec<Card>,
+    /// Bytes of the first that may still be taken.
+    pub(crate) spare: u64,
     pub(crate) kernels: &'static str,
     pub(crate) context: usize,
     pub(crate) vocabulary: usize,
@@ -36,9 +38,9 @@ impl Engine {
         guarded(|| load::engine(model, options))
     }
 
-    /// What runs the model, with its number: `cpu`, `hip:1`.
+    /// What runs the model, with its number: `cpu`, `hip:1`, or `hip:0,hip:1`.
     pub fn device(&self) -> String {
-        self.card.to_string()
+        self.cards.iter().map(Card::to_string).collect::<Vec<_>>().join(",")
     }
 
     /// `fused`, `plain`, or `mixed` where a layer fell back to its plain twin.
@@ -122,6 +124,7 @@ impl Engine {
         }
         let samplings =
             prompts.iter().map(|_| settings.sampling(&self.defaults)).collect::<Result<Vec<_>>>()?;
+        let experts_before = self.runner.expert_counts()?;
         let mut replies = prompts
             .iter()
             .zip(samplings)
@@ -132,6 +135,8 @@ impl Engine {
             let _ = self.runner.reset();
             return Err(error);
         }
+        let hit_rate = (self.runner.expert_counts()? - experts_before).hit_rate();
+        replies.values_mut().for_each(|reply| reply.completion.stats.expert_hit_rate = hit_rate);
         Ok(replies.into_values().map(|reply| reply.completion).collect())
     }
 

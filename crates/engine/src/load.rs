@@ -1,17 +1,16 @@
 //! From a model's name to a model on its device: measure, plan, load, warm up.
 
-use std::iter::successors;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
-use portfire_devices::{Backend, Card};
+use portfire_devices::Card;
 use portfire_formats::Checkpoint;
-use portfire_nn::{Cache, Capacity, Kernels, Ledger, Placement, Source};
+use portfire_nn::{Cache, Capacity, Kernels, Ledger, Placement, Source, Spread};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 use crate::engine::Engine;
 use crate::executor::{self, Parts};
-use crate::memory::Needs;
+use crate::plan::{Demands, Plan};
 use crate::registry::{self, Build};
 use crate::runner::Runner;
 use crate::{Error, Options, Quant, Result, device, progress};
@@ -19,32 +18,32 @@ use crate::{Error, Options, Quant, Result, device, progress};
 /// What `transformers` assumes of a Llama that does not say.
 const ASSUMED_LENGTH: usize = 2048;
 
-/// A checkpoint, and the device that it is to run on.
+/// A checkpoint, and the devices that it is to run on.
 pub struct Loader<'a> {
     pub card: Card,
     pub placement: Placement,
+    /// The rest of a list.
+    pub others: Vec<Card>,
     pub checkpoint: Checkpoint,
-    options: &'a Options,
+    pub options: &'a Options,
 }
 
 impl<'a> Loader<'a> {
     pub fn open(name: &str, options: &'a Options) -> Result<Self> {
         options.check()?;
-        let (card, placement) = device::open(&options.device, options.kernels)?;
-        Ok(Self { card, placement, checkpoint: Checkpoint::open(name)?, options })
+        let mut others = device::choose(&options.device)?;
+        let card = others.remove(0);
+        let placement = device::open(&card, options.kernels)?;
+        Ok(Self { card, placement, others, checkpoint: Checkpoint::open(name)?, options })
     }
 
-    fn source(&self) -> Source<'_> {
-        Source {
-            checkpoint: &self.checkpoint,
-            placement: &self.placement,
-            quant: self.options.quant.map(Quant::dtype),
-        }
+    pub fn source(&'a self, spread: &'a Spread) -> Source<'a> {
+        Source { checkpoint: &self.checkpoint, spread, quant: self.options.quant.map(Quant::dtype) }
     }
 
     /// Checks every tensor's name and shape. The model that it gives has no matrices, and cannot run.
     pub fn measure<M: ?Sized>(&self, build: &Build<M>) -> Result<(Ledger, Box<M>)> {
-        let (ledger, model) = self.source().measure(&**build)?;
+        let (ledger, model) = self.source(&Spread::on(&self.placement)).measure(&**build)?;
         if ledger.unquantized > 0 {
             log::warn!(
                 "{} tensors keep their type, since their rows are not whole blocks of 32",
@@ -65,51 +64,16 @@ impl<'a> Loader<'a> {
         Ok((ledger, model))
     }
 
-    /// `capacity`, with its context shrunk to fit the device's memory unless that `is_firm`.
-    pub fn plan(
-        &self,
-        ledger: &Ledger,
-        capacity: Capacity,
-        is_firm: bool,
-        vocabulary: usize,
-    ) -> Result<Capacity> {
-        let is_gpu = self.card.backend != Backend::Cpu;
-        // For what the driver and the allocator's pools hold beyond the tensors.
-        let slack = if is_gpu { 128 << 20 } else { 0 };
-        let step = 2 * capacity.step_tokens * ledger.widest(vocabulary) + 4 * capacity.sequences * vocabulary;
-        let cache = |context, pool| {
-            Cache::measure(&self.placement, &ledger.attention, Capacity { context, pool, ..capacity })
-        };
-        let needs = Needs {
-            weights: ledger.bytes as u64,
-            workspace: (step * size_of::<f32>() + slack) as u64,
-            cache: |context| cache(context, capacity.pool.and(Some(0))),
-        };
-        let cap = self.options.gpu_memory.filter(|_| is_gpu).unwrap_or(u64::MAX);
-        let available = self.card.free_memory().min(cap);
-        let context = needs.context(capacity.context, is_firm, available, &self.card.to_string())?;
-        // A larger pool is only a convenience, so it leaves some memory to other programs.
-        let spare = available.saturating_sub(needs.weights + needs.workspace);
-        let room = if is_gpu { spare / 10 * 9 } else { spare / 2 };
-        let fits = |&pool: &usize| {
-            let (bytes, is_addressable) = cache(context, Some(pool));
-            is_addressable && bytes <= room
-        };
-        let smaller = |&pool: &usize| (pool > context).then_some(pool - pool.div_ceil(32));
-        let pool = capacity.pool.map(|wanted| successors(Some(wanted), smaller).find(fits).unwrap_or(0));
-        Ok(Capacity { context, pool, ..capacity })
-    }
-
     pub fn load<M: ?Sized>(
         &self,
         build: &Build<M>,
         ledger: &Ledger,
-        capacity: Capacity,
+        plan: &Plan,
     ) -> Result<(Box<M>, Rc<Cache>)> {
         let bar = progress::bytes("loading", ledger.bytes);
-        let model = self.source().load(&**build, &|bytes| bar.set_position(bytes as u64))?;
+        let model = self.source(&plan.spread).load(&**build, &|bytes| bar.set_position(bytes as u64))?;
         drop(bar);
-        let cache = Cache::new(&self.placement, &ledger.attention, capacity);
+        let cache = Cache::new(plan.spread.clone(), &ledger.attention, plan.capacity);
         if self.kernels(&cache) == "mixed" {
             log::warn!(
                 "this model's heads are too long for the fused attention: it runs as its slower plain twin"
@@ -177,20 +141,23 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
         context,
         pool: options.cache_tokens,
         step_tokens: options.step_tokens,
+        values: options.kv_cache,
         ..Capacity::default()
     };
-    let capacity = loader.plan(&ledger, wanted, options.context.is_some(), vocabulary)?;
+    let demands = Demands { capacity: wanted, is_firm: options.context.is_some(), vocabulary, advice: None };
+    let plan = loader.plan(&build, &ledger, demands)?;
 
-    let (model, cache) = loader.load(&build, &ledger, capacity)?;
+    let (model, cache) = loader.load(&build, &ledger, &plan)?;
     let (kernels, limits) = (loader.kernels(&cache), cache.limits());
     let executor = executor::new(Parts { model: model.into(), cache, placement: loader.placement }, options)?;
     Ok(Engine {
         runner: Runner::new(executor, limits),
-        card: loader.card,
+        cards: plan.cards,
+        spare: plan.spare,
         kernels,
-        context: capacity.context,
+        context: plan.capacity.context,
         vocabulary,
-        step_weights: ledger.bytes - ledger.looked_up,
+        step_weights: ledger.bytes - ledger.unread,
         tokenizer,
         template,
         defaults,

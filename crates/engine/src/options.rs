@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use portfire_formats::DType;
-use portfire_nn::Kernels;
+use portfire_nn::{Kernels, KvCache, Misses};
 use portfire_sched::Sampling;
 use portfire_text::{Defaults, Wishes};
 
@@ -49,8 +49,12 @@ pub struct Options {
     pub kernels: Kernels,
     /// Tokens in a sequence. By default the model's own length, up to 32,768, or what fits in memory.
     pub context: Option<usize>,
-    /// A cap, in bytes, on what the weights and the cache may take of a GPU.
+    pub kv_cache: KvCache,
+    /// A cap, in bytes, on all that this process holds of each GPU.
     pub gpu_memory: Option<u64>,
+    /// The most of a model's experts to keep on a GPU, from 0 to 1. By default, as many as fit.
+    pub expert_share: Option<f64>,
+    pub misses: Misses,
     /// A Jinja file, or a built-in name: `chatml`, `llama2`, `llama3` or `mistral`.
     pub chat_template: Option<String>,
     /// Whether a model such as Qwen 3 reasons before it answers. By default, as its template has it.
@@ -71,11 +75,14 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            device: DeviceChoice::Auto,
+            device: DeviceChoice::default(),
             quant: None,
             kernels: Kernels::Fused,
             context: None,
+            kv_cache: KvCache::F16,
             gpu_memory: None,
+            expert_share: None,
+            misses: Misses::Auto,
             chat_template: None,
             thinking: None,
             beam_size: 5,
@@ -89,6 +96,12 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
+        if let Some(share) = self.expert_share.filter(|share| !(0.0..=1.0).contains(share)) {
+            return Err(Error::Input(format!("the share of experts must be from 0 to 1, not {share}")));
+        }
+        if self.kernels == Kernels::Plain && self.kv_cache != KvCache::F16 {
+            return Err(Error::Input("the plain kernels have no quantised cache".into()));
+        }
         let counts = [
             ("the context", self.context.unwrap_or(1), 1 << 24),
             ("the number of sequences", self.sequences, 1024),

@@ -58,8 +58,7 @@ pub fn measure(
 
 fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Result<()> {
     let limits = engine.runner.limits();
-    let (rows, is_long) =
-        (limits.rows.min(MAX_ROWS), limits.short_length.is_some_and(|short| window.len() > short));
+    let (rows, is_long) = (limits.rows.min(MAX_ROWS), limits.is_long(window.len()));
     for (start, chunk) in (0..).step_by(rows).zip(window.chunks(rows)) {
         let spans = vec![Span { is_long, ..Span::alone(start, chunk) }];
         let logits = engine.runner.executor.parts().score(&Batch { spans });

@@ -54,6 +54,9 @@ pub struct Stats {
     /// Tokens drawn after the first.
     pub decoded: usize,
     pub decode_time: Duration,
+    /// Where experts are offloaded, the share of those needed that were on the card, over the whole call. A long
+    /// prompt, which needs them all, does not count.
+    pub expert_hit_rate: Option<f64>,
 }
 
 impl Stats {
@@ -77,7 +80,8 @@ impl fmt::Display for Stats {
             "prefill: {:.1} tok/s, decode: {:.1} tok/s",
             self.prefill_tokens_per_second(),
             self.decode_tokens_per_second()
-        )
+        )?;
+        self.expert_hit_rate.map_or(Ok(()), |rate| write!(f, ", expert hits: {:.1}%", 100.0 * rate))
     }
 }
 

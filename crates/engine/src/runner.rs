@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use portfire_nn::ExpertCounts;
 use portfire_sched::{Batch, Census, Drawn, Id, Limits, Sampling, Scheduler, Span, Watch};
 
-use crate::error::guarded;
+use crate::error::{device_failure, guarded};
 use crate::executor::{Executor, Pending};
 use crate::{Error, Result};
 
@@ -101,6 +102,11 @@ impl Runner {
             self.executor.parts().cache.clear();
             Ok(())
         })
+    }
+
+    /// Since the model was loaded.
+    pub fn expert_counts(&self) -> Result<ExpertCounts> {
+        guarded(|| self.executor.parts().cache.spread.expert_counts().map_err(device_failure))
     }
 
     pub fn limits(&self) -> Limits {

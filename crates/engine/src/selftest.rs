@@ -5,7 +5,7 @@ use portfire_nn::selftest::cases;
 use portfire_nn::{Kernels, Placement};
 
 use crate::error::guarded;
-use crate::{DeviceChoice, Result, device};
+use crate::{DeviceChoice, Error, Result, device};
 
 pub struct SelfTest {
     pub card: Card,
@@ -27,14 +27,21 @@ impl Verdict {
 
 impl SelfTest {
     pub fn open(choice: &DeviceChoice, kernels: Kernels) -> Result<Self> {
-        guarded(|| device::open(choice, kernels)).map(|(card, placement)| Self { card, placement })
+        guarded(|| {
+            let [card] = device::choose(choice)?
+                .try_into()
+                .map_err(|_| Error::Input("the self-test takes one device".into()))?;
+            Ok(Self { placement: device::open(&card, kernels)?, card })
+        })
     }
 
     /// Runs the cases whose names contain `filter`, each as the iterator reaches it.
     pub fn run(&self, filter: &str) -> impl Iterator<Item = Verdict> {
-        cases(&self.placement).into_iter().filter(move |case| case.name.contains(filter)).map(|case| {
-            let error = guarded(|| Ok(case.error(&self.placement)));
-            Verdict { name: case.name, tolerance: case.tolerance, error }
-        })
+        cases(&self.placement, &self.card).into_iter().filter(move |case| case.name.contains(filter)).map(
+            |case| {
+                let error = guarded(|| Ok(case.error(&self.placement)));
+                Verdict { name: case.name, tolerance: case.tolerance, error }
+            },
+        )
     }
 }

@@ -1,6 +1,7 @@
 //! A model's settings and weights, whichever format holds them.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
@@ -9,7 +10,7 @@ use crate::gguf::{self, Metadata};
 use crate::hub::Hub;
 use crate::locate::{Location, locate};
 use crate::stored::Tensors;
-use crate::{Config, Error, RawTensor, Result, TensorInfo, safetensors};
+use crate::{Config, Deferred, Error, RawTensor, Result, TensorInfo, experts, safetensors};
 
 /// Settings and tensors, under their Hugging Face names and in Hugging Face's row order.
 #[derive(Debug)]
@@ -28,16 +29,14 @@ impl Checkpoint {
     }
 
     pub(crate) fn at(location: Location) -> Result<Self> {
-        match &location {
+        let ((config, tensors), metadata) = match &location {
             Location::Gguf(path) => {
                 let (config, tensors, metadata) = gguf::open(path)?;
-                Ok(Self { config, tensors, location, metadata: Some(metadata) })
+                ((config, tensors), Some(metadata))
             }
-            Location::Safetensors(folder) => {
-                let (config, tensors) = safetensors::open(folder)?;
-                Ok(Self { config, tensors, location, metadata: None })
-            }
-        }
+            Location::Safetensors(folder) => (safetensors::open(folder)?, None),
+        };
+        Ok(Self { tensors: experts::unstack(tensors, &config)?, config, location, metadata })
     }
 
     pub fn config(&self) -> &Config {
@@ -62,9 +61,14 @@ impl Checkpoint {
         self.tensors.get(name).map(|stored| &stored.info)
     }
 
+    pub fn deferred(&self, name: &str) -> Result<Deferred> {
+        let stored = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?.clone();
+        Ok(Arc::new(move || stored.load()))
+    }
+
     /// Maps this tensor alone, so that dropping it gives its pages back.
     pub fn tensor(&self, name: &str) -> Result<RawTensor> {
-        self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?.load()
+        self.deferred(name)?()
     }
 
     /// Where the tokenizer, the chat template and `generation_config.json` lie. A GGUF file has no

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value, json};
 
 pub(crate) const GEMMA3: &str = "gemma3_text";
+pub(crate) const GRANITE_MOE: &str = "granitemoe";
+pub(crate) const QWEN3_MOE: &str = "qwen3_moe";
 pub(crate) const PHI3: &str = "phi3";
 
 pub(crate) struct Family {
@@ -17,6 +19,10 @@ pub(crate) struct Family {
     aliases: &'static [(&'static str, &'static str)],
     /// Whether `partial_rotary_factor` applies.
     pub rotates_part: bool,
+    pub rope_theta: f64,
+    pub has_experts: bool,
+    /// The family's own words in its tensors' names, each with the usual one.
+    synonyms: &'static [(&'static str, &'static str)],
     /// What some checkpoints put before a tensor's name, and what stands for it. The first match counts.
     prefixes: &'static [(&'static str, &'static str)],
     /// Top-level modules that play no part in generating or embedding text.
@@ -35,10 +41,21 @@ const UNKNOWN: Family = Family {
     fixed: &[],
     aliases: &[],
     rotates_part: true,
+    rope_theta: 10_000.0,
+    has_experts: false,
+    synonyms: &[],
     prefixes: &[],
     left_out: &[],
     tables: &[".rotary_emb.inv_freq", ".position_ids"],
     embeddings: "model.embed_tokens.weight",
+};
+
+const SPARSE: Family = Family {
+    ignored: &["layer_types", "max_window_layers"],
+    aliases: &[("num_experts", "num_local_experts")],
+    rotates_part: false,
+    has_experts: true,
+    ..UNKNOWN
 };
 
 const FAMILIES: &[Family] = &[
@@ -85,6 +102,52 @@ const FAMILIES: &[Family] = &[
         },
         rotates_part: false,
         ..UNKNOWN
+    },
+    Family {
+        model_types: &["mixtral"],
+        defaults: || {
+            json!({
+                "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2,
+                "rms_norm_eps": 1e-5, "max_position_embeddings": 131_072,
+            })
+        },
+        rope_theta: 1e6,
+        synonyms: &[
+            (".block_sparse_moe.", ".mlp."),
+            (".w1.", ".gate_proj."),
+            (".w3.", ".up_proj."),
+            (".w2.", ".down_proj."),
+        ],
+        ..SPARSE
+    },
+    Family {
+        model_types: &[QWEN3_MOE],
+        defaults: || {
+            json!({
+                "num_key_value_heads": 4, "num_local_experts": 128, "num_experts_per_tok": 8,
+                "moe_intermediate_size": 768, "norm_topk_prob": false, "max_position_embeddings": 32768,
+                "use_sliding_window": false, "sliding_window": 4096,
+            })
+        },
+        ..SPARSE
+    },
+    Family {
+        model_types: &[GRANITE_MOE],
+        defaults: || {
+            json!({
+                "num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 1.0,
+                "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0,
+            })
+        },
+        ignored: &["layer_types", "sliding_window"],
+        synonyms: &[
+            (".block_sparse_moe.", ".mlp."),
+            (".input_linear.", ".experts.gate_up_proj."),
+            (".output_linear.", ".experts.down_proj."),
+            (".router.layer.", ".gate."),
+            (".router.", ".gate."),
+        ],
+        ..SPARSE
     },
     Family {
         model_types: &[PHI3],
@@ -200,9 +263,9 @@ impl Family {
         let is_weight = !self.left_out.iter().any(|start| module.starts_with(start))
             && !self.tables.iter().any(|ending| name.ends_with(ending));
         // TensorFlow's words, which the oldest checkpoints keep.
-        is_weight.then(|| {
-            name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        })
+        let oldest = [("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias")];
+        let synonyms = oldest.iter().chain(self.synonyms);
+        is_weight.then(|| synonyms.fold(name, |name, (own, usual)| name.replace(own, usual)))
     }
 }
 

@@ -35,7 +35,7 @@ impl Mix {
         let middle = layers / 8..7 * layers / 8;
         let is_favoured = layer.parse().is_ok_and(|at| !middle.contains(&at) || (at - middle.start) % 3 == 2);
         match module {
-            "attn_v" | "ffn_down" if is_favoured => Q6K,
+            "attn_v" | "ffn_down" | "ffn_down_exps" if is_favoured => Q6K,
             "attn_qkv" => Q5K,
             _ => Q4K,
         }

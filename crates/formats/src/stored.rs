@@ -13,7 +13,10 @@ pub struct TensorInfo {
     pub shape: Vec<usize>,
 }
 
-#[derive(Debug)]
+/// Reads a tensor when it is wanted, from a file that stays open.
+pub type Deferred = Arc<dyn Fn() -> Result<RawTensor> + Send + Sync>;
+
+#[derive(Clone, Debug)]
 pub(crate) struct Stored {
     pub info: TensorInfo,
     /// The size of a head, where the file keeps the two halves of each head's rows interleaved.
@@ -61,6 +64,13 @@ pub(crate) fn add(
 }
 
 impl Stored {
+    /// Run number `index` of `rows` rows, which must lie within this tensor.
+    pub fn matrix(&self, index: usize, rows: usize) -> Self {
+        let (dtype, columns) = (self.info.dtype, self.info.shape.last().copied().unwrap_or(1));
+        let (info, len) = (TensorInfo { dtype, shape: vec![rows, columns] }, rows * dtype.row_bytes(columns));
+        Self { info, start: self.start + index * len, len, ..self.clone() }
+    }
+
     pub fn load(&self) -> Result<RawTensor> {
         let TensorInfo { dtype, shape } = self.info.clone();
         let bytes = self.file.map(self.start, self.len)?;

@@ -112,7 +112,7 @@ fn linear_scaling_is_read_under_each_spelling() {
 #[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     let settings = [
-        ("llama.expert_count", integer(8)),
+        ("llama.expert_shared_count", integer(8)),
         ("llama.rope.dimension_count", integer(2)),
         ("llama.rope.scaling.attn_factor", float(1.5)),
         ("llama.rope.freq_base", float(f32::NAN)),

@@ -3,6 +3,7 @@
 mod activations;
 mod blocks;
 mod config;
+mod experts;
 mod families;
 mod gguf;
 mod gguf_writer;

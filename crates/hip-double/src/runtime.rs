@@ -80,6 +80,8 @@ impl Runtime {
             if size > limit - self.used(card) {
                 return Err(Code::OutOfMemory.into());
             }
+        } else if Some(size) == settings()?.refused_pin {
+            return Err(Code::OutOfMemory.into());
         }
         if size == 0 {
             return Ok(0);

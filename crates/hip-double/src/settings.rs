@@ -18,6 +18,8 @@ pub struct Settings {
     pub record: Option<PathBuf>,
     /// Allocations fail once a card would hold more than this, whatever it reports as free.
     pub allocation_limit: usize,
+    /// Host memory of just this size cannot be pinned. CubeCL must still get its own.
+    pub refused_pin: Option<usize>,
     pub version: i32,
 }
 
@@ -30,6 +32,7 @@ pub fn settings() -> Result<&'static Settings> {
             cache: required("HIP_DOUBLE_CACHE", parse_path)?,
             record: optional("HIP_DOUBLE_RECORD", parse_path)?,
             allocation_limit: optional("HIP_DOUBLE_ALLOCATION_LIMIT", parse_size)?.unwrap_or(usize::MAX),
+            refused_pin: optional("HIP_DOUBLE_REFUSED_PIN", parse_size)?,
             version: optional("HIP_DOUBLE_VERSION", |text| text.parse().ok())?.unwrap_or(ROCM_6_3_3),
         })
     });

@@ -3,6 +3,7 @@
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+use cubecl_environment::stream::StreamId;
 
 /// The instructions that a kernel may use beyond CubeCL's portable ones.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -93,6 +94,27 @@ impl Gpu {
         Self { client, tuning: Tuning::of(isa), target, cores }
     }
 
+    /// The same card, with a queue of its own.
+    pub fn second_stream(&self) -> Self {
+        let mut gpu = self.clone();
+        // SAFETY: those who share buffers between the two streams order their work with `wait_for`.
+        unsafe { gpu.client.set_stream(StreamId::allocate()) };
+        gpu
+    }
+
+    /// Holds this stream's later work back until `other` has done what it has been given so far.
+    pub fn wait_for(&self, other: &Self) {
+        // CubeCL orders two streams only where one uses a buffer that the other has newly made.
+        let baton = slice::<u32>(&other.floats(1), 1);
+        // SAFETY: one unit writes the one word.
+        unsafe { take_baton::launch_unchecked(&self.client, cubes(1, 1, 1), units(1), baton) };
+    }
+
+    /// Whether kernels can read host memory by its address.
+    pub fn reads_host_memory(&self) -> bool {
+        self.target.isa != Isa::Portable
+    }
+
     /// The instructions that the kernels get here, in words.
     pub fn instructions(&self) -> &'static str {
         match self.target.isa {
@@ -121,6 +143,11 @@ impl Gpu {
     pub(crate) fn floats(&self, count: usize) -> Handle {
         self.client.empty(count * size_of::<f32>())
     }
+}
+
+#[cube(launch_unchecked)]
+fn take_baton(baton: &mut [u32]) {
+    baton[0] = 0;
 }
 
 fn isa_of(client: &Client) -> Isa {

@@ -10,6 +10,7 @@
 mod attention;
 mod bandwidth;
 mod chunk;
+mod experts;
 mod gpu;
 mod linear;
 mod sample;
@@ -20,6 +21,7 @@ mod vendor;
 
 pub use attention::{Batch, Cache, HeadNorms, Heads, NO_FORK, PAGE, SPAN_WORDS, Settings};
 pub use bandwidth::copy_bandwidth;
+pub use experts::{Demand, Lru, NO_SLOT, Placed, Routes, Routing, Shelf, fetch};
 pub use gpu::{AttentionTile, Gpu, ProductTile, Tuning};
 pub use linear::{Addends, Input, Matrix, Transform};
 pub use sample::{NON_FINITE, feed, sample};

@@ -21,7 +21,12 @@ pub struct Stage {
 impl Stage {
     pub fn new(#[comptime] count: usize, #[comptime] isa: Isa) -> Stage {
         let direct = comptime!(isa == Isa::Nvidia);
-        Stage { held: Array::new(count), places: Array::new(count), count, direct }
+        Stage {
+            held: Array::new(comptime!(count.max(1))),
+            places: Array::new(comptime!(count.max(1))),
+            count,
+            direct,
+        }
     }
 
     /// Starts copy number `index`. No unit may use `shared[to]` until `finish`.

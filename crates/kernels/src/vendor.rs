@@ -1,4 +1,4 @@
-//! Instructions of one vendor, each with a portable form. No other module names one.
+//! Instructions of one vendor, each with a portable form unless it says otherwise. No other module names one.
 
 use cubecl::prelude::*;
 
@@ -11,8 +11,8 @@ pub fn dot4(a: u32, b: u32, sum: i32, #[comptime] isa: Isa) -> i32 {
     let (a, b) = (i32::reinterpret(a), i32::reinterpret(b));
     match isa {
         // CubeCL's own `dp4a` is emulated on HIP.
-        Isa::Rdna3 | Isa::Rdna4 => amd::sudot4(a, b, sum),
-        Isa::AmdDot => amd::sdot4(a, b, sum),
+        Isa::Rdna3 | Isa::Rdna4 => cpp::sudot4(a, b, sum),
+        Isa::AmdDot => cpp::sdot4(a, b, sum),
         Isa::Nvidia | Isa::Portable => dp4a(a, b, sum),
     }
 }
@@ -26,7 +26,7 @@ pub fn exp2(x: f32, #[comptime] isa: Isa) -> f32 {
             gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) power, in(_) x, options(pure, nomem));
             power
         }
-        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => amd::exp2(x),
+        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => cpp::exp2(x),
         Isa::Portable => (x * std::f32::consts::LN_2).exp(),
     }
 }
@@ -55,7 +55,7 @@ pub fn pick_bytes(low: u32, high: u32, indices: u32, #[comptime] isa: Isa) -> u3
             gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) nibbles, options(pure, nomem));
             picked
         }
-        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => amd::perm(indices, high, low),
+        Isa::Rdna3 | Isa::Rdna4 | Isa::AmdDot => cpp::perm(indices, high, low),
         Isa::Portable => {
             let mut picked = 0u32;
             #[unroll]
@@ -80,12 +80,22 @@ pub fn await_copies() {
     gpu_asm!("cp.async.wait_all;");
 }
 
+/// The chunk at a raw address. There is no portable form: see `Gpu::reads_host_memory`.
+#[cube]
+pub fn read_address(address: u64, #[comptime] isa: Isa) -> Chunk {
+    if comptime!(isa == Isa::Nvidia) {
+        cpp::cuda_read(Chunk::new(0u32), address)
+    } else {
+        cpp::hip_read(Chunk::new(0u32), address)
+    }
+}
+
 /// Compiler builtins, added to CubeCL as operations of its IR.
 #[allow(dead_code, reason = "`cube_op` generates accessors that nothing needs")]
-mod amd {
+mod cpp {
     macro_rules! builtin {
-        ($name:ident, $op:ident, $label:literal, ($first:ident $(, $rest:ident)*): $ty:ty, $cpp:literal) => {
-            pub fn $name(_: $ty $(, $rest: $ty)*) -> $ty {
+        ($name:ident, $op:ident, $target:ident, $label:literal, ($first:ident: $ty:ty $(, $rest:ident: $other:ty)*), $cpp:literal) => {
+            pub fn $name(_: $ty $(, $rest: $other)*) -> $ty {
                 $(let _ = $rest;)*
                 cubecl::unexpanded!()
             }
@@ -93,7 +103,7 @@ mod amd {
             pub mod $name {
                 use cubecl::prelude::{NativeExpand, ReadValue, Scope};
                 use cubecl_cpp::shared::{CppValue, OpToCPP};
-                use cubecl_cpp::target::Hip;
+                use cubecl_cpp::target::$target;
                 use cubecl_ir::{CanMaterialize, Pure, prelude::*};
 
                 #[cube_op(name = $label)]
@@ -105,7 +115,7 @@ mod amd {
                 }
 
                 #[op_interface_impl]
-                impl OpToCPP<Hip> for $op {
+                impl OpToCPP<$target> for $op {
                     fn to_cpp(&self, ctx: &Context) -> String {
                         let call = format!($cpp, self.$first(ctx).name(ctx) $(, self.$rest(ctx).name(ctx))*);
                         format!("{} = {call};\n", self.get_result(ctx).fmt_left(ctx))
@@ -115,7 +125,7 @@ mod amd {
                 pub fn expand(
                     scope: &Scope,
                     $first: NativeExpand<$ty>,
-                    $($rest: NativeExpand<$ty>,)*
+                    $($rest: NativeExpand<$other>,)*
                 ) -> NativeExpand<$ty> {
                     let $first = $first.read_value(scope);
                     $(let $rest = $rest.read_value(scope);)*
@@ -125,8 +135,10 @@ mod amd {
         };
     }
 
-    builtin!(sudot4, Sudot4Op, "portfire.sudot4", (a, b, c): i32, "__builtin_amdgcn_sudot4(true, {}, true, {}, {}, false)");
-    builtin!(sdot4, Sdot4Op, "portfire.sdot4", (a, b, c): i32, "__builtin_amdgcn_sdot4({}, {}, {}, false)");
-    builtin!(perm, PermOp, "portfire.perm", (a, b, c): u32, "__builtin_amdgcn_perm({1}, {2}, {0})");
-    builtin!(exp2, Exp2Op, "portfire.exp2", (x): f32, "__builtin_amdgcn_exp2f({})");
+    builtin!(sudot4, Sudot4Op, Hip, "portfire.sudot4", (a: i32, b: i32, c: i32), "__builtin_amdgcn_sudot4(true, {}, true, {}, {}, false)");
+    builtin!(sdot4, Sdot4Op, Hip, "portfire.sdot4", (a: i32, b: i32, c: i32), "__builtin_amdgcn_sdot4({}, {}, {}, false)");
+    builtin!(perm, PermOp, Hip, "portfire.perm", (a: u32, b: u32, c: u32), "__builtin_amdgcn_perm({1}, {2}, {0})");
+    builtin!(exp2, Exp2Op, Hip, "portfire.exp2", (x: f32), "__builtin_amdgcn_exp2f({})");
+    builtin!(cuda_read, CudaReadOp, Cuda, "portfire.cuda_read", (like: crate::chunk::Chunk, at: u64), "*(decltype({})*){}");
+    builtin!(hip_read, HipReadOp, Hip, "portfire.hip_read", (like: crate::chunk::Chunk, at: u64), "*(decltype({})*){}");
 }

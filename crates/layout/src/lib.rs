@@ -37,12 +37,15 @@
 //! | Q2_K | for weights 0 to 15: sub-scale in the low nibble, sub-minimum in the high | for 16 to 31 |
 //! | IQ4_XS | signed sub-scale | 0 |
 
+mod expert;
 #[cfg(test)]
 mod tests;
 
 use portfire_formats::blocks::{Group, Scheme, unpack};
 use portfire_formats::{DType, RawTensor};
 use rayon::prelude::*;
+
+pub use expert::{ExpertForm, Piece, StoredExpert};
 
 pub const BLOCK: usize = 32;
 pub const ROUND: usize = 4;

@@ -7,7 +7,17 @@ use portfire_sched::{Limits, PAGE, Span};
 
 use crate::ops::PlainCache;
 use crate::placement::Runs;
-use crate::{AttentionShape, Placement};
+use crate::{AttentionShape, Placement, Spread};
+
+/// How the cache holds keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvCache {
+    #[default]
+    F16,
+    /// In 8 bits, with a scale for each 32: a little over half the memory.
+    Q8_0,
+}
 
 /// What a cache must have room for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,6 +32,8 @@ pub struct Capacity {
     pub sources: usize,
     /// Whether a span may ask for a copy of a page.
     pub forks: bool,
+    /// F16, if there are forks.
+    pub values: KvCache,
 }
 
 impl Capacity {
@@ -29,6 +41,10 @@ impl Capacity {
     pub fn scratch_page(self) -> usize {
         let each = self.context.div_ceil(PAGE);
         self.pool.map_or(usize::MAX, |tokens| tokens.div_ceil(PAGE)).clamp(each, each * self.sequences)
+    }
+
+    fn is_quantized(self) -> bool {
+        self.values == KvCache::Q8_0
     }
 
     /// Where it saves memory, a layer with a window keeps a ring of this many pages for each sequence.
@@ -48,6 +64,8 @@ impl Capacity {
 pub struct Layer {
     pub shape: AttentionShape,
     pub storage: Storage,
+    /// Which of the model's devices it is on.
+    pub(crate) site: usize,
     capacity: Capacity,
     page_bytes: usize,
 }
@@ -61,16 +79,16 @@ pub enum Storage {
 }
 
 impl Layer {
-    fn new(placement: &Placement, shape: &AttentionShape, capacity: Capacity) -> Self {
-        let (query, key_value, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
-        let pages = capacity.pages(shape);
+    fn new(spread: &Spread, shape: &AttentionShape, capacity: Capacity) -> Self {
+        let (site, pages, is_quantized) =
+            (spread.site_of(shape.block), capacity.pages(shape), capacity.is_quantized());
+        let placement = &spread.sites[site].placement;
         let storage = match &placement.runs {
             Runs::Cpu => {
-                let heads = portfire_cpu::Heads { query, key_value, dim };
-                Storage::Cpu(portfire_cpu::Cache::new(heads, pages, PAGE).into())
+                Storage::Cpu(portfire_cpu::Cache::new(heads_on_cpu(shape), pages, PAGE, is_quantized).into())
             }
             #[cfg(feature = "gpu")]
-            Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape) => {
+            Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape, is_quantized) => {
                 let settings = portfire_kernels::Settings {
                     frequencies: [false, true].map(|is_long| shape.frequencies(is_long)),
                     rotary_factor: shape.rotary.factor,
@@ -87,7 +105,13 @@ impl Layer {
             }
             _ => Storage::Plain(PlainCache::new(pages).into()),
         };
-        Self { shape: shape.clone(), storage, capacity, page_bytes: measure_page(placement, shape).0 }
+        Self {
+            shape: shape.clone(),
+            storage,
+            site,
+            capacity,
+            page_bytes: measure_page(placement, shape, is_quantized).0,
+        }
     }
 
     /// The page for each 32 positions of a span's sequence, in this layer.
@@ -101,23 +125,31 @@ impl Layer {
     }
 }
 
+fn heads_on_cpu(shape: &AttentionShape) -> portfire_cpu::Heads {
+    portfire_cpu::Heads { query: shape.query_heads, key_value: shape.key_value_heads, dim: shape.head_dim }
+}
+
 #[cfg(feature = "gpu")]
-fn heads_on_card(shape: &AttentionShape) -> Option<portfire_kernels::Heads> {
+fn heads_on_card(shape: &AttentionShape, is_quantized: bool) -> Option<portfire_kernels::Heads> {
     use portfire_kernels::Heads;
-    let heads = Heads { query: shape.query_heads, key_value: shape.key_value_heads, dim: shape.head_dim };
+    let heads = Heads {
+        query: shape.query_heads,
+        key_value: shape.key_value_heads,
+        dim: shape.head_dim,
+        is_quantized,
+    };
     (heads.dim <= Heads::MAX_DIM).then_some(heads)
 }
 
 /// The memory that a page takes, and the most pages that the device can address.
-fn measure_page(placement: &Placement, shape: &AttentionShape) -> (usize, usize) {
-    let values = PAGE * 2 * shape.widths().1;
+fn measure_page(placement: &Placement, shape: &AttentionShape, is_quantized: bool) -> (usize, usize) {
     match &placement.runs {
-        Runs::Cpu => (values * size_of::<half::f16>(), usize::MAX),
+        Runs::Cpu => (portfire_cpu::Cache::page_bytes(heads_on_cpu(shape), PAGE, is_quantized), usize::MAX),
         #[cfg(feature = "gpu")]
-        Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape) => {
+        Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape, is_quantized) => {
             (heads.page_bytes(), portfire_kernels::Cache::max_pages(gpu, heads))
         }
-        _ => (values * size_of::<f32>(), usize::MAX),
+        _ => (PAGE * 2 * shape.widths().1 * size_of::<f32>(), usize::MAX),
     }
 }
 
@@ -125,17 +157,23 @@ fn measure_page(placement: &Placement, shape: &AttentionShape) -> (usize, usize)
 pub struct Cache {
     pub(crate) layers: Vec<Layer>,
     pub capacity: Capacity,
+    pub spread: Spread,
 }
 
 impl Cache {
-    pub fn new(placement: &Placement, shapes: &[AttentionShape], capacity: Capacity) -> Self {
-        Self { layers: shapes.iter().map(|shape| Layer::new(placement, shape, capacity)).collect(), capacity }
+    pub fn new(spread: Spread, shapes: &[AttentionShape], capacity: Capacity) -> Self {
+        Self {
+            layers: shapes.iter().map(|shape| Layer::new(&spread, shape, capacity)).collect(),
+            capacity,
+            spread,
+        }
     }
 
     /// The memory that such a cache takes, and whether the device can address each layer's.
     pub fn measure(placement: &Placement, shapes: &[AttentionShape], capacity: Capacity) -> (u64, bool) {
         shapes.iter().fold((0, true), |(bytes, is_addressable), shape| {
-            let (pages, (page_bytes, most)) = (capacity.pages(shape), measure_page(placement, shape));
+            let (pages, (page_bytes, most)) =
+                (capacity.pages(shape), measure_page(placement, shape, capacity.is_quantized()));
             let own = (pages as u64).saturating_mul(page_bytes as u64);
             (own.saturating_add(bytes), is_addressable && pages <= most)
         })
@@ -167,6 +205,8 @@ impl Cache {
 
     /// Wipes what a failed step may have left, which could spoil later sequences.
     pub fn clear(&self) {
+        #[cfg(feature = "gpu")]
+        self.spread.stores().for_each(crate::store::Store::clear);
         for layer in &self.layers {
             match &layer.storage {
                 Storage::Plain(cache) => {
@@ -181,9 +221,11 @@ impl Cache {
     }
 
     /// Replaces every buffer, a layer at a time.
-    pub fn renew(&mut self, placement: &Placement) {
+    pub fn renew(&mut self) {
+        #[cfg(feature = "gpu")]
+        self.spread.stores().for_each(crate::store::Store::renew);
         for layer in &mut self.layers {
-            *layer = Layer::new(placement, &layer.shape, self.capacity);
+            *layer = Layer::new(&self.spread, &layer.shape, self.capacity);
         }
     }
 }

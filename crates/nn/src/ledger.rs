@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use portfire_formats::{Checkpoint, DType, Role};
 
-use crate::{AttentionShape, Placement, Result, Weights};
+use crate::{AttentionShape, ExpertLayer, Result, Spread, Weights};
 
 /// What building a model took from its checkpoint, and so what the model needs to run.
 #[derive(Debug, Default)]
@@ -13,8 +13,13 @@ pub struct Ledger {
     pub used: BTreeMap<String, Role>,
     /// On the device.
     pub bytes: usize,
-    /// Of those, tables of embeddings that no product reads.
-    pub looked_up: usize,
+    /// Of those, what a token does not read: tables of embeddings, and the experts that it leaves out.
+    pub unread: usize,
+    /// The bytes of each block, less its experts.
+    pub blocks: BTreeMap<Option<usize>, usize>,
+    pub experts: Vec<ExpertLayer>,
+    /// Whether the model holds tensors outside its layers.
+    pub has_own_tensors: bool,
     /// The inputs and outputs of the linear layers.
     pub products: BTreeSet<(usize, usize)>,
     /// Each layer of the cache.
@@ -24,6 +29,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    pub fn attention_of(&self, block: Option<usize>) -> Vec<AttentionShape> {
+        self.attention.iter().filter(|shape| shape.block == block).cloned().collect()
+    }
+
     /// About the most values that a token has in flight, the logits aside.
     pub fn widest(&self, vocabulary: usize) -> usize {
         let hidden = self.products.iter().filter(|&&(_, outputs)| outputs != vocabulary);
@@ -35,7 +44,7 @@ impl Ledger {
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub checkpoint: &'a Checkpoint,
-    pub placement: &'a Placement,
+    pub spread: &'a Spread,
     pub quant: Option<DType>,
 }
 

@@ -9,13 +9,17 @@ mod cache;
 mod error;
 mod layers;
 mod ledger;
+mod offload;
 pub mod ops;
 mod placement;
 pub mod selftest;
 mod shape;
+mod spread;
 mod step;
 #[cfg(feature = "gpu")]
 mod step_buffer;
+#[cfg(feature = "gpu")]
+mod store;
 pub mod trace;
 mod weights;
 
@@ -23,17 +27,19 @@ use burn::tensor::{Int, Tensor};
 
 #[cfg(feature = "gpu")]
 pub use buffer::Buffer;
-pub use cache::{Cache, Capacity};
+pub use cache::{Cache, Capacity, KvCache};
 #[cfg(feature = "gpu")]
 pub use cubecl;
 pub use error::{Error, Result};
-pub use layers::{Attention, Convolution, CrossAttention, Embedding, Linear, Mlp, Norm};
+pub use layers::{Attention, Convolution, CrossAttention, Embedding, Experts, Linear, Mlp, Norm};
 pub use ledger::{Ledger, Source};
+pub use offload::{ExpertCounts, ExpertLayer, Misses, Offload};
 pub use placement::{Kernels, Placement};
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
 pub use portfire_kernels::{AttentionTile, Gpu, NON_FINITE, ProductTile, Tuning, copy_bandwidth};
-pub use shape::AttentionShape;
+pub use shape::{AttentionShape, ExpertsShape};
+pub use spread::{Site, Spread};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
 pub use step_buffer::{StepBuffer, buffer_of};

@@ -1,6 +1,6 @@
-//! What a layer's attention computes.
+//! What a layer's attention, or its experts, compute.
 
-use portfire_formats::Rotary;
+use portfire_formats::{Activation, MAX_EXPERTS, Rotary};
 
 use crate::{Error, Result};
 
@@ -22,6 +22,8 @@ pub struct AttentionShape {
     pub is_causal: bool,
     /// In cross-attention, the length of the other sequence.
     pub(crate) source: Option<usize>,
+    /// The block of the model that it belongs to, which settles its device.
+    pub(crate) block: Option<usize>,
 }
 
 impl AttentionShape {
@@ -38,6 +40,7 @@ impl AttentionShape {
             window: None,
             is_causal: true,
             source: None,
+            block: None,
         }
     }
 
@@ -70,6 +73,42 @@ impl AttentionShape {
             "a sliding window of 0 leaves nothing to attend to".into()
         } else if self.window.is_some() && !self.is_causal {
             "a sliding window needs causal attention".into()
+        } else {
+            return Ok(());
+        }))
+    }
+}
+
+/// A layer's experts, and how each token chooses among them. Start from [`new`](Self::new).
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ExpertsShape {
+    /// Up to 1,024.
+    pub count: usize,
+    /// How many of them each token uses: those that the router scores highest.
+    pub active: usize,
+    /// The width inside one expert.
+    pub inner: usize,
+    /// Of each expert's gate.
+    pub activation: Activation,
+    /// Whether their weights are a softmax over the chosen experts, and not over all.
+    pub normalizes: bool,
+    /// What the weights are multiplied by.
+    pub scale: f32,
+}
+
+impl ExpertsShape {
+    /// With weights that add up to 1.
+    pub fn new(count: usize, active: usize, inner: usize, activation: Activation) -> Self {
+        Self { count, active, inner, activation, normalizes: true, scale: 1.0 }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { count, active, .. } = *self;
+        Err(Error::new(if count > MAX_EXPERTS {
+            format!("a layer has {count} experts, and the limit is {MAX_EXPERTS}")
+        } else if !(1..=count).contains(&active) {
+            format!("a token cannot use {active} of {count} experts")
         } else {
             return Ok(());
         }))

@@ -25,8 +25,9 @@ pub struct Step {
     pub(crate) positions: Tensor<1, Int>,
     /// `None` where every row is sampled.
     pub(crate) sampled: Option<Tensor<1, Int>>,
+    /// For each of the model's devices that runs the fused kernels on a card.
     #[cfg(feature = "gpu")]
-    pub(crate) table: Option<portfire_kernels::Batch>,
+    pub(crate) tables: Vec<Option<portfire_kernels::Batch>>,
 }
 
 impl Step {
@@ -37,6 +38,7 @@ impl Step {
 
     /// The rows of `x` that need logits.
     pub fn sampled_rows(&self, x: Tensor<2>) -> Tensor<2> {
+        let x = self.cache.spread.home(None).receive(x);
         match &self.sampled {
             Some(rows) => x.select(0, rows.clone()),
             None => x,
@@ -46,7 +48,18 @@ impl Step {
 
 impl Cache {
     /// The tokens and the step for `batch`, whose tokens must all be known.
-    pub fn inputs(
+    pub fn inputs(self: &Rc<Self>, batch: &Batch, rows: Rows) -> (Tensor<1, Int>, Step) {
+        let mut sites = self.spread.sites.iter().map(|site| self.inputs_on(&site.placement, batch, rows));
+        let (tokens, step) = sites.next().expect("a model has a device");
+        #[cfg(feature = "gpu")]
+        let step = Step {
+            tables: step.tables.into_iter().chain(sites.flat_map(|(_, other)| other.tables)).collect(),
+            ..step
+        };
+        (tokens, step)
+    }
+
+    fn inputs_on(
         self: &Rc<Self>,
         placement: &Placement,
         batch: &Batch,
@@ -68,7 +81,7 @@ impl Cache {
             positions: ints(positions(batch)),
             sampled: rows.are_some_of(batch).then(|| ints(last_rows(batch))),
             #[cfg(feature = "gpu")]
-            table: None,
+            tables: vec![None],
         };
         (ints(ids(batch)), step)
     }

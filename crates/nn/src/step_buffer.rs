@@ -96,7 +96,7 @@ impl StepBuffer {
             sampled: rows
                 .are_some_of(&self.first)
                 .then(|| self.ints(self.section(Section::LastRows), sequences)),
-            table: Some(table),
+            tables: vec![Some(table)],
         }
     }
 

@@ -5,16 +5,22 @@ use std::fmt::Display;
 
 use burn::tensor::{Device, Tensor, TensorData};
 use portfire_formats::{DType, RawTensor, Role, Rotary};
+use portfire_layout::ExpertForm;
 use serde::de::DeserializeOwned;
 
-use crate::ops::Matrix;
+use crate::ops::{ExpertWeights, Matrix};
 use crate::placement::Runs;
-use crate::{AttentionShape, Error, Kernels, Ledger, Result, Source};
+use crate::spread::Home;
+use crate::{
+    AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Site, Source,
+};
 
 /// The tensors under one prefix of their Hugging Face names, whichever format holds them.
 #[derive(Clone)]
 pub struct Weights<'a> {
     prefix: String,
+    /// The first number in the prefix.
+    pub(crate) block: Option<usize>,
     source: Source<'a>,
     ledger: &'a RefCell<Ledger>,
     /// With none, no matrix is placed: the model is only being measured.
@@ -27,7 +33,7 @@ impl<'a> Weights<'a> {
         ledger: &'a RefCell<Ledger>,
         progress: Option<&'a dyn Fn(usize)>,
     ) -> Self {
-        Self { prefix: String::new(), source, ledger, progress }
+        Self { prefix: String::new(), block: None, source, ledger, progress }
     }
 
     /// `config.json`, as a struct of the model's own. A null counts as a missing key.
@@ -47,17 +53,19 @@ impl<'a> Weights<'a> {
 
     /// Whether a layer with a kernel of its own is to run that, or its plain twin.
     pub fn kernels(&self) -> Kernels {
-        self.source.placement.kernels()
+        self.placement().kernels()
     }
 
     /// Where tensors that the model makes while it loads belong.
     pub fn device(&self) -> Device {
-        if self.progress.is_some() { self.source.placement.device.clone() } else { Device::flex() }
+        self.ledger.borrow_mut().has_own_tensors = true;
+        self.outside_blocks().layer_device()
     }
 
     /// The tensors whose names go on with `name` and a dot.
     pub fn at(&self, name: impl Display) -> Self {
-        Self { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
+        let prefix = format!("{}{name}.", self.prefix);
+        Self { block: prefix.split('.').find_map(|part| part.parse().ok()), prefix, ..self.clone() }
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -66,8 +74,39 @@ impl<'a> Weights<'a> {
 
     /// A tensor as f32, for Burn's own operations.
     pub fn tensor<const D: usize>(&self, name: &str, shape: [usize; D]) -> Result<Tensor<D>> {
-        let values = self.values(name, &shape)?;
-        Ok(self.place(values, shape))
+        self.ledger.borrow_mut().has_own_tensors = true;
+        Ok(self.outside_blocks().place(self.values(name, &shape)?, shape))
+    }
+
+    /// The same tensors, for the first device.
+    pub(crate) fn outside_blocks(&self) -> Self {
+        Self { block: None, ..self.clone() }
+    }
+
+    pub(crate) fn in_block_of(&self, other: &Self) -> Self {
+        Self { block: other.block, ..self.clone() }
+    }
+
+    pub(crate) fn home(&self) -> Home {
+        self.source.spread.home(self.block)
+    }
+
+    fn site(&self) -> &'a Site {
+        &self.source.spread.sites[self.source.spread.site_of(self.block)]
+    }
+
+    fn placement(&self) -> &'a Placement {
+        &self.site().placement
+    }
+
+    fn layer_device(&self) -> Device {
+        if self.progress.is_some() { self.placement().device.clone() } else { Device::flex() }
+    }
+
+    fn charge(&self, bytes: usize) {
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.bytes += bytes;
+        *ledger.blocks.entry(self.block).or_default() += bytes;
     }
 
     /// The prefix, as `transformers` names the module.
@@ -82,20 +121,24 @@ impl<'a> Weights<'a> {
     }
 
     pub(crate) fn place<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
-        self.ledger.borrow_mut().bytes += size_of_val(&values[..]);
-        Tensor::from_data(TensorData::new(values, shape), &self.device())
+        self.charge(size_of_val(&values[..]));
+        Tensor::from_data(TensorData::new(values, shape), &self.layer_device())
     }
 
-    /// The named tensors, each with its number of rows, stacked and left in their blocks.
+    /// The named tensors, each with its number of rows, stacked and left in their blocks. As
+    /// [`Role::Values`], they are never quantised.
     pub(crate) fn matrix(&self, parts: &[(String, usize)], columns: usize, role: Role) -> Result<Matrix> {
-        let (placement, mut tensors) = (self.source.placement, Vec::new());
+        let (placement, mut tensors) = (self.placement(), Vec::new());
         for (name, rows) in parts {
             let name = self.full_name(name);
             let shape = if role == Role::Transposed { [columns, *rows] } else { [*rows, columns] };
             let stored = self.claim(&name, &shape, role)?;
-            let dtype =
-                self.resident_type(if role == Role::Transposed { DType::F32 } else { stored }, columns);
-            self.ledger.borrow_mut().bytes += Matrix::bytes(placement, dtype, *rows, columns);
+            let dtype = match role {
+                Role::Values => self.dense_type(stored),
+                Role::Matrix => self.resident_type(stored, columns),
+                Role::Transposed => self.resident_type(DType::F32, columns),
+            };
+            self.charge(Matrix::bytes(placement, dtype, *rows, columns));
             if self.progress.is_some() {
                 let tensor = self.read(&name)?;
                 let tensor = if role == Role::Transposed { tensor.transposed() } else { tensor };
@@ -118,12 +161,12 @@ impl<'a> Weights<'a> {
         self.claim(&name, &shape, Role::Values)?;
         let fits = |quant: &DType| (inputs * taps).is_multiple_of(quant.block_len());
         let dtype = self.source.quant.filter(fits).unwrap_or(self.dense_type(DType::F32));
-        self.ledger.borrow_mut().bytes += Matrix::bytes(self.source.placement, dtype, outputs, inputs * taps);
+        self.charge(Matrix::bytes(self.placement(), dtype, outputs, inputs * taps));
         if self.progress.is_none() {
             return Ok(Matrix::Measured);
         }
         let matrix = self.read(&name)?.taps_first().into_type(dtype).map_err(Error::new)?;
-        Ok(Matrix::new(self.source.placement, &[matrix]))
+        Ok(Matrix::new(self.placement(), &[matrix]))
     }
 
     /// A matrix whose rows are looked up. With tied embeddings, the output layer reads all of it too.
@@ -132,9 +175,39 @@ impl<'a> Weights<'a> {
         let table = self.matrix(&[("weight".into(), rows)], columns, Role::Matrix)?;
         if self.source.checkpoint.config().get("tie_word_embeddings").map_err(Error::new)? != Some(true) {
             let mut ledger = self.ledger.borrow_mut();
-            ledger.looked_up += ledger.bytes - before;
+            ledger.unread += ledger.bytes - before;
         }
         Ok(table)
+    }
+
+    /// The `gate_proj`, `up_proj` and `down_proj` under each expert's number.
+    pub(crate) fn experts(&self, width: usize, shape: ExpertsShape) -> Result<ExpertWeights> {
+        let ExpertsShape { count, active, inner, .. } = shape;
+        let matrices = [("gate_proj", inner, width), ("up_proj", inner, width), ("down_proj", width, inner)];
+        let (mut stored, mut dtypes) = (Vec::new(), [DType::F16; 3]);
+        for index in 0..3 * count {
+            let (matrix, rows, columns) = matrices[index % 3];
+            let name = self.full_name(&format!("{}.{matrix}.weight", index / 3));
+            let dtype = self.resident_type(self.claim(&name, &[rows, columns], Role::Matrix)?, columns);
+            if index >= 3 && dtype != dtypes[index % 3] {
+                return Err(Error::new(format!("`{name}` is {dtype}, unlike the first expert's")));
+            }
+            dtypes[index % 3] = dtype;
+            stored.push(self.source.checkpoint.deferred(&name).map_err(Error::new)?);
+        }
+        let size = |(dtype, (_, rows, columns))| Matrix::bytes(self.placement(), dtype, rows, columns);
+        let (form, bytes) =
+            (ExpertForm { dtypes, width, inner }, dtypes.into_iter().zip(matrices).map(size).sum());
+        let is_addressable = count <= ExpertWeights::most(self.placement(), form);
+        self.note_product(active * inner, active * (2 * inner + width));
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.experts.push(ExpertLayer { block: self.block, form, count, active, bytes, is_addressable });
+        ledger.bytes += count * bytes;
+        ledger.unread += (count - active) * bytes;
+        let Some(progress) = self.progress else { return Ok(ExpertWeights::Measured) };
+        let experts = ExpertWeights::load(self.site(), form, stored.as_chunks().0).map_err(Error::new)?;
+        progress(ledger.bytes);
+        Ok(experts)
     }
 
     pub(crate) fn note_product(&self, inputs: usize, outputs: usize) {
@@ -197,7 +270,7 @@ impl<'a> Weights<'a> {
 
     fn dense_type(&self, stored: DType) -> DType {
         // bf16 is not portable to Vulkan, and matrix cores take f16.
-        let is_on_card = !matches!(self.source.placement.runs, Runs::Plain | Runs::Cpu);
+        let is_on_card = !matches!(self.placement().runs, Runs::Plain | Runs::Cpu);
         if is_on_card && !stored.is_quantized() { DType::F16 } else { stored }
     }
 

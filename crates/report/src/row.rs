@@ -37,6 +37,9 @@ pub struct Row {
     pub model: String,
     /// `fused`, `plain` or `mixed`.
     pub kernels: Option<String>,
+    /// Where it is not f16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kv_cache: Option<String>,
     pub test: Test,
     /// For each sequence.
     pub tokens: usize,
@@ -57,6 +60,11 @@ pub struct Row {
     /// Of the measured memory bandwidth, where 1 is all of it.
     pub bandwidth_share: Option<f64>,
     pub peak_memory_bytes: Option<u64>,
+    /// Where experts are offloaded: the share of those needed that were on the card, and the size of the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expert_hit_rate: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missed_bytes_per_token: Option<u64>,
     /// The largest difference of the log-probabilities from the CPU's.
     pub logit_difference: Option<f64>,
     pub agrees_with_cpu: Option<bool>,

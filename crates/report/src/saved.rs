@@ -73,8 +73,14 @@ pub fn merge(lists: impl IntoIterator<Item = Vec<Row>>) -> Vec<Row> {
     let (mut merged, mut places) = (Vec::new(), HashMap::new());
     for row in lists.into_iter().flatten() {
         let names = [&row.engine, &row.device, &row.card, &row.model].map(String::clone);
-        let place =
-            *places.entry((names, row.kernels.clone(), row.simulated, row.work())).or_insert(merged.len());
+        let place = *places
+            .entry((
+                names,
+                [row.kernels.clone(), row.kv_cache.clone()],
+                [row.simulated, row.expert_hit_rate.is_some()],
+                row.work(),
+            ))
+            .or_insert(merged.len());
         if place == merged.len() {
             merged.push(row);
             continue;

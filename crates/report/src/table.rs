@@ -17,6 +17,7 @@ pub fn markdown(rows: &[Row]) -> String {
         column("device", Align::Left, &|row| Some(row.device.clone())),
         column("engine", Align::Left, &|row| Some(row.engine.clone())).unless_only("portfire"),
         column("kernels", Align::Left, &|row| row.kernels.clone()).unless_only("fused"),
+        column("cache", Align::Left, &|row| row.kv_cache.clone()),
         column("test", Align::Left, &|row| Some(row.work_label())),
         column("tok/s", Align::Right, &speed),
         column("audio s/s", Align::Right, &|row| {
@@ -24,6 +25,8 @@ pub fn markdown(rows: &[Row]) -> String {
         }),
         column("bandwidth", Align::Right, &bandwidth),
         column("peak memory", Align::Right, &|row| row.peak_memory_bytes.map(text::bytes)),
+        column("expert hits", Align::Right, &|row| Some(format!("{:.1}%", 100.0 * row.expert_hit_rate?))),
+        column("missed a token", Align::Right, &|row| row.missed_bytes_per_token.map(text::bytes)),
         column("logits agree", Align::Left, &agreement),
         column("vs llama.cpp", Align::Right, &|row| Some(format!("{:.2}×", row.ratio(rows)?))),
     ];

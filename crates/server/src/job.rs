@@ -11,7 +11,14 @@ pub enum Job {
     Generate(usize, Generate),
     Embed(usize, Embed),
     Transcribe(usize, Transcribe),
-    Count(usize, oneshot::Sender<Census>),
+    Count(usize, oneshot::Sender<Counts>),
+}
+
+pub struct Counts {
+    pub census: Census,
+    /// Since the start, where experts are offloaded.
+    pub expert_hits: u64,
+    pub expert_misses: u64,
 }
 
 #[derive(Clone, Debug)]

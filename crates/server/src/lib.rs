@@ -23,7 +23,7 @@ use axum::routing::{get, post};
 use tower_http::timeout::RequestBodyTimeoutLayer;
 
 use error::Error;
-pub use job::{Embed, Failure, Generate, Generated, Job, Transcribe, Transcribed};
+pub use job::{Counts, Embed, Failure, Generate, Generated, Job, Transcribe, Transcribed};
 pub use limits::MAX_AUDIO_SECONDS;
 pub use listen::{Running, start};
 pub use models::{Generator, Model, Work};

@@ -8,9 +8,9 @@ use axum::response::IntoResponse;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use tokio::sync::oneshot;
 
-use crate::Job;
 use crate::error::{Error, Result};
 use crate::state::Server;
+use crate::{Counts, Job};
 
 pub struct Metrics {
     registry: Registry,
@@ -20,6 +20,7 @@ pub struct Metrics {
     sequences: IntGaugeVec,
     pages: IntGaugeVec,
     preemptions: IntCounterVec,
+    experts: IntCounterVec,
 }
 
 impl Metrics {
@@ -41,8 +42,13 @@ impl Metrics {
             sequences: gauge("sequences", "Replies that are running or waiting")?,
             pages: gauge("cache_pages", "Pages of 32 tokens: free, cached or used")?,
             preemptions: counter("preemptions_total", "Times that a reply gave up its pages", &["model"])?,
+            experts: counter(
+                "offloaded_experts_total",
+                "Experts that a step found on the card, or missed",
+                &["model", "outcome"],
+            )?,
         };
-        for counter in [&metrics.requests, &metrics.tokens, &metrics.preemptions] {
+        for counter in [&metrics.requests, &metrics.tokens, &metrics.preemptions, &metrics.experts] {
             metrics.registry.register(Box::new(counter.clone()))?;
         }
         for gauge in [&metrics.sequences, &metrics.pages] {
@@ -60,9 +66,9 @@ impl Metrics {
 pub async fn report(State(server): State<Arc<Server>>) -> Result<impl IntoResponse> {
     let metrics = &server.metrics;
     for model in &server.models.generators {
-        let (name, (sender, census)) = (model.name.as_str(), oneshot::channel());
+        let (name, (sender, counts)) = (model.name.as_str(), oneshot::channel());
         server.send(Job::Count(model.number, sender))?;
-        let census = census.await.map_err(|_| Error::stopping())?;
+        let Counts { census, expert_hits, expert_misses } = counts.await.map_err(|_| Error::stopping())?;
         for (gauge, state, count) in [
             (&metrics.sequences, "running", census.running),
             (&metrics.sequences, "waiting", census.waiting),
@@ -72,8 +78,13 @@ pub async fn report(State(server): State<Arc<Server>>) -> Result<impl IntoRespon
         ] {
             gauge.with_label_values(&[name, state]).set(count as i64);
         }
-        let preemptions = metrics.preemptions.with_label_values(&[name]);
-        preemptions.inc_by(census.preemptions.saturating_sub(preemptions.get()));
+        for (counter, total) in [
+            (metrics.preemptions.with_label_values(&[name]), census.preemptions),
+            (metrics.experts.with_label_values(&[name, "hit"]), expert_hits),
+            (metrics.experts.with_label_values(&[name, "miss"]), expert_misses),
+        ] {
+            counter.inc_by(total.saturating_sub(counter.get()));
+        }
     }
     let text = TextEncoder::new().encode_to_string(&metrics.registry.gather()).map_err(Error::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))

@@ -12,7 +12,7 @@ use portfire_engine::{DeviceChoice, Quant};
 use portfire_formats::{Checkpoint, synthetic};
 use portfire_report::{self as report, Row, peer};
 
-use crate::flags::{KernelsFlag, parse_size};
+use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
 use worker::Job;
 pub use worker::serve as work;
 
@@ -32,7 +32,7 @@ pub struct Arguments {
     /// Add results that were saved with --json, here or on other machines
     #[arg(long, value_name = "FILE", num_args = 1..)]
     merge: Vec<PathBuf>,
-    /// A list of auto, cpu, cuda[:N], hip[:N] and vulkan[:N]
+    /// A list of auto, cpu, cuda[:N], hip[:N] and vulkan[:N]; hip:0+hip:1 splits the model over two
     #[arg(long, alias = "device", value_name = "LIST", value_delimiter = ',', default_value = "auto")]
     devices: Vec<DeviceChoice>,
     #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',', default_value = "fused")]
@@ -40,7 +40,7 @@ pub struct Arguments {
     /// Quantise while loading: q8_0 or q4_0
     #[arg(long, value_name = "TYPE", conflicts_with = "peer")]
     quant: Option<Quant>,
-    /// The most GPU memory to use, such as 6GiB
+    /// The most to take of each GPU, such as 6GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     gpu_memory: Option<u64>,
     /// Tokens in the prompt, or for speech one window; 0 skips the test
@@ -70,6 +70,8 @@ pub struct Arguments {
     /// Also draw the results
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    memory: MemoryFlags,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -119,6 +121,7 @@ fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<S
         is_plain: false,
         quant: arguments.quant.map(|quant| format!("{quant:?}")),
         gpu_memory: arguments.gpu_memory,
+        memory: arguments.memory.clone(),
         rows: planned_rows(arguments, label),
         is_speech,
     };

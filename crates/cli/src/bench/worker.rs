@@ -8,9 +8,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use portfire_devices::{Card, Kind};
 use portfire_engine::bench::{self, Work};
 use portfire_engine::{Engine, Options, speech};
-use portfire_nn::Kernels;
+use portfire_nn::{Kernels, KvCache};
 use portfire_report::{Row, Test};
 use serde::{Deserialize, Serialize};
+
+use crate::flags::MemoryFlags;
 
 /// The most likely tokens at each position, whose log-probabilities are compared.
 const COMPARED: usize = 10;
@@ -22,6 +24,7 @@ pub struct Job {
     pub is_plain: bool,
     pub quant: Option<String>,
     pub gpu_memory: Option<u64>,
+    pub memory: MemoryFlags,
     /// The tests to time.
     pub rows: Vec<Row>,
     pub is_speech: bool,
@@ -44,7 +47,7 @@ impl Job {
     }
 
     fn measure(mut self) -> Result<Results> {
-        let mut options = Options::default();
+        let mut options = self.memory.apply(Options::default());
         options.device = self.device.parse()?;
         options.kernels = if self.is_plain { Kernels::Plain } else { Kernels::Fused };
         options.quant = self.quant.as_deref().map(str::parse).transpose()?;
@@ -61,13 +64,17 @@ impl Job {
         for row in &self.rows {
             rates.push(bench::time(&mut engine, work(row), row.runs)?);
         }
-        let (card, peak_memory) = (bench::card(&engine).clone(), bench::peak_memory(&engine));
-        let simulated = is_simulated(&card);
+        let (cards, peak_memory) = (bench::cards(&engine), bench::peak_memory(&engine));
+        let simulated = cards.iter().any(is_simulated);
         let has_decode = self.rows.iter().any(|row| row.test == Test::Decode);
         let bandwidth = if has_decode && !simulated { bench::bandwidth(&engine)? } else { None };
 
-        for (row, rates) in self.rows.iter_mut().zip(rates) {
-            *row = timed(row, &card, engine.kernels(), peak_memory, rates);
+        for (row, (rates, experts)) in self.rows.iter_mut().zip(rates) {
+            *row = timed(row, cards, engine.kernels(), peak_memory, rates);
+            let tokens = (row.runs * row.tokens * row.batch) as u64;
+            row.expert_hit_rate = experts.hit_rate();
+            row.missed_bytes_per_token = experts.hit_rate().map(|_| experts.missed_bytes / tokens);
+            row.kv_cache = (options.kv_cache == KvCache::Q8_0).then(|| "q8_0".into());
             let steps = row
                 .tokens_per_second
                 .filter(|_| row.test == Test::Decode)
@@ -95,7 +102,8 @@ impl Job {
                 rates.push((row.tokens * row.batch) as f64 / own);
                 audio_rates.push(window_seconds * row.batch as f64 / whole);
             }
-            *row = timed(row, bench.card(), bench.kernels(), bench.peak_memory(), rates);
+            *row =
+                timed(row, std::slice::from_ref(bench.card()), bench.kernels(), bench.peak_memory(), rates);
             row.audio_seconds_per_second = Some(median_and_spread(audio_rates).0);
         }
         Ok(Results { rows: self.rows, logprobs })
@@ -106,15 +114,22 @@ fn is_simulated(card: &Card) -> bool {
     card.simulated || card.kind == Kind::Software
 }
 
-fn timed(planned: &Row, card: &Card, kernels: &str, peak_memory_bytes: Option<u64>, rates: Vec<f64>) -> Row {
+fn timed(
+    planned: &Row,
+    cards: &[Card],
+    kernels: &str,
+    peak_memory_bytes: Option<u64>,
+    rates: Vec<f64>,
+) -> Row {
     let (speed, spread) = median_and_spread(rates);
+    let list = |part: fn(&Card) -> String, between| cards.iter().map(part).collect::<Vec<_>>().join(between);
     Row {
         engine: "portfire".into(),
         version: env!("CARGO_PKG_VERSION").into(),
-        device: card.to_string(),
-        card: card.name.clone(),
-        runtime: card.runtime.clone(),
-        simulated: is_simulated(card),
+        device: list(Card::to_string, ","),
+        card: list(|card| card.name.clone(), " and "),
+        runtime: list(|card| card.runtime.clone(), " and "),
+        simulated: cards.iter().any(is_simulated),
         kernels: Some(kernels.into()),
         tokens_per_second: Some(speed),
         spread,

@@ -8,7 +8,9 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use portfire_engine::serving::{self, Runner, Stepped};
 use portfire_engine::{Embedder, Error, Heard, Result, Transcriber};
 use portfire_sched::Id;
-use portfire_server::{Embed, Failure, Generate, Generated, Job, MAX_AUDIO_SECONDS, Transcribe, Transcribed};
+use portfire_server::{
+    Counts, Embed, Failure, Generate, Generated, Job, MAX_AUDIO_SECONDS, Transcribe, Transcribed,
+};
 
 /// Of texts that are embedded in one turn.
 const TOKENS_IN_A_TURN: usize = 2048;
@@ -64,7 +66,17 @@ impl Turns {
             }
             Job::Embed(model, job) => self.embeddings.push_back((model, job)),
             Job::Transcribe(model, job) => self.recordings.push_back((model, job)),
-            Job::Count(model, answer) => drop(answer.send(self.generators[model].0.census())),
+            Job::Count(model, answer) => {
+                let runner = &self.generators[model].0;
+                // A device that has failed ends the server at its next step.
+                if let Ok(experts) = runner.expert_counts() {
+                    let _ = answer.send(Counts {
+                        census: runner.census(),
+                        expert_hits: experts.hits,
+                        expert_misses: experts.misses,
+                    });
+                }
+            }
         }
     }
 

@@ -44,6 +44,14 @@ struct Query<'a, S: Simd> {
 impl Kernel for &Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        if self.pages.is_quantized { self.attend::<S, true>(s) } else { self.attend::<S, false>(s) }
+    }
+}
+
+impl Task<'_> {
+    /// `B` is whether the cache holds bytes.
+    #[inline(always)]
+    fn attend<S: Simd, const B: bool>(&self, s: S) {
         let Heads { query: query_heads, key_value, dim } = self.heads;
         let (group, vectors) = (query_heads / key_value, dim.div_ceil(LANES));
         let Settings { scale, soft_cap, window, is_causal, .. } = self.settings;
@@ -71,20 +79,20 @@ impl Kernel for &Task<'_> {
 
         let (mut position, end) = (queries[0].visible.start, queries[queries.len() - 1].visible.end);
         while position < end {
-            let block = self.pages.block(self.sequence.pages, position, self.head);
+            let block = self.pages.block::<B>(self.sequence.pages, position, self.head);
             // Queries go together only where they see the same keys: a zero weight would not hide a NaN.
             for alike in queries.chunk_by_mut(|a, b| a.slots(&block) == b.slots(&block)) {
                 for tile in alike.chunks_mut(TILE_QUERIES) {
                     // Each shape keeps its sums in registers, and leaves room for their operands.
                     match tile.len() {
-                        1 => absorb::<S, 1, 2>(s, tile, &block),
-                        2 => absorb::<S, 2, 2>(s, tile, &block),
-                        3 => absorb::<S, 3, 1>(s, tile, &block),
-                        4 => absorb::<S, 4, 1>(s, tile, &block),
-                        5 if S::IS_ROOMY => absorb::<S, 5, 2>(s, tile, &block),
-                        5 => absorb::<S, 5, 1>(s, tile, &block),
-                        _ if S::IS_ROOMY => absorb::<S, TILE_QUERIES, 2>(s, tile, &block),
-                        _ => absorb::<S, TILE_QUERIES, 1>(s, tile, &block),
+                        1 => absorb::<S, 1, 2, B>(s, tile, &block),
+                        2 => absorb::<S, 2, 2, B>(s, tile, &block),
+                        3 => absorb::<S, 3, 1, B>(s, tile, &block),
+                        4 => absorb::<S, 4, 1, B>(s, tile, &block),
+                        5 if S::IS_ROOMY => absorb::<S, 5, 2, B>(s, tile, &block),
+                        5 => absorb::<S, 5, 1, B>(s, tile, &block),
+                        _ if S::IS_ROOMY => absorb::<S, TILE_QUERIES, 2, B>(s, tile, &block),
+                        _ => absorb::<S, TILE_QUERIES, 1, B>(s, tile, &block),
                     }
                 }
             }
@@ -103,7 +111,7 @@ impl Kernel for &Task<'_> {
 impl<S: Simd> Query<'_, S> {
     /// The slots of `block` that this query sees.
     #[inline(always)]
-    fn slots(&self, block: &Block) -> Range<usize> {
+    fn slots<const B: bool>(&self, block: &Block<B>) -> Range<usize> {
         let Range { start, end } = block.positions;
         let slot = |position: usize| position.max(start).min(end) - start;
         slot(self.visible.start)..slot(self.visible.end)
@@ -144,7 +152,11 @@ impl<S: Simd> Query<'_, S> {
 
 /// Adds a block to the softmax of `Q` queries that see the same slots of it, `V` vectors at a time.
 #[inline(always)]
-fn absorb<S: Simd, const Q: usize, const V: usize>(s: S, queries: &mut [Query<S>], block: &Block) {
+fn absorb<S: Simd, const Q: usize, const V: usize, const B: bool>(
+    s: S,
+    queries: &mut [Query<S>],
+    block: &Block<B>,
+) {
     let queries = &mut queries[..Q];
     let slots = queries[0].slots(block);
     if slots.is_empty() {
@@ -152,7 +164,7 @@ fn absorb<S: Simd, const Q: usize, const V: usize>(s: S, queries: &mut [Query<S>
     }
     let mut scores = [[s.splat(0.0); KEY_VECTORS]; Q];
     for tile in 0..KEY_VECTORS / V {
-        let tile_scores = score::<S, Q, V>(s, queries, block, tile * V);
+        let tile_scores = score::<S, Q, V, B>(s, queries, block, tile * V);
         for q in 0..Q {
             scores[q][tile * V..][..V].copy_from_slice(&tile_scores[q]);
         }
@@ -163,29 +175,32 @@ fn absorb<S: Simd, const Q: usize, const V: usize>(s: S, queries: &mut [Query<S>
     }
     let vectors = queries[0].weighted_values.len();
     for tile in 0..vectors / V {
-        add_values::<S, Q, V>(s, queries, &weights, block, &slots, tile * V);
+        add_values::<S, Q, V, B>(s, queries, &weights, block, &slots, tile * V);
     }
     for vector in vectors - vectors % V..vectors {
-        add_values::<S, Q, 1>(s, queries, &weights, block, &slots, vector);
+        add_values::<S, Q, 1, B>(s, queries, &weights, block, &slots, vector);
     }
 }
 
 /// The scores of `V` vectors of keys, from vector `first` on.
 #[inline(always)]
-fn score<S: Simd, const Q: usize, const V: usize>(
+fn score<S: Simd, const Q: usize, const V: usize, const B: bool>(
     s: S,
     queries: &[Query<S>],
-    block: &Block,
+    block: &Block<B>,
     first: usize,
 ) -> [[S::Floats; V]; Q] {
-    let dim = block.keys.len();
+    let dim = block.dim;
     let mut elements = [&[][..]; Q];
     for q in 0..Q {
         elements[q] = &queries[q].elements[..dim];
     }
     let mut scores = [[s.splat(0.0); V]; Q];
     for i in 0..dim {
-        let keys = widen::<S, V>(s, &block.keys[i][first..]);
+        let mut keys = [s.splat(0.0); V];
+        for vector in 0..V {
+            keys[vector] = block.keys(s, i, first + vector);
+        }
         for q in 0..Q {
             let element = s.splat(elements[q][i]);
             for vector in 0..V {
@@ -196,29 +211,22 @@ fn score<S: Simd, const Q: usize, const V: usize>(
     scores
 }
 
-#[inline(always)]
-fn widen<S: Simd, const V: usize>(s: S, halves: &[[u16; LANES]]) -> [S::Floats; V] {
-    let mut floats = [s.splat(0.0); V];
-    for (floats, &halves) in floats.iter_mut().zip(&halves[..V]) {
-        *floats = s.widen_f16(halves);
-    }
-    floats
-}
-
 /// Adds `V` vectors of the values in `slots`, from vector `first` on.
 #[inline(always)]
-fn add_values<S: Simd, const Q: usize, const V: usize>(
+fn add_values<S: Simd, const Q: usize, const V: usize, const B: bool>(
     s: S,
     queries: &mut [Query<S>],
     weights: &[[f32; KEYS]; Q],
-    block: &Block,
+    block: &Block<B>,
     slots: &Range<usize>,
     first: usize,
 ) {
-    let vectors = block.values.len() / KEYS;
     let mut sums = [[s.splat(0.0); V]; Q];
     for slot in slots.start..slots.end.min(KEYS) {
-        let values = widen::<S, V>(s, &block.values[slot * vectors + first..]);
+        let mut values = [s.splat(0.0); V];
+        for vector in 0..V {
+            values[vector] = block.value(s, slot, first + vector);
+        }
         for q in 0..Q {
             let weight = s.splat(weights[q][slot]);
             for vector in 0..V {

@@ -1,4 +1,4 @@
-//! Grouped-query attention over a paged cache of f16 keys and values.
+//! Grouped-query attention over a paged cache of keys and values, in f16 or 8 bits.
 
 mod kernel;
 mod pages;
@@ -70,12 +70,16 @@ pub struct Cache {
 
 impl Cache {
     /// A page takes no memory until it is written. Room in a page is rounded up to 32 positions.
-    pub fn new(heads: Heads, pages: usize, page_size: usize) -> Self {
+    pub fn new(heads: Heads, pages: usize, page_size: usize, is_quantized: bool) -> Self {
         let Heads { query, key_value, dim } = heads;
         assert!(query > 0 && query.is_multiple_of(key_value), "{heads:?} do not form groups");
         assert!(dim > 0 && dim.is_multiple_of(2), "{heads:?} cannot be rotated in pairs");
         assert!(page_size > 0, "a page must hold a position");
-        Self { heads, pages: Pages::new(heads, pages, page_size), isa: Isa::best() }
+        Self { heads, pages: Pages::new(heads, pages, page_size, is_quantized), isa: Isa::best() }
+    }
+
+    pub fn page_bytes(heads: Heads, page_size: usize, is_quantized: bool) -> usize {
+        pages::page_bytes(heads, page_size, is_quantized)
     }
 
     /// Rotates the new queries and keys, stores the keys and values, and attends.

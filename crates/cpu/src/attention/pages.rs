@@ -2,6 +2,7 @@
 //!
 //! A page holds, for each head, blocks of [`KEYS`] positions. A block is its keys, transposed so that a
 //! lane is a position, and then its values, where a lane is an element. Neither product adds across lanes.
+//! Quantised, both are bytes, and the block ends with an f16 scale for each [`GROUP`] of them.
 
 use std::ops::Range;
 
@@ -12,32 +13,68 @@ use memmap2::MmapMut;
 
 use super::Heads;
 use crate::memory;
-use crate::simd::LANES;
+use crate::simd::{LANES, Simd};
 
 /// Positions in a block.
 pub const KEYS: usize = 32;
+/// Elements of a key or a value that share a scale.
+const GROUP: usize = 32;
 
 pub struct Pages {
-    halves: MmapMut,
+    bytes: MmapMut,
     heads: Heads,
     count: usize,
     page_size: usize,
+    pub is_quantized: bool,
 }
 
-/// The bits of one head's f16 keys and values, for a run of positions.
-pub struct Block<'a> {
+/// One head's keys and values, for a run of positions. Only the fields of its own type are filled.
+#[derive(Default)]
+pub struct Block<'a, const IS_QUANTIZED: bool> {
     pub positions: Range<usize>,
+    pub dim: usize,
     /// `[dim, KEYS]`
-    pub keys: &'a [[[u16; LANES]; KEYS / LANES]],
+    keys: &'a [[[u16; LANES]; KEYS / LANES]],
+    key_codes: &'a [[[i8; LANES]; KEYS / LANES]],
     /// `[KEYS, dim]`, with `dim` rounded up to whole vectors.
-    pub values: &'a [[u16; LANES]],
+    values: &'a [[u16; LANES]],
+    value_codes: &'a [[i8; LANES]],
+    /// `[dim / GROUP, KEYS]`
+    key_scales: &'a [[[u16; LANES]; KEYS / LANES]],
+    value_scales: &'a [[u16; KEYS]],
+}
+
+impl<const IS_QUANTIZED: bool> Block<'_, IS_QUANTIZED> {
+    /// One element of a vector of keys.
+    #[inline(always)]
+    pub fn keys<S: Simd>(&self, s: S, element: usize, vector: usize) -> S::Floats {
+        if IS_QUANTIZED {
+            s.mul(
+                s.widen_i8(self.key_codes[element][vector]),
+                s.widen_f16(self.key_scales[element / GROUP][vector]),
+            )
+        } else {
+            s.widen_f16(self.keys[element][vector])
+        }
+    }
+
+    /// A vector of the elements of one value.
+    #[inline(always)]
+    pub fn value<S: Simd>(&self, s: S, slot: usize, vector: usize) -> S::Floats {
+        let at = slot * self.dim.div_ceil(LANES) + vector;
+        if IS_QUANTIZED {
+            let scale = self.value_scales[vector * LANES / GROUP][slot];
+            s.mul(s.widen_i8(self.value_codes[at]), s.widen_f16([scale; LANES]))
+        } else {
+            s.widen_f16(self.values[at])
+        }
+    }
 }
 
 impl Pages {
-    pub fn new(heads: Heads, count: usize, page_size: usize) -> Self {
-        let blocks = count * heads.key_value * page_size.div_ceil(KEYS);
-        let halves = memory::zeroed(blocks * block_len(heads.dim) * size_of::<f16>());
-        Self { halves, heads, count, page_size }
+    pub fn new(heads: Heads, count: usize, page_size: usize, is_quantized: bool) -> Self {
+        let bytes = memory::zeroed(count * page_bytes(heads, page_size, is_quantized));
+        Self { bytes, heads, count, page_size, is_quantized }
     }
 
     /// Stores the keys and values of all heads of each token, at a position of a page table.
@@ -46,50 +83,88 @@ impl Pages {
         places: impl Iterator<Item = (&'a [u32], usize)>,
         tokens: impl Iterator<Item = (&'a [f32], &'a [f32])>,
     ) {
-        let dim = self.heads.dim;
-        let mut key = vec![f16::ZERO; dim];
+        let (dim, stride) = (self.heads.dim, self.heads.dim.next_multiple_of(LANES));
+        let mut halves = vec![f16::ZERO; dim];
         for ((table, position), (keys, values)) in places.zip(tokens) {
-            for head in 0..self.heads.key_value {
+            for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
                 let (block, slot) = self.locate(table, position, head);
-                let block = &mut cast_slice_mut::<_, f16>(&mut self.halves)[block];
-                let (block_keys, block_values) = block.split_at_mut(dim * KEYS);
-                key.convert_from_f32_slice(&keys[head * dim..][..dim]);
-                block_keys.chunks_exact_mut(KEYS).zip(&key).for_each(|(row, &element)| row[slot] = element);
-                let value = &mut block_values[slot * dim.next_multiple_of(LANES)..][..dim];
-                value.convert_from_f32_slice(&values[head * dim..][..dim]);
+                if self.is_quantized {
+                    let (codes, scales) = self.bytes[block].split_at_mut((dim + stride) * KEYS);
+                    let (key_codes, value_codes) = codes.split_at_mut(dim * KEYS);
+                    let mut scales = cast_slice_mut::<_, f16>(scales)[slot..].iter_mut().step_by(KEYS);
+                    quantize(key, key_codes[slot..].iter_mut().step_by(KEYS), &mut scales);
+                    quantize(value, value_codes[slot * stride..].iter_mut(), &mut scales);
+                } else {
+                    let (keys, values) =
+                        cast_slice_mut::<_, f16>(&mut self.bytes[block]).split_at_mut(dim * KEYS);
+                    halves.convert_from_f32_slice(key);
+                    keys.chunks_exact_mut(KEYS).zip(&halves).for_each(|(row, &element)| row[slot] = element);
+                    values[slot * stride..][..dim].convert_from_f32_slice(value);
+                }
             }
         }
     }
 
     pub fn copy(&mut self, from: usize, to: usize) {
-        let bytes = self.heads.key_value
-            * self.page_size.div_ceil(KEYS)
-            * block_len(self.heads.dim)
-            * size_of::<f16>();
-        self.halves.copy_within(from * bytes..(from + 1) * bytes, to * bytes);
+        let bytes = page_bytes(self.heads, self.page_size, self.is_quantized);
+        self.bytes.copy_within(from * bytes..(from + 1) * bytes, to * bytes);
     }
 
     /// The block that holds `position`.
-    pub fn block(&self, table: &[u32], position: usize, head: usize) -> Block<'_> {
-        let (block, slot) = self.locate(table, position, head);
-        let (keys, values) = cast_slice::<_, u16>(&self.halves)[block].split_at(self.heads.dim * KEYS);
-        let first = position - slot;
-        let len = KEYS.min(self.page_size - first % self.page_size);
-        Block { positions: first..first + len, keys: cast_slice(keys), values: cast_slice(values) }
+    #[inline(always)]
+    pub fn block<const Q: bool>(&self, table: &[u32], position: usize, head: usize) -> Block<'_, Q> {
+        let ((bytes, slot), dim) = (self.locate(table, position, head), self.heads.dim);
+        let (bytes, first) = (&self.bytes[bytes], position - slot);
+        let positions = first..first + KEYS.min(self.page_size - first % self.page_size);
+        let mut block = Block { positions, dim, ..Block::default() };
+        if Q {
+            let (codes, scales) = bytes.split_at((dim + dim.next_multiple_of(LANES)) * KEYS);
+            let (codes, scales) = (codes.split_at(dim * KEYS), scales.split_at(scales.len() / 2));
+            (block.key_codes, block.value_codes) = (cast_slice(codes.0), cast_slice(codes.1));
+            (block.key_scales, block.value_scales) = (cast_slice(scales.0), cast_slice(scales.1));
+        } else {
+            let (keys, values) = bytes.split_at(dim * KEYS * size_of::<f16>());
+            (block.keys, block.values) = (cast_slice(keys), cast_slice(values));
+        }
+        block
     }
 
-    /// The elements of a position's block, and its slot there.
+    /// The bytes of a position's block, and its slot there.
     fn locate(&self, table: &[u32], position: usize, head: usize) -> (Range<usize>, usize) {
         let (page, offset) = (table.get(position / self.page_size), position % self.page_size);
         let Some(page) = page.map(|&page| page as usize).filter(|&page| page < self.count) else {
             panic!("position {position} has page {page:?}, in a cache of {} pages", self.count);
         };
         let block = (page * self.heads.key_value + head) * self.page_size.div_ceil(KEYS) + offset / KEYS;
-        let len = block_len(self.heads.dim);
+        let len = block_bytes(self.heads.dim, self.is_quantized);
         (block * len..(block + 1) * len, offset % KEYS)
     }
 }
 
-fn block_len(dim: usize) -> usize {
-    KEYS * (dim + dim.next_multiple_of(LANES))
+fn quantize<'a>(
+    elements: &[f32],
+    mut codes: impl Iterator<Item = &'a mut u8>,
+    scales: &mut impl Iterator<Item = &'a mut f16>,
+) {
+    for (group, scale) in elements.chunks(GROUP).zip(scales) {
+        // As bits, so that a NaN is the largest and reaches the scale.
+        let largest = f32::from_bits(group.iter().map(|element| element.abs().to_bits()).fold(0, u32::max));
+        *scale = f16::from_f32(largest / 127.0);
+        for (element, code) in group.iter().zip(&mut codes) {
+            *code = ((element * 127.0 / largest).round() as i8).cast_unsigned();
+        }
+    }
+}
+
+pub fn page_bytes(heads: Heads, page_size: usize, is_quantized: bool) -> usize {
+    heads.key_value * page_size.div_ceil(KEYS) * block_bytes(heads.dim, is_quantized)
+}
+
+fn block_bytes(dim: usize, is_quantized: bool) -> usize {
+    let elements = dim + dim.next_multiple_of(LANES);
+    KEYS * if is_quantized {
+        elements + 2 * dim.div_ceil(GROUP) * size_of::<f16>()
+    } else {
+        elements * size_of::<f16>()
+    }
 }

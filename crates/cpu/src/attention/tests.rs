@@ -28,7 +28,7 @@ impl Case {
 
     /// A cache whose every slot holds NaN.
     fn stale_cache(self, isa: Isa, pages: usize) -> Cache {
-        let mut cache = Cache { isa, ..Cache::new(self.heads, pages, self.page_size) };
+        let mut cache = Cache { isa, ..Cache::new(self.heads, pages, self.page_size, false) };
         let table: Vec<u32> = (0..pages as u32).collect();
         let sequence = Sequence { start: 0, tokens: pages * self.page_size, pages: &table, frequencies: &[] };
         let qkv = vec![f32::NAN; sequence.tokens * self.width()];
@@ -193,5 +193,5 @@ fn a_nan_reaches_exactly_the_queries_that_see_it() {
 fn a_page_outside_the_cache_is_refused() {
     let case = Case { heads: SMALL, page_size: 32, window: None };
     let sequence = Sequence { start: 0, tokens: 1, pages: &[2], frequencies: &[] };
-    case.attend(&mut Cache::new(SMALL, 2, 32), &noise(case.width(), 1), &[sequence]);
+    case.attend(&mut Cache::new(SMALL, 2, 32, false), &noise(case.width(), 1), &[sequence]);
 }

@@ -4,9 +4,9 @@ mod install;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 use cubecl_hip_sys as hip;
 
@@ -170,15 +170,30 @@ fn card_problem(target: &str, wave: c_int, version: [u32; 2]) -> Option<Problem>
     }
 }
 
-pub fn free_memory(index: usize) -> Option<u64> {
-    let (mut current, mut free, mut total) = (0, 0, 0);
-    // SAFETY: the pointers are to live integers. The thread gets back the card that it had.
+/// Whether `call` succeeded on card `index`. The thread gets back the card that it had.
+fn on_card(index: usize, call: impl FnOnce() -> hip::hipError_t) -> bool {
+    let mut current = 0;
+    // SAFETY: the pointer is to a live integer.
     unsafe {
-        if hip::hipGetDevice(&mut current) != 0 || hip::hipSetDevice(index.try_into().ok()?) != 0 {
-            return None;
+        if hip::hipGetDevice(&mut current) != 0 || hip::hipSetDevice(index as c_int) != 0 {
+            return false;
         }
-        let status = hip::hipMemGetInfo(&mut free, &mut total);
+        let status = call();
         hip::hipSetDevice(current);
-        (status == 0).then_some(free as u64)
+        status == 0
     }
+}
+
+pub fn free_memory(index: usize) -> Option<u64> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the pointers are to live integers.
+    on_card(index, || unsafe { hip::hipMemGetInfo(&mut free, &mut total) }).then_some(free as u64)
+}
+
+/// Under Linux, HIP gives pinned memory one address for the host and the card. Windows promises no such thing.
+pub fn pin(index: usize, len: usize) -> Option<*mut c_void> {
+    let mut start = ptr::null_mut();
+    // SAFETY: the pointer is to a live value.
+    let allocate = || unsafe { hip::hipHostMalloc(&mut start, len, hip::hipHostMallocMapped) };
+    (cfg!(target_os = "linux") && on_card(index, allocate)).then_some(start)
 }

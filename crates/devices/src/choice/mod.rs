@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::probe::{Listing, Machine, ThisMachine, Vendor};
-use crate::{Backend, Card, Error, Kind, Problem, Request, host, nvidia, vulkan};
+use crate::{Backend, Card, DeviceChoice, Error, Kind, Problem, Request, host, nvidia, vulkan};
 
 /// The device for `request`, with the libraries that CubeCL needs for it in place. For `auto`, each GPU that
 /// is present but unusable is logged as a warning.
@@ -27,6 +27,46 @@ pub fn choose(request: &Request) -> Result<Card, Error> {
     }
     log::info!("using {card}, {}", card.description());
     Ok(card)
+}
+
+/// As [`choose`], for each device of a list.
+pub fn choose_all(choice: &DeviceChoice) -> Result<Vec<Card>, Error> {
+    let mut cards = vec![choose(&choice.first)?];
+    for request in &choice.others {
+        let card = choose(request)?;
+        if cards.iter().any(|other| other.request() == card.request()) {
+            return Err(Error::BadList(choice.to_string()));
+        }
+        if let Some(other) = cards.iter().find(|other| clash(other, &card)) {
+            let what =
+                format!("one process cannot drive a {} and a {} through HIP", other.target, card.target);
+            return Err(Error::Unusable {
+                request: *request,
+                problem: Problem::new(what, "name one of them through Vulkan"),
+            });
+        }
+        cards.push(card);
+    }
+    Ok(cards)
+}
+
+/// What `auto` may add to `card` for a model that outgrows it: the discrete cards like it, and the processor.
+pub fn companions(card: &Card) -> Vec<Card> {
+    let mut cards = ThisMachine.list(card.backend).unwrap_or_default();
+    cards.retain(|other| {
+        other.kind == Kind::Discrete
+            && other.problem.is_none()
+            && other.index != card.index
+            && !clash(card, other)
+    });
+    // An integrated card's memory is the processor's already.
+    cards.extend(matches!(card.kind, Kind::Discrete | Kind::Virtual).then(host::processor));
+    cards
+}
+
+/// The first card that CubeCL opens through HIP fixes the generation of its matrix instructions.
+fn clash(a: &Card, b: &Card) -> bool {
+    [a.backend, b.backend] == [Backend::Hip; 2] && a.kernels() != b.kernels()
 }
 
 /// The best usable card. Memory counts in whole GiB, so that of two like cards the first is taken.

@@ -1,4 +1,4 @@
-//! The few calls of CUDA's driver API that describe a card.
+//! The few calls of CUDA's driver API that describe a card, or pin memory for it.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -108,18 +108,43 @@ impl Driver {
         })
     }
 
-    /// This needs the card's primary context. It is slow to make, so it is kept for CubeCL.
-    pub fn free_memory(&self, index: c_int) -> Result<u64, Failure> {
-        let device = self.device(index)?;
-        let (mut context, mut free, mut total) = (ptr::null_mut(), 0, 0);
-        // SAFETY: the signatures are those of cuda.h, and the pointers are to live values. The thread gets
+    /// Runs `work` in the card's primary context. That is slow to make, so it is kept for CubeCL.
+    fn in_context(&self, index: usize, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+        let (device, mut context) = (self.device(index as c_int)?, ptr::null_mut());
+        // SAFETY: the signatures are those of cuda.h, and the pointer is to a live value. The thread gets
         // back the context that it had.
         unsafe {
             call!(self.0, cuDevicePrimaryCtxRetain(&mut context => *mut *mut c_void, device => c_int))?;
             call!(self.0, cuCtxPushCurrent_v2(context => *mut c_void))?;
-            let asked = call!(self.0, cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize));
+            let outcome = work();
             call!(self.0, cuCtxPopCurrent_v2(&mut context => *mut *mut c_void))?;
-            asked.map(|()| free as u64)
+            outcome
         }
+    }
+
+    pub fn free_memory(&self, index: usize) -> Result<u64, Failure> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the signature is that of cuda.h, and the pointers are to live integers.
+        self.in_context(index, || unsafe {
+            call!(self.0, cuMemGetInfo_v2(&mut free => *mut usize, &mut total => *mut usize))
+        })?;
+        Ok(free as u64)
+    }
+
+    /// Under unified addressing, which every 64-bit system has, kernels use the host's own pointer.
+    pub fn pin(&self, index: usize, len: usize) -> Result<*mut c_void, Failure> {
+        let mut start = ptr::null_mut();
+        // SAFETY: the signature is that of cuda.h, and the pointer is to a live value.
+        self.in_context(index, || unsafe {
+            call!(self.0, cuMemAllocHost_v2(&mut start => *mut *mut c_void, len => usize))
+        })?;
+        Ok(start)
+    }
+
+    /// # Safety
+    /// `start` must come from [`pin`](Self::pin), and be in use no more.
+    pub unsafe fn unpin(&self, index: usize, start: *mut c_void) -> Result<(), Failure> {
+        // SAFETY: the signature is that of cuda.h, and the caller vouches for the pointer.
+        self.in_context(index, || unsafe { call!(self.0, cuMemFreeHost(start => *mut c_void)) })
     }
 }

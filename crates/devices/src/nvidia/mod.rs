@@ -127,8 +127,19 @@ pub fn announce_headers() {
 }
 
 pub fn free_memory(index: usize) -> Option<u64> {
-    match Driver::get()?.free_memory(index.try_into().ok()?) {
+    match Driver::get()?.free_memory(index) {
         Err(driver::OUT_OF_MEMORY) => Some(0),
         free => free.ok(),
     }
+}
+
+pub fn pin(index: usize, len: usize) -> Option<*mut std::ffi::c_void> {
+    Driver::get()?.pin(index, len).ok()
+}
+
+/// # Safety
+/// `start` must come from [`pin`], and be in use no more.
+pub unsafe fn unpin(index: usize, start: *mut std::ffi::c_void) {
+    // SAFETY: the same contract.
+    let _ = Driver::get().map(|driver| unsafe { driver.unpin(index, start) });
 }

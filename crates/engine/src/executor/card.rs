@@ -38,8 +38,9 @@ impl OnCard {
         let mut card = Self { drawn: no_tokens(&gpu, &parts), parts, gpu, reader, graphs: None };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
         let waiting = progress::waiting("compiling kernels");
-        // A plain twin reads the step on the host, which a replay would not do again.
-        let wants_graphs = options.graphs && !card.parts.cache.has_plain_layer();
+        // A replay would not do again what the host does for a plain twin, or for a missing expert.
+        let cache = &card.parts.cache;
+        let wants_graphs = options.graphs && !cache.has_plain_layer() && !cache.spread.misses_reach_host();
         if wants_graphs {
             card.graphs = card.record(1)?.map(|recorded| HashMap::from([(1, recorded)]));
         }
@@ -95,7 +96,7 @@ impl OnCard {
         drop((recorded, self.graphs.take()));
         let cache =
             Rc::get_mut(&mut self.parts.cache).ok_or_else(|| device_failure("the model kept a `Step`"))?;
-        cache.renew(&self.parts.placement);
+        cache.renew();
         self.drawn = no_tokens(&self.gpu, &self.parts);
         Ok(None)
     }

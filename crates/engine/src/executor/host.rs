@@ -1,4 +1,4 @@
-//! Steps whose tokens the host draws: on the CPU, and with plain kernels anywhere.
+//! Steps whose tokens the host draws: on the CPU, on several devices, and with plain kernels anywhere.
 
 use portfire_nn::Rows;
 use portfire_sched::Batch;
@@ -12,7 +12,7 @@ pub struct OnHost(pub Parts);
 impl Executor for OnHost {
     fn start(&mut self, batch: &Batch, _wants_logits: bool) -> Result<Pending> {
         let parts = &self.0;
-        let (tokens, step) = parts.cache.inputs(&parts.placement, batch, Rows::Last);
+        let (tokens, step) = parts.cache.inputs(batch, Rows::Last);
         let logits = read(parts.logits(tokens, &step, batch.spans.len()))?;
         let rows = logits.chunks(parts.model.vocabulary());
         let tokens =

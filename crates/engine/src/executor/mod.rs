@@ -17,6 +17,7 @@ use crate::{Options, Result};
 pub struct Parts {
     pub model: Rc<dyn Model>,
     pub cache: Rc<Cache>,
+    /// The first device.
     pub placement: Placement,
 }
 
@@ -33,7 +34,7 @@ impl Parts {
 
     /// The logits of every row of `batch`.
     pub fn score(&self, batch: &Batch) -> Tensor<2> {
-        let (tokens, step) = self.cache.inputs(&self.placement, batch, Rows::All);
+        let (tokens, step) = self.cache.inputs(batch, Rows::All);
         self.logits(tokens, &step, batch.rows())
     }
 }
@@ -64,7 +65,7 @@ pub trait Executor {
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
 pub fn new(parts: Parts, options: &Options) -> Result<Box<dyn Executor>> {
     #[cfg(feature = "gpu")]
-    if let Some(gpu) = parts.placement.gpu().cloned() {
+    if let Some(gpu) = parts.placement.gpu().filter(|_| !parts.cache.spread.is_split()).cloned() {
         return Ok(Box::new(card::OnCard::new(parts, gpu, options)?));
     }
     Ok(Box::new(host::OnHost(parts)))

@@ -4,13 +4,14 @@ use std::rc::Rc;
 
 use burn::tensor::{Tensor, TensorData};
 use portfire_devices::Card;
-use portfire_nn::{Cache, Capacity, Ledger, Rows, SpeechModel, Step};
+use portfire_nn::{Cache, Capacity, Ledger, Rows, SpeechModel, Spread, Step};
 use portfire_sched::{Batch, PAGE, Span};
 use portfire_speech::{Dimensions, Network, pages_for};
 
 use crate::error::read;
 use crate::executor::{self, Executor, Parts};
 use crate::load::Loader;
+use crate::plan::Demands;
 use crate::registry::{self, Build};
 use crate::{Error, Options, Result};
 
@@ -88,27 +89,21 @@ impl OnDevice {
         let capacity = Capacity {
             sequences: slots * beams,
             context,
-            pool: None,
             step_tokens,
             sources: slots,
             forks: beams > 1,
+            ..Capacity::default()
         };
-        loader.plan(&ledger, capacity, true, vocabulary).map_err(|error| {
-            let message = error.to_string();
-            let reason = message.lines().next().unwrap_or_default();
-            Error::Memory(format!(
-                "{reason}\n  try a lower --batch or --beam-size, --quant q8_0 or another --device"
-            ))
-        })?;
-        let (model, cache) = loader.load(&build, &ledger, capacity)?;
+        let advice = Some("a lower --batch or --beam-size, --quant q8_0 or another --device");
+        let plan = loader.plan(&build, &ledger, Demands { capacity, is_firm: true, vocabulary, advice })?;
+        let (model, cache) = loader.load(&build, &ledger, &plan)?;
         let (kernels, model, placement) =
             (loader.kernels(&cache), Rc::<dyn SpeechModel>::from(model), loader.placement);
 
         let whole = Capacity { sequences: 1, context: rows, step_tokens: rows, ..Capacity::default() };
         let window = Batch { spans: vec![Span::alone(0, &vec![0; rows])] };
-        let own_cache = Rc::new(Cache::new(&placement, &ledger.attention[..1], whole));
-        let encoder =
-            Encoder { model: model.clone(), step: own_cache.inputs(&placement, &window, Rows::All).1 };
+        let own_cache = Rc::new(Cache::new(Spread::on(&placement), &ledger.attention[..1], whole));
+        let encoder = Encoder { model: model.clone(), step: own_cache.inputs(&window, Rows::All).1 };
         let decoder = executor::new(Parts { model, cache, placement }, options)?;
         Ok(Self {
             card: loader.card,
@@ -133,7 +128,7 @@ impl OnDevice {
         }
         let Parts { cache, placement, .. } = self.decoder.parts();
         let features = TensorData::new(features.to_vec(), [self.dimensions.frames, self.dimensions.bands]);
-        let slot = cache.inputs(placement, &in_slot(slot), Rows::All).1;
+        let slot = cache.inputs(&in_slot(slot), Rows::All).1;
         self.encoder.listen(Tensor::from_data(features, &placement.device), &slot)
     }
 }
@@ -162,7 +157,7 @@ impl Network for OnDevice {
     }
 
     fn scores(&mut self, batch: &Batch, heads: &[[usize; 2]]) -> Result<Vec<Vec<f32>>> {
-        let (model, Parts { cache, placement, .. }) = (&self.encoder.model, self.decoder.parts());
+        let (model, Parts { cache, .. }) = (&self.encoder.model, self.decoder.parts());
         let [layers, count] = model.heads();
         if let Some(head) = heads.iter().find(|[layer, head]| *layer >= layers || *head >= count) {
             return Err(Error::Model(format!(
@@ -170,7 +165,7 @@ impl Network for OnDevice {
             )));
         }
         let audio = self.audio[batch.spans[0].source as usize].clone().expect("the slot's audio was kept");
-        let (tokens, step) = cache.inputs(placement, batch, Rows::All);
+        let (tokens, step) = cache.inputs(batch, Rows::All);
         model.scores(tokens, &step, audio, heads).into_iter().map(read).collect()
     }
 }

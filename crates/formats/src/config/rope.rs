@@ -7,7 +7,7 @@ use super::Config;
 use crate::Result;
 use crate::family::{GEMMA3, PHI3};
 
-const DEFAULT_THETA: f64 = 10_000.0;
+const GEMMA_LOCAL_THETA: f64 = 10_000.0;
 const GEMMA_GLOBAL_THETA: f64 = 1_000_000.0;
 pub(crate) const MAX_HEAD_DIM: usize = 1 << 16;
 
@@ -90,7 +90,7 @@ impl<'a> Rope<'a> {
     fn of_gemma(config: &'a Config, layer: usize) -> Result<Self> {
         let is_local = config.slides(layer)?;
         let (kind, theta_key, theta) = if is_local {
-            ("sliding_attention", "rope_local_base_freq", DEFAULT_THETA)
+            ("sliding_attention", "rope_local_base_freq", GEMMA_LOCAL_THETA)
         } else {
             ("full_attention", "rope_theta", GEMMA_GLOBAL_THETA)
         };
@@ -157,7 +157,7 @@ impl<'a> Rope<'a> {
     }
 
     pub fn theta(&self) -> Result<f64> {
-        Ok(self.number("rope_theta")?.unwrap_or(DEFAULT_THETA))
+        Ok(self.number("rope_theta")?.unwrap_or(self.config.family().rope_theta))
     }
 
     pub fn unscaled(&self, head_dim: usize) -> Result<Vec<f64>> {

@@ -68,11 +68,16 @@ impl Export<'_> {
                 return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
             }
             for (tensor, &start) in planned.iter().zip(starts) {
-                if progress(start, size).is_break() {
-                    return Err(refuse("the work was interrupted".into()));
+                let mut at = start;
+                for source in &tensor.sources {
+                    if progress(at, size).is_break() {
+                        return Err(refuse("the work was interrupted".into()));
+                    }
+                    let stored = tensor.convert(self.checkpoint, source);
+                    let stored = stored.map_err(|cause| refuse(format!("{source}: {cause}")))?;
+                    put(at, stored.bytes())?;
+                    at += stored.bytes().len() as u64;
                 }
-                let stored = tensor.convert(self.checkpoint);
-                put(start, stored.map_err(|cause| refuse(format!("{}: {cause}", tensor.source)))?.bytes())?;
             }
             file.sync_all().map_err(Error::io(path))
         })

@@ -1,7 +1,7 @@
 //! `config.json`, under GGUF's keys.
 
-use crate::family::{GEMMA3, PHI3};
-use crate::gguf::{Architecture, Fields};
+use crate::family::{GEMMA3, GRANITE_MOE, PHI3, QWEN3_MOE};
+use crate::gguf::{Architecture, Fields, GRANITE_SCALES};
 use crate::{Activation, Config, RawTensor, Result, Rotary};
 
 const COUNTS: [(&str, &str); 8] = [
@@ -27,6 +27,18 @@ pub(super) fn state(
     }
     fields.set(&key("context_length"), config.get("max_position_embeddings")?.unwrap_or(2048u32));
     fields.set(&key("attention.layer_norm_rms_epsilon"), config.get("rms_norm_eps")?.unwrap_or(1e-6f32));
+    if config.family().has_experts {
+        fields.set(&key("expert_count"), config.required::<u32>("num_experts")?);
+        fields.set(&key("expert_used_count"), config.required::<u32>("num_experts_per_tok")?);
+    }
+    if architecture.model_type == QWEN3_MOE {
+        fields.set(&key("expert_feed_forward_length"), config.required::<u32>("moe_intermediate_size")?);
+    }
+    if architecture.model_type == GRANITE_MOE {
+        for (name, own, _) in GRANITE_SCALES {
+            fields.set(&key(name), config.required::<f32>(own)?);
+        }
+    }
 
     let windows = (0..config.required("num_hidden_layers")?).map(|layer| config.window(layer));
     let windows = windows.collect::<Result<Vec<_>>>()?;
@@ -97,6 +109,15 @@ pub(super) fn first_difference(own: &Config, written: &Config) -> Result<Option<
     const SCALAR: &str = "query_pre_attn_scalar";
     if is_gemma && own.get::<f32>(SCALAR)? != written.get(SCALAR)? {
         return Ok(Some(format!("`{SCALAR}`")));
+    }
+    const NORMALIZES: &str = "norm_topk_prob";
+    if own.model_type() == QWEN3_MOE && own.get::<bool>(NORMALIZES)? != written.get(NORMALIZES)? {
+        return Ok(Some(format!("`{NORMALIZES}`")));
+    }
+    let has_dense_layers = own.get("decoder_sparse_step")?.unwrap_or(1) > 1
+        || own.get::<Vec<usize>>("mlp_only_layers")?.is_some_and(|layers| !layers.is_empty());
+    if own.model_type() == QWEN3_MOE && has_dense_layers {
+        return Ok(Some("dense layers".into()));
     }
     let head_dim = own.required("head_dim")?;
     for layer in 0..own.required("num_hidden_layers")? {

@@ -1,13 +1,16 @@
 //! Each tensor's name, type and row order in the new file.
 
+use std::collections::BTreeMap;
+
 use super::{Export, Role, TRANSPOSED_SUFFIX};
+use crate::experts::place_in_stack;
 use crate::gguf::{Architecture, MAX_DIMENSIONS};
 use crate::mix::fitting;
 use crate::{Checkpoint, DType, Error, RawTensor, Result, TensorInfo};
 
 pub(super) struct Planned<'a> {
-    /// Its name in the checkpoint.
-    pub source: &'a str,
+    /// Its name in the checkpoint; or for a stack of experts, theirs.
+    pub sources: Vec<&'a str>,
     name: String,
     info: TensorInfo,
     change: Change,
@@ -31,10 +34,22 @@ pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>)
         config.family().embeddings
     };
     let (mut planned, mut widened, mut requantized) = (Vec::new(), 0, 0);
+    let mut stacks = BTreeMap::<String, BTreeMap<usize, &str>>::new();
+    for source in export.roles.keys() {
+        if let Some((name, place)) = place_in_stack(source) {
+            stacks.entry(name).or_default().insert(place, source);
+        }
+    }
     for (source, &role) in export.roles {
         let stored = export.checkpoint.info(source).ok_or_else(|| Error::MissingTensor(source.clone()))?;
-        let mut name =
-            architecture.and_then(|known| known.gguf_name(source)).unwrap_or_else(|| source.clone());
+        let stack = place_in_stack(source).filter(|_| config.family().has_experts);
+        let sources = match &stack {
+            None => vec![source.as_str()],
+            Some((name, 0)) => stacks[name].values().copied().collect(),
+            Some(_) => continue,
+        };
+        let own = stack.as_ref().map_or(source, |(name, _)| name);
+        let mut name = architecture.and_then(|known| known.gguf_name(own)).unwrap_or_else(|| own.clone());
         let mut info = TensorInfo { dtype: DType::F32, shape: stored.shape.clone() };
         if info.shape.len() > MAX_DIMENSIONS as usize {
             return Err(
@@ -57,7 +72,10 @@ pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>)
             widened += usize::from(info.dtype != wanted);
             requantized += usize::from(stored.dtype.is_quantized() && stored.dtype != info.dtype);
         }
-        planned.push(Planned { source, name, info, change });
+        if stack.is_some() {
+            info.shape.insert(0, sources.len());
+        }
+        planned.push(Planned { sources, name, info, change });
     }
     if widened > 0 {
         log::warn!(
@@ -77,8 +95,8 @@ impl Planned<'_> {
         (self.name.clone(), self.info.clone())
     }
 
-    pub fn convert(&self, checkpoint: &Checkpoint) -> Result<RawTensor> {
-        let tensor = checkpoint.tensor(self.source)?;
+    pub fn convert(&self, checkpoint: &Checkpoint, source: &str) -> Result<RawTensor> {
+        let tensor = checkpoint.tensor(source)?;
         let tensor = match self.change {
             Change::None => tensor,
             Change::Transpose => tensor.transposed(),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Metadata;
 use crate::error::list;
-use crate::family::{GEMMA3, PHI3};
+use crate::family::{GEMMA3, GRANITE_MOE, PHI3, QWEN3_MOE};
 use crate::stored::{Stored, Tensors};
 use crate::{Config, DType, Error, Result, TensorInfo};
 
@@ -39,14 +39,24 @@ const LLAMA: Architecture = Architecture {
         ("ffn_gate", "mlp.gate_proj"),
         ("ffn_up", "mlp.up_proj"),
         ("ffn_down", "mlp.down_proj"),
+        ("ffn_gate_inp", "mlp.gate"),
+        ("ffn_gate_exps", "mlp.experts.gate_proj"),
+        ("ffn_up_exps", "mlp.experts.up_proj"),
+        ("ffn_gate_up_exps", "mlp.experts.gate_up_proj"),
+        ("ffn_down_exps", "mlp.experts.down_proj"),
     ],
     interleaved: &["attn_q", "attn_k"],
     norms_plus_one: false,
     has_window: true,
 };
 
+/// A `llama` that has experts.
+const MIXTRAL: Architecture = Architecture { model_type: "mixtral", ..LLAMA };
+
 const ARCHITECTURES: &[Architecture] = &[
     LLAMA,
+    Architecture { name: "granitemoe", model_type: GRANITE_MOE, has_window: false, ..LLAMA },
+    Architecture { name: "qwen3moe", model_type: QWEN3_MOE, interleaved: &[], has_window: false, ..LLAMA },
     Architecture {
         name: "gemma3",
         model_type: GEMMA3,
@@ -96,6 +106,9 @@ impl Architecture {
         let Some(name) = metadata.string("general.architecture") else {
             return Err(Error::setting(path, "`general.architecture` is missing"));
         };
+        if name == MIXTRAL.name && metadata.integer("llama.expert_count").is_some_and(|count| count > 0) {
+            return Ok(&MIXTRAL);
+        }
         ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
             let known = list(ARCHITECTURES.iter().map(|known| known.name));
             let problem = format!("the architecture `{name}` is not supported in GGUF; supported: {known}");
@@ -106,7 +119,7 @@ impl Architecture {
     /// The architecture that a model is written as, if llama.cpp has one for it.
     pub fn for_model_type(model_type: &str) -> Option<&'static Self> {
         let model_type = if model_type == "mistral" { LLAMA.model_type } else { model_type };
-        ARCHITECTURES.iter().find(|known| known.model_type == model_type)
+        ARCHITECTURES.iter().chain([&MIXTRAL]).find(|known| known.model_type == model_type)
     }
 
     pub fn is_interleaved(&self, gguf_name: &str) -> bool {
@@ -158,7 +171,14 @@ impl Architecture {
     fn rename(&self, name: &str) -> Option<String> {
         let find = |table: &'static [(&str, &str)], module| Some(table.iter().find(|row| row.0 == module)?.1);
         if let Some((layer, module, parameter)) = layer_parts(name) {
-            return Some(format!("model.layers.{layer}.{}.{parameter}", find(self.layer_modules, module)?));
+            let module = find(self.layer_modules, module)?;
+            // Mixtral's first files have a tensor for each expert: `ffn_up.7.weight`.
+            return Some(match module.strip_prefix("mlp.").zip(parameter.split_once('.')) {
+                Some((matrix, (expert, parameter))) => {
+                    format!("model.layers.{layer}.mlp.experts.{expert}.{matrix}.{parameter}")
+                }
+                None => format!("model.layers.{layer}.{module}.{parameter}"),
+            });
         }
         let (module, parameter) = name.split_once('.')?;
         Some(format!("{}.{parameter}", find(OUTER_MODULES, module)?))

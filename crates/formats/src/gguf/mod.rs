@@ -17,6 +17,7 @@ pub(crate) use fields::Contents;
 pub use fields::{Field, Fields};
 pub(crate) use header::MAX_DIMENSIONS;
 pub use metadata::Metadata;
+pub(crate) use settings::GRANITE_SCALES;
 
 use crate::file::ModelFile;
 use crate::stored::{self, Tensors};

@@ -7,21 +7,20 @@ use serde_json::{Map, Value, json};
 use super::Metadata;
 use super::architecture::Architecture;
 use super::rope;
-use crate::family::{Family, GEMMA3};
+use crate::family::{Family, GEMMA3, GRANITE_MOE, QWEN3_MOE};
 use crate::stored::Tensors;
 use crate::{Config, Error, Result};
 
 /// Settings that change the result and have no translation, each with the values that mean "off".
 const UNSUPPORTED: &[(&str, &[f64])] = &[
-    ("expert_count", &[0.0]),
+    ("expert_shared_count", &[0.0]),
+    ("expert_shared_feed_forward_length", &[0.0]),
+    ("expert_weights_scale", &[0.0, 1.0]),
+    ("expert_group_count", &[0.0, 1.0]),
     ("attention.clamp_kqv", &[0.0]),
     ("attention.max_alibi_bias", &[0.0]),
-    ("attention.scale", &[0.0]),
     ("attention.temperature_scale", &[0.0]),
     ("attn_logit_softcapping", &[0.0]),
-    ("embedding_scale", &[0.0, 1.0]),
-    ("residual_scale", &[0.0, 1.0]),
-    ("logit_scale", &[0.0, 1.0]),
     ("rope.scaling.yarn_ext_factor", &[1.0]),
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
 ];
@@ -29,6 +28,14 @@ const UNSUPPORTED: &[(&str, &[f64])] = &[
 /// The same, for the settings that only Gemma has a translation of.
 const GEMMA_ONLY: &[(&str, &[f64])] =
     &[("attention.sliding_window_pattern", &[]), ("final_logit_softcapping", &[0.0])];
+
+/// Granite's settings, each with its key in `config.json` and the values that mean "off" in other models.
+pub(crate) const GRANITE_SCALES: [(&str, &str, &[f64]); 4] = [
+    ("attention.scale", "attention_multiplier", &[0.0]),
+    ("embedding_scale", "embedding_multiplier", &[0.0, 1.0]),
+    ("residual_scale", "residual_multiplier", &[0.0, 1.0]),
+    ("logit_scale", "logits_scaling", &[0.0, 1.0]),
+];
 
 /// `tensors` are under their GGUF names. Those that are really settings are taken out.
 pub(super) fn config(
@@ -74,6 +81,9 @@ pub(super) fn config(
         let scalar = if layers == 62 { width / heads } else { head_dim };
         values.insert("query_pre_attn_scalar".into(), scalar.into());
         values.extend(settings.gemma(window.is_some())?);
+    }
+    if Family::of(architecture.model_type).has_experts {
+        values.extend(settings.experts(architecture)?);
     }
     let mut config = Config::new(path, values)?;
     config.rope_divisors = rope::take_factors(path, tensors, "rope_freqs.weight")?;
@@ -133,6 +143,12 @@ impl<'a> Settings<'a> {
         if architecture.model_type != GEMMA3 {
             self.refuse(GEMMA_ONLY)?;
         }
+        if architecture.model_type != GRANITE_MOE {
+            self.refuse(&GRANITE_SCALES.map(|(key, _, off)| (key, off)))?;
+        }
+        if !Family::of(architecture.model_type).has_experts {
+            self.refuse(&[("expert_count", &[0.0])])?;
+        }
         if !architecture.has_window {
             self.refuse(&[("attention.sliding_window", &[0.0])])?;
         }
@@ -143,6 +159,27 @@ impl<'a> Settings<'a> {
             return Err(self.error("attention.causal", "is false, which is not supported"));
         }
         Ok(())
+    }
+
+    fn experts(&self, architecture: &Architecture) -> Result<Entries> {
+        let mut values = vec![
+            ("num_experts".into(), json!(self.required("expert_count", count)?)),
+            ("num_experts_per_tok".into(), json!(self.required("expert_used_count", count)?)),
+        ];
+        if architecture.model_type == QWEN3_MOE {
+            let inner = self.required("expert_feed_forward_length", count)?;
+            // The file does not say whether weights are normalised. llama.cpp always does it.
+            values.extend([
+                ("moe_intermediate_size".into(), json!(inner)),
+                ("norm_topk_prob".into(), json!(true)),
+            ]);
+        }
+        if architecture.model_type == GRANITE_MOE {
+            for (key, own, _) in GRANITE_SCALES {
+                values.push((own.into(), json!(self.required(key, finite)?)));
+            }
+        }
+        Ok(values)
     }
 
     fn gemma(&self, has_window: bool) -> Result<Entries> {

@@ -1,6 +1,6 @@
 //! Which tensors and settings a synthetic model has.
 
-use crate::DType::{self, F32, Q8_0};
+use crate::DType::{self, F16, F32, Q8_0};
 use crate::error::list;
 use crate::gguf::{Contents, Fields};
 use crate::{Error, Mix, Result, TensorInfo};
@@ -20,24 +20,31 @@ struct Shape {
     vocabulary: usize,
     rope_base: f32,
     tied: bool,
+    /// In each layer, and for each token. `hidden` is then one expert's.
+    experts: Option<(usize, usize)>,
 }
 
 #[rustfmt::skip]
-const SHAPES: [Shape; 7] = [
+const SHAPES: [Shape; 9] = [
     Shape { name: "smollm2-135m", architecture: "llama", layers: 30, width: 576, heads: 9, kv_heads: 3,
-            head_dim: 64, hidden: 1536, vocabulary: 49152, rope_base: 1e5, tied: true },
+            head_dim: 64, hidden: 1536, vocabulary: 49152, rope_base: 1e5, tied: true, experts: None },
     Shape { name: "llama-3.2-1b", architecture: "llama", layers: 16, width: 2048, heads: 32, kv_heads: 8,
-            head_dim: 64, hidden: 8192, vocabulary: 128256, rope_base: 5e5, tied: true },
+            head_dim: 64, hidden: 8192, vocabulary: 128256, rope_base: 5e5, tied: true, experts: None },
     Shape { name: "llama-2-7b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 32,
-            head_dim: 128, hidden: 11008, vocabulary: 32000, rope_base: 1e4, tied: false },
+            head_dim: 128, hidden: 11008, vocabulary: 32000, rope_base: 1e4, tied: false, experts: None },
     Shape { name: "llama-3-8b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 8,
-            head_dim: 128, hidden: 14336, vocabulary: 128256, rope_base: 5e5, tied: false },
+            head_dim: 128, hidden: 14336, vocabulary: 128256, rope_base: 5e5, tied: false, experts: None },
     Shape { name: "llama-2-13b", architecture: "llama", layers: 40, width: 5120, heads: 40, kv_heads: 40,
-            head_dim: 128, hidden: 13824, vocabulary: 32000, rope_base: 1e4, tied: false },
+            head_dim: 128, hidden: 13824, vocabulary: 32000, rope_base: 1e4, tied: false, experts: None },
     Shape { name: "gemma-3-4b", architecture: "gemma3", layers: 34, width: 2560, heads: 8, kv_heads: 4,
-            head_dim: 256, hidden: 10240, vocabulary: 262144, rope_base: 1e6, tied: true },
+            head_dim: 256, hidden: 10240, vocabulary: 262144, rope_base: 1e6, tied: true, experts: None },
     Shape { name: "qwen3-8b", architecture: "qwen3", layers: 36, width: 4096, heads: 32, kv_heads: 8,
-            head_dim: 128, hidden: 12288, vocabulary: 151936, rope_base: 1e6, tied: false },
+            head_dim: 128, hidden: 12288, vocabulary: 151936, rope_base: 1e6, tied: false, experts: None },
+    Shape { name: "qwen3-30b-a3b", architecture: "qwen3moe", layers: 48, width: 2048, heads: 32, kv_heads: 4,
+            head_dim: 128, hidden: 768, vocabulary: 151936, rope_base: 1e6, tied: false,
+            experts: Some((128, 8)) },
+    Shape { name: "mixtral-8x7b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 8,
+            head_dim: 128, hidden: 14336, vocabulary: 32000, rope_base: 1e6, tied: false, experts: Some((8, 2)) },
 ];
 
 pub(super) struct Plan {
@@ -73,10 +80,20 @@ fn tensors(shape: &Shape, mix: Mix) -> Vec<(String, TensorInfo)> {
         ("attn_v", vec![keys, width]),
         ("attn_output", vec![width, queries]),
         ("ffn_norm", vec![width]),
-        ("ffn_gate", vec![hidden, width]),
-        ("ffn_up", vec![hidden, width]),
-        ("ffn_down", vec![width, hidden]),
     ];
+    parts.extend(match shape.experts {
+        Some((count, _)) => vec![
+            ("ffn_gate_inp", vec![count, width]),
+            ("ffn_gate_exps", vec![count, hidden, width]),
+            ("ffn_up_exps", vec![count, hidden, width]),
+            ("ffn_down_exps", vec![count, width, hidden]),
+        ],
+        None => vec![
+            ("ffn_gate", vec![hidden, width]),
+            ("ffn_up", vec![hidden, width]),
+            ("ffn_down", vec![width, hidden]),
+        ],
+    });
     if shape.architecture != "llama" {
         parts.extend(["attn_q_norm", "attn_k_norm"].map(|name| (name, vec![head_dim])));
     }
@@ -91,9 +108,10 @@ fn tensors(shape: &Shape, mix: Mix) -> Vec<(String, TensorInfo)> {
         let name = format!("{module}.weight");
         let wanted: DType = if module == output { mix.output } else { mix.of_matrix(&name, layers) };
         let dtype = match shape[..] {
-            [_, columns] if columns.is_multiple_of(wanted.block_len()) => wanted,
-            [_, _] => Q8_0,
-            _ => F32,
+            [_] => F32,
+            _ if module.ends_with("ffn_gate_inp") => F16,
+            [.., columns] if columns.is_multiple_of(wanted.block_len()) => wanted,
+            _ => Q8_0,
         };
         (name, TensorInfo { dtype, shape })
     };
@@ -116,6 +134,10 @@ fn fields(shape: &Shape) -> Fields {
     ];
     if shape.head_dim * shape.heads != shape.width {
         counts.extend([("attention.key_length", shape.head_dim), ("attention.value_length", shape.head_dim)]);
+    }
+    if let Some((count, active)) = shape.experts {
+        counts.extend([("expert_count", count), ("expert_used_count", active)]);
+        counts.push(("expert_feed_forward_length", shape.hidden));
     }
     counts.into_iter().for_each(|(name, count)| fields.set(&key(name), count as u32));
     fields.set(&key("attention.layer_norm_rms_epsilon"), 1e-5f32);

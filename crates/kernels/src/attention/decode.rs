@@ -6,12 +6,12 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use half::f16;
 
 use super::merge::{self, Partials, Splitting, UNITS, partials_argument};
+use super::pages::{Reader, Side};
 use super::rotate::{Fresh, FreshLaunch};
 use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
-use crate::chunk::{Chunk, Eight, Floats, unpack};
+use crate::chunk::{Eight, Floats, unpack};
 use crate::gpu::{Isa, Target, cubes, units};
 use crate::team::{Fold, across_team};
 use crate::tile::LANES;
@@ -30,7 +30,7 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
 
     let buffers = merge::buffers(cache, batch, splits);
     let grid = cubes(heads.query / queries, splits, batch.sequences);
-    let [keys, values] = cache.as_chunks();
+    let [keys, values] = [cache.keys.reader(), cache.values.reader()];
     let (table, partials) = (batch.argument(), partials_argument(&buffers));
     // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
     // passed twice, but the one slot that is written is hidden from every read.
@@ -91,8 +91,8 @@ struct Running {
 #[cube(launch_unchecked)]
 fn decode_attention(
     fresh: &mut Fresh,
-    keys: &[Chunk],
-    values: &[Chunk],
+    keys: &Reader,
+    values: &Reader,
     table: &[u32],
     partials: &mut Partials,
     window: u32,
@@ -122,25 +122,26 @@ fn decode_attention(
         own[2 * q + 1] = second;
     }
     if comptime!(pattern.source == 0) {
-        let (first_key, second_key) = fresh.key(span.first_row, head, &pair, heads);
-        let (first_value, second_value) = fresh.value(span.first_row, head, &pair, heads);
+        let (key, value) = fresh.entry(span.first_row, head, &pair, heads);
         if has_pair {
-            newest[queries * dim + pair.first] = as_cached(first_key);
-            newest[queries * dim + pair.second] = as_cached(second_key);
-            newest[(queries + 1) * dim + pair.first] = as_cached(first_value);
-            newest[(queries + 1) * dim + pair.second] = as_cached(second_value);
+            // Rounded as the cache will hold them, so that a token counts the same now as later.
+            let (first_key, second_key) = key.values();
+            let (first_value, second_value) = value.values();
+            newest[queries * dim + pair.place] = first_key;
+            newest[queries * dim + pair.place + 1] = second_key;
+            newest[(queries + 1) * dim + pair.place] = first_value;
+            newest[(queries + 1) * dim + pair.place + 1] = second_value;
             if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
                 let page = span.page_start(table, span.start / PAGE, head, heads, pattern);
-                fresh.store(page, span.start % PAGE, pair.first, first_key, first_value, heads);
-                fresh.store(page, span.start % PAGE, pair.second, second_key, second_value, heads);
+                fresh.store(page, span.start % PAGE, &pair, &key, &value, heads);
             }
         }
     }
     if has_pair {
         #[unroll]
         for q in 0..queries {
-            newest[q * dim + pair.first] = own[2 * q];
-            newest[q * dim + pair.second] = own[2 * q + 1];
+            newest[q * dim + pair.place] = own[2 * q];
+            newest[q * dim + pair.place + 1] = own[2 * q + 1];
         }
     }
     sync_cube();
@@ -156,12 +157,6 @@ fn decode_attention(
     let first_partial =
         (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
     merge_teams(&running, partials, first_partial, plan);
-}
-
-/// Rounded as the cache will hold it, so that a token counts the same now as later.
-#[cube]
-fn as_cached(value: f32) -> f32 {
-    f32::cast_from(f16::cast_from(value))
 }
 
 #[cube]
@@ -202,8 +197,8 @@ fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
 fn absorb(
     running: &mut Running,
     newest: &[f32],
-    keys: &[Chunk],
-    values: &[Chunk],
+    keys: &Reader,
+    values: &Reader,
     page: usize,
     is_visible: bool,
     one: u32,
@@ -262,7 +257,7 @@ fn absorb(
 fn add_values(
     running: &mut Running,
     weights: &Array<f32>,
-    values: &[Chunk],
+    values: &Reader,
     at: usize,
     run: usize,
     #[comptime] plan: Plan,
@@ -277,7 +272,11 @@ fn add_values(
     }
     #[unroll]
     for i in 0..lane_dims {
-        let value = unpack(values[at + run * dim + comptime!(i * team)]);
+        let value = unpack(values.chunk(
+            at + run * dim + comptime!(i * team),
+            Side::Values,
+            comptime!(plan.target.isa),
+        ));
         #[unroll]
         for q in 0..queries {
             running.sums[q * lane_dims + i] += value.dot(run_weights.index(q));
@@ -285,12 +284,12 @@ fn add_values(
     }
 }
 
-/// Adds each query's products with one run of the key whose first chunk is `keys[at]`.
+/// Adds each query's products with one run of the key whose first chunk is number `at`.
 #[cube]
 fn score_run(
     products: &mut Array<Floats>,
     newest: &[f32],
-    keys: &[Chunk],
+    keys: &Reader,
     at: usize,
     run: usize,
     #[comptime] plan: Plan,
@@ -299,7 +298,11 @@ fn score_run(
     let queries = &newest[run * length..comptime!(plan.queries * dim)];
     #[unroll]
     for chunk in 0..comptime!(length / 8) {
-        let key = unpack(keys[at + (run * comptime!(length / 8) + chunk) * PAGE]);
+        let key = unpack(keys.chunk(
+            at + (run * comptime!(length / 8) + chunk) * PAGE,
+            Side::Keys,
+            comptime!(plan.target.isa),
+        ));
         #[unroll]
         for q in 0..comptime!(plan.queries) {
             products[q] =

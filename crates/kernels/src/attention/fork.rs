@@ -11,7 +11,8 @@ use crate::gpu::{cubes, units};
 const UNITS: usize = 128;
 
 pub fn launch(cache: &Cache, batch: &Batch) {
-    let (client, heads, [keys, values]) = (&cache.gpu.client, cache.heads, cache.as_chunks());
+    let (client, heads, keys, values) =
+        (&cache.gpu.client, cache.heads, cache.keys.as_chunks(), cache.values.as_chunks());
     let grid = cubes(heads.key_value * heads.page_chunks() / UNITS, batch.sequences, 1);
     // SAFETY: `Batch` vouches for both pages, and there is a unit for each chunk of one.
     unsafe {

@@ -1,12 +1,14 @@
-//! Grouped-query attention over a paged f16 cache, with rotary positions.
+//! Grouped-query attention over a paged cache of f16 or 8-bit values, with rotary positions.
 //!
 //! A page holds, for each head, keys as `[dim / 8][slot][8]` and values as `[slot / 8][dim][8]`. Either
 //! way a chunk runs along the dimension that its product sums over, and neighbouring lanes read
-//! neighbouring chunks. Heads are padded with zeros to a multiple of 32 values.
+//! neighbouring chunks. Heads are padded with zeros to a multiple of 32 values. In keys and queries,
+//! the two values that turn together lie side by side.
 
 mod decode;
 mod fork;
 mod merge;
+mod pages;
 mod prefill;
 mod rotate;
 mod span;
@@ -16,11 +18,10 @@ use std::f64::consts::TAU;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use half::f16;
 
-use crate::chunk::Chunk;
-use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use crate::gpu::{Gpu, Isa};
 use crate::vendor::exp2;
+use pages::Store;
 use rotate::Holds;
 pub use span::{Batch, NO_FORK, SPAN_WORDS};
 use span::{Span, first_visible};
@@ -37,6 +38,8 @@ pub struct Heads {
     pub key_value: usize,
     /// Even, and at most `MAX_DIM`.
     pub dim: usize,
+    /// Whether the cache holds them in 8 bits.
+    pub is_quantized: bool,
 }
 
 impl Heads {
@@ -57,7 +60,7 @@ impl Heads {
 
     /// The card's memory for one page of one layer.
     pub fn page_bytes(self) -> usize {
-        2 * self.key_value * self.page_chunks() * 16
+        2 * Store::bytes(self.key_value * self.page_chunks(), self.is_quantized)
     }
 }
 
@@ -113,10 +116,8 @@ pub struct Cache {
     gpu: Gpu,
     heads: Heads,
     pattern: Pattern,
-    keys: Handle,
-    values: Handle,
-    /// In each of the two.
-    chunks: usize,
+    keys: Store,
+    values: Store,
     /// For each pair of a head, the angle of one position in 2⁻³² turns. Integers wrap at a whole turn,
     /// so the angle is as exact at position 100,000 as at 1.
     turns: Handle,
@@ -148,9 +149,8 @@ impl Cache {
                 ring: ring.unwrap_or(0),
                 source: source.unwrap_or(0),
             },
-            keys: gpu.client.empty(chunks * 16),
-            values: gpu.client.empty(chunks * 16),
-            chunks,
+            keys: Store::new(gpu, chunks, heads.is_quantized),
+            values: Store::new(gpu, chunks, heads.is_quantized),
             turns: gpu.client.create_from_slice(bytemuck::cast_slice(&turns)),
             pairs,
             rotary_factor,
@@ -168,15 +168,8 @@ impl Cache {
 
     /// Hidden values are multiplied by zero, not skipped: so the cache must hold nothing but finite ones.
     pub fn clear(&self) {
-        const UNITS: usize = 256;
-        for buffer in [&self.keys, &self.values] {
-            let grid = cubes(self.chunks.div_ceil(UNITS).min(4096), 1, 1);
-            let chunks = slice::<u32>(buffer, 4 * self.chunks);
-            // SAFETY: writes stop at `self.chunks`.
-            unsafe {
-                zero::launch_unchecked(&self.gpu.client, grid, units(UNITS), chunks, self.chunks as u32)
-            };
-        }
+        self.keys.clear(&self.gpu);
+        self.values.clear(&self.gpu);
     }
 
     /// Stores the batch's keys and values and attends. A row of `joined` is a token's queries, keys and
@@ -207,20 +200,5 @@ impl Cache {
     /// Makes the copies of pages that the batch asks for.
     pub fn fork(&self, batch: &Batch) {
         fork::launch(self, batch);
-    }
-
-    fn as_chunks(&self) -> [BufferArg; 2] {
-        [&self.keys, &self.values].map(|buffer| slice::<u32>(buffer, 4 * self.chunks))
-    }
-
-    fn as_halves(&self) -> [BufferArg; 2] {
-        [&self.keys, &self.values].map(|buffer| slice::<f16>(buffer, 8 * self.chunks))
-    }
-}
-
-#[cube(launch_unchecked)]
-fn zero(chunks: &mut [Chunk], count: u32) {
-    for at in range_stepped(ABSOLUTE_POS_X, count, CUBE_COUNT_X * CUBE_DIM_X) {
-        chunks[at as usize] = Chunk::new(0u32);
     }
 }

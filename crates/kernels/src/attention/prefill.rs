@@ -7,6 +7,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use super::pages::{Reader, Side};
 use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
 use crate::chunk::{Chunk, filled, pack};
 use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
@@ -22,7 +23,8 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
         cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
     let queries = slice::<u32>(queries, batch.tokens * heads.query * heads.padded_dim() / 2);
     let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
-    let ([keys, values], table, cube) = (cache.as_chunks(), batch.argument(), units(plan.units()));
+    let (keys, values) = (cache.keys.reader(), cache.values.reader());
+    let (table, cube) = (batch.argument(), units(plan.units()));
     // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
     unsafe {
         prefill_attention::launch_unchecked(
@@ -52,7 +54,8 @@ struct Plan {
 impl Plan {
     fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
         let mut plan = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
-        if heads.padded_dim() > 128 || plan.shared_bytes() > gpu.shared_memory() {
+        // Quantised pages pass through registers on their way to shared memory.
+        if heads.padded_dim() > 128 || heads.is_quantized || plan.shared_bytes() > gpu.shared_memory() {
             plan.tile = AttentionTile { lane_rows: plan.fewest_rows(), pages: 1, ..plan.tile };
         }
         // RDNA3's operands take twice the registers. More units make up for it: each stages less.
@@ -133,18 +136,19 @@ impl Plan {
 /// `page_stride` after the one before, and its rows `row_stride` apart.
 #[cube]
 fn stage_pages(
-    cache: &[Chunk],
+    cache: &Reader,
     table: &[u32],
     span: &Span,
     first_key: usize,
     staged: &mut [Chunk],
+    #[comptime] side: Side,
     #[comptime] columns: usize,
     #[comptime] row_stride: usize,
     #[comptime] page_stride: usize,
     #[comptime] plan: Plan,
 ) -> Stage {
     let (units, chunks) = comptime!((plan.units(), plan.heads.page_chunks()));
-    let copies = comptime!(chunks.div_ceil(units));
+    let copies = comptime!(if plan.heads.is_quantized { 0 } else { chunks.div_ceil(units) });
     let last_page = span.last_key(comptime!(plan.pattern)) / PAGE;
     let mut stage = Stage::new(comptime!(plan.tile.pages * copies), comptime!(plan.form.isa));
     #[unroll]
@@ -156,33 +160,61 @@ fn stage_pages(
             comptime!(plan.heads),
             comptime!(plan.pattern),
         );
+        let place = comptime!((columns, row_stride, page * page_stride, plan.form));
+        if comptime!(plan.heads.is_quantized) {
+            // Stored at once, in a real loop: holding them, or their addresses, would spill registers on RDNA.
+            for chunk in range_stepped(UNIT_POS as usize, chunks, units) {
+                staged[staged_at(chunk, place)] = cache.chunk(start + chunk, side, comptime!(plan.form.isa));
+            }
+        }
         #[unroll]
         for i in 0..copies {
             // Where the units do not divide a page, some chunks are copied twice.
             let chunk = (UNIT_POS as usize % units + comptime!(i * units)) % chunks;
-            let column = tile::staged_column(chunk % columns, comptime!(plan.form));
-            let to = chunk / columns * row_stride + column + comptime!(page * page_stride);
-            stage.start(comptime!(page * copies + i), cache, start + chunk, staged, to);
+            cache.stage(
+                &mut stage,
+                comptime!(page * copies + i),
+                start + chunk,
+                staged,
+                staged_at(chunk, place),
+            );
         }
     }
     stage
 }
 
 #[cube]
+fn staged_at(chunk: usize, #[comptime] place: (usize, usize, usize, Form)) -> usize {
+    let (columns, row_stride, first, form) = comptime!(place);
+    chunk / columns * row_stride + tile::staged_column(chunk % columns, form) + first
+}
+
+#[cube]
 fn stage_keys(
-    keys: &[Chunk],
+    keys: &Reader,
     table: &[u32],
     span: &Span,
     first_key: usize,
     staged: &mut [Chunk],
     #[comptime] plan: Plan,
 ) -> Stage {
-    stage_pages(keys, table, span, first_key, staged, PAGE, comptime!(plan.scores().chunk_stride), PAGE, plan)
+    stage_pages(
+        keys,
+        table,
+        span,
+        first_key,
+        staged,
+        Side::Keys,
+        PAGE,
+        comptime!(plan.scores().chunk_stride),
+        PAGE,
+        plan,
+    )
 }
 
 #[cube]
 fn stage_values(
-    values: &[Chunk],
+    values: &Reader,
     table: &[u32],
     span: &Span,
     first_key: usize,
@@ -190,14 +222,25 @@ fn stage_values(
     #[comptime] plan: Plan,
 ) -> Stage {
     let (dim, stride) = comptime!((plan.heads.padded_dim(), plan.outputs().chunk_stride));
-    stage_pages(values, table, span, first_key, staged, dim, stride, comptime!(PAGE / 8 * stride), plan)
+    stage_pages(
+        values,
+        table,
+        span,
+        first_key,
+        staged,
+        Side::Values,
+        dim,
+        stride,
+        comptime!(PAGE / 8 * stride),
+        plan,
+    )
 }
 
 #[cube(launch_unchecked)]
 fn prefill_attention<N: Size>(
     queries: &[Chunk],
-    keys: &[Chunk],
-    values: &[Chunk],
+    keys: &Reader,
+    values: &Reader,
     table: &[u32],
     out: &mut [Vector<f32, N>],
     window: u32,

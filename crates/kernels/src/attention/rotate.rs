@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use half::f16;
 
+use super::pages::{Rounded, Side, Writer};
 use super::{Batch, Cache, HeadNorms, Heads, PAGE, Pattern, Span};
 use crate::gpu::{cubes, slice, units};
 use crate::team::{Fold, across_team};
@@ -40,8 +41,8 @@ impl Holds {
 pub struct Fresh {
     joined: Box<[f32]>,
     turns: Box<[u32]>,
-    keys: Box<[f16]>,
-    values: Box<[f16]>,
+    keys: Writer,
+    values: Writer,
     query_norm: ComptimeOption<Box<[f32]>>,
     key_norm: ComptimeOption<Box<[f32]>>,
     epsilon: f32,
@@ -63,12 +64,11 @@ pub fn fresh_argument(
     rows: usize,
     holds: Holds,
 ) -> FreshLaunch {
-    let [keys, values] = cache.as_halves();
     FreshLaunch::new(
         slice::<f32>(joined, rows * holds.width(cache.heads)),
         slice::<u32>(&cache.turns, 2 * cache.pairs + 1),
-        keys,
-        values,
+        cache.keys.writer(),
+        cache.values.writer(),
         norms.map(|norms| slice::<f32>(norms.query, cache.heads.dim)).into(),
         norms.map(|norms| slice::<f32>(norms.key, cache.heads.dim)).into(),
         norms.map_or(0.0, |norms| norms.epsilon),
@@ -83,18 +83,20 @@ pub fn fresh_argument(
 /// One pair of a padded head, at one position. The padding reads as zeros.
 #[derive(CubeType)]
 pub struct Pair {
-    pub first: usize,
-    pub second: usize,
+    first: usize,
+    second: usize,
+    /// Where the two go, side by side.
+    pub place: usize,
     cos: f32,
     sin: f32,
 }
 
-/// Values `pair.first` and `pair.second` of the head at `values[at]`.
+/// Two values of the head at `values[at]`.
 #[cube]
-fn read(values: &[f32], at: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-    let first = values[at + pair.first.min(heads.dim - 1)];
-    let second = values[at + pair.second.min(heads.dim - 1)];
-    (select(pair.first < heads.dim, first, 0.0), select(pair.first < heads.dim, second, 0.0))
+fn read(values: &[f32], at: usize, first: usize, second: usize, #[comptime] heads: Heads) -> (f32, f32) {
+    let is_real = first < heads.dim;
+    let (first, second) = (values[at + first.min(heads.dim - 1)], values[at + second.min(heads.dim - 1)]);
+    (select(is_real, first, 0.0), select(is_real, second, 0.0))
 }
 
 #[cube]
@@ -108,6 +110,7 @@ impl Fresh {
         Pair {
             first: select(turns, index, 2 * index),
             second: select(turns, index + pairs, 2 * index + 1),
+            place: 2 * index,
             cos: select(turns, angle.cos() * self.rotary_factor, 1.0),
             sin: select(turns, angle.sin() * self.rotary_factor, 0.0),
         }
@@ -136,11 +139,11 @@ impl Fresh {
         #[comptime] heads: Heads,
     ) -> (f32, f32) {
         let at = row * comptime!(self.holds.width(heads)) + head * heads.dim;
-        let (first, second) = read(&self.joined, at, pair, heads);
+        let (first, second) = read(&self.joined, at, pair.first, pair.second, heads);
         let (first, second) = #[comptime]
         match norm {
             ComptimeOption::Some(weights) => {
-                let (first_weight, second_weight) = read(weights, 0, pair, heads);
+                let (first_weight, second_weight) = read(weights, 0, pair.first, pair.second, heads);
                 let inverse = self.inverse_rms(at, heads);
                 (first * inverse * first_weight, second * inverse * second_weight)
             }
@@ -154,28 +157,33 @@ impl Fresh {
         (first * self.scale, second * self.scale)
     }
 
-    pub fn key(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        self.rotated(row, head + comptime!(self.holds.heads(heads).0), &self.key_norm, pair, heads)
+    /// A pair of the key and two neighbours of the value, rounded. The whole cube must make the call.
+    pub fn entry(
+        &self,
+        row: usize,
+        head: usize,
+        pair: &Pair,
+        #[comptime] heads: Heads,
+    ) -> (Rounded, Rounded) {
+        let head = head + comptime!(self.holds.heads(heads).0);
+        let (first_key, second_key) = self.rotated(row, head, &self.key_norm, pair, heads);
+        let at = row * comptime!(self.holds.width(heads)) + (head + heads.key_value) * heads.dim;
+        let (first_value, second_value) = read(&self.joined, at, pair.place, pair.place + 1, heads);
+        (self.keys.round(first_key, second_key), self.values.round(first_value, second_value))
     }
 
-    pub fn value(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        let head = head + comptime!(self.holds.heads(heads).0 + heads.key_value);
-        read(&self.joined, row * comptime!(self.holds.width(heads)) + head * heads.dim, pair, heads)
-    }
-
-    /// Stores value `dim` of a token's key and value, in the page that starts at chunk `page`.
+    /// Stores an entry in the page that starts at chunk `page`.
     pub fn store(
         &mut self,
         page: usize,
         slot: usize,
-        dim: usize,
-        key: f32,
-        value: f32,
+        pair: &Pair,
+        key: &Rounded,
+        value: &Rounded,
         #[comptime] heads: Heads,
     ) {
-        self.keys[(page + dim / 8 * PAGE + slot) * 8 + dim % 8] = f16::cast_from(key);
-        self.values[(page + slot / 8 * comptime!(heads.padded_dim()) + dim) * 8 + slot % 8] =
-            f16::cast_from(value);
+        self.keys.store(page, slot, pair.place, key, Side::Keys, heads);
+        self.values.store(page, slot, pair.place, value, Side::Values, heads);
     }
 }
 
@@ -217,12 +225,10 @@ fn rotate(
     let (row, position, head) = (span.first_row + token, span.start + token, CUBE_POS_Y as usize);
     let pair = fresh.pair(cube % comptime!(dim / 32) * TOKEN_UNITS + unit % TOKEN_UNITS, &span, position);
     if comptime!(holds != Holds::Queries) {
-        let (first_key, second_key) = fresh.key(row, head, &pair, heads);
-        let (first_value, second_value) = fresh.value(row, head, &pair, heads);
+        let (key, value) = fresh.entry(row, head, &pair, heads);
         if is_real {
             let page = span.page_start(table, position / PAGE, head, heads, pattern);
-            fresh.store(page, position % PAGE, pair.first, first_key, first_value, heads);
-            fresh.store(page, position % PAGE, pair.second, second_key, second_value, heads);
+            fresh.store(page, position % PAGE, &pair, &key, &value, heads);
         }
     }
     if comptime!(holds != Holds::KeysAndValues) {
@@ -230,8 +236,8 @@ fn rotate(
             let (first, second) = fresh.query(row, head * group + member, &pair, heads);
             let at = (row * heads.query + head * group + member) * dim;
             if is_real {
-                queries[at + pair.first] = f16::cast_from(first);
-                queries[at + pair.second] = f16::cast_from(second);
+                queries[at + pair.place] = f16::cast_from(first);
+                queries[at + pair.place + 1] = f16::cast_from(second);
             }
         }
     }

@@ -18,11 +18,12 @@ pub struct Rows {
     chunks: Box<[Chunk]>,
     words: Box<[u32]>,
     shorts: Box<[u16]>,
+    /// In each matrix.
     pub count: u32,
 }
 
-pub fn rows_argument(bytes: &Handle, count: usize, layout: Layout) -> RowsLaunch {
-    let size = count * layout.row_bytes();
+pub fn rows_argument(bytes: &Handle, matrices: usize, count: usize, layout: Layout) -> RowsLaunch {
+    let size = matrices * count * layout.row_bytes();
     let [chunks, words] = [(); 2].map(|()| slice::<u32>(bytes, size / 4));
     RowsLaunch::new(chunks, words, slice::<u16>(bytes, size / 2), count as u32)
 }

@@ -1,12 +1,13 @@
 //! Weight matrices on the card, and their products with activations.
 
 mod block;
-mod encode;
+pub(crate) mod encode;
+pub(crate) mod gather;
 mod input;
 mod lookup;
-mod output;
-mod tiled;
-mod vector;
+pub(crate) mod output;
+pub(crate) mod tiled;
+pub(crate) mod vector;
 
 use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
@@ -21,7 +22,7 @@ use output::Destination;
 use portfire_layout::Layout;
 
 /// Bounds the host memory that repacking takes, and keeps every index within 32 bits.
-const MAX_PART_BYTES: usize = 256 << 20;
+pub(crate) const MAX_PART_BYTES: usize = 256 << 20;
 
 /// Rows of weights, in their blocks.
 pub struct Matrix {
@@ -32,16 +33,18 @@ pub struct Matrix {
 }
 
 /// Rows `first..first + rows`, of one type and in one buffer.
-struct Part {
-    bytes: Handle,
-    layout: Layout,
-    first: usize,
-    rows: usize,
+pub(crate) struct Part {
+    pub bytes: Handle,
+    pub layout: Layout,
+    pub first: usize,
+    pub rows: usize,
+    /// That have those rows there, one after another.
+    pub matrices: usize,
 }
 
 impl Part {
     fn argument(&self) -> RowsLaunch {
-        rows_argument(&self.bytes, self.rows, self.layout)
+        rows_argument(&self.bytes, self.matrices, self.rows, self.layout)
     }
 }
 
@@ -89,7 +92,7 @@ impl Matrix {
                 tensor_start += tensor.rows();
             }
             let bytes = self.gpu.client.create(Bytes::from_bytes_vec(bytes));
-            self.parts.push(Part { bytes, layout, first: self.rows, rows });
+            self.parts.push(Part { bytes, layout, first: self.rows, rows, matrices: 1 });
             self.rows += rows;
         }
     }

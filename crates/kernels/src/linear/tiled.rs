@@ -8,8 +8,10 @@ use cubecl::server::Handle;
 
 use super::Part;
 use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
+use super::gather::{Gather, GatherLaunch, Job, input_row};
 use super::output::{Destination, Output};
 use crate::chunk::{Chunk, Floats};
+use crate::experts::NO_SLOT;
 use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
 use crate::stage::Stage;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
@@ -31,7 +33,8 @@ pub fn tile_for(gpu: &Gpu, tokens: usize) -> ProductTile {
 /// `x` holds f16 rows, with room for whole tiles of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let (layout, tokens) = (part.layout, out.tokens);
-    let plan = Plan { layout, form: Form::of(gpu.target.isa), tile: tile_for(gpu, tokens) };
+    let plan =
+        Plan { layout, form: Form::of(gpu.target.isa), tile: tile_for(gpu, tokens), is_gathered: false };
     let (across, down) = (tokens.div_ceil(plan.tile.tokens), part.rows.div_ceil(plan.cube_rows()));
     let rounds = layout.blocks / ROUND;
     // A wide tile takes twice the registers, so half as many planes fill the card.
@@ -41,23 +44,7 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
 
     let multiply = |out: Destination| {
         let x = slice::<u32>(x, across * plan.tile.tokens * layout.blocks * 16);
-        let (grid, cube) = (cubes(across, down, splits), units(plan.units()));
-        let (tokens, rounds) = (tokens as u32, split_rounds as u32);
-        // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and
-        // tokens are written, in a layer of `out` for each split.
-        unsafe {
-            matrix_matrix::launch_unchecked(
-                &gpu.client,
-                grid,
-                cube,
-                part.argument(),
-                x,
-                out.argument(),
-                tokens,
-                rounds,
-                plan,
-            )
-        };
+        multiply(gpu, part, x, None, out, across, split_rounds, plan);
     };
     if splits == 1 {
         return multiply(out);
@@ -68,11 +55,59 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     out.store_sum(gpu, &parts, splits, width);
 }
 
+/// `x` has `inputs` rows of f16, and `out` one for each pick. The picks are grouped in `tiles` of `tile`.
+pub fn launch_gathered(
+    gpu: &Gpu,
+    part: &Part,
+    x: &Handle,
+    inputs: usize,
+    gather: GatherLaunch,
+    (tile, tiles): (ProductTile, usize),
+    out: Destination,
+) {
+    let plan = Plan { layout: part.layout, form: Form::of(gpu.target.isa), tile, is_gathered: true };
+    let x = slice::<u32>(x, inputs * part.layout.blocks * 16);
+    multiply(gpu, part, x, Some(gather), out, tiles, part.layout.blocks / ROUND, plan);
+}
+
+fn multiply(
+    gpu: &Gpu,
+    part: &Part,
+    x: BufferArg,
+    gather: Option<GatherLaunch>,
+    out: Destination,
+    tiles: usize,
+    split_rounds: usize,
+    plan: Plan,
+) {
+    let splits = (part.layout.blocks / ROUND).div_ceil(split_rounds);
+    let (grid, cube) = (cubes(tiles, part.rows.div_ceil(plan.cube_rows()), splits), units(plan.units()));
+    let (tokens, rounds) = ((out.tokens / splits) as u32, split_rounds as u32);
+    let (weights, gather, out) = (part.argument(), gather.into(), out.argument());
+    // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and tokens
+    // are written, in a layer of `out` for each split. `Shelf` vouches for a gather's experts and slots.
+    unsafe {
+        matrix_matrix::launch_unchecked(
+            &gpu.client,
+            grid,
+            cube,
+            weights,
+            x,
+            gather,
+            out,
+            tokens,
+            rounds,
+            plan,
+        )
+    };
+}
+
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 struct Plan {
     layout: Layout,
     form: Form,
     tile: ProductTile,
+    is_gathered: bool,
 }
 
 impl Plan {
@@ -113,6 +148,8 @@ impl Plan {
 #[cube]
 fn stage_round(
     x: &[Chunk],
+    gather: &ComptimeOption<Gather>,
+    job: &Job,
     round: usize,
     staged: &mut [Chunk],
     half: usize,
@@ -121,14 +158,14 @@ fn stage_round(
     let tokens_at_once = comptime!(plan.units() / ROUND_CHUNKS);
     let (row_chunks, stride) = comptime!((plan.layout.blocks * 4, Plan::token_stride(plan.form)));
     let (token, chunk) = (UNIT_POS as usize / ROUND_CHUNKS, UNIT_POS as usize % ROUND_CHUNKS);
-    let from = (CUBE_POS_X as usize * plan.tile.tokens + token) * row_chunks + round * ROUND_CHUNKS + chunk;
     let copies = comptime!(plan.tile.tokens / tokens_at_once);
     let mut stage = Stage::new(copies, comptime!(plan.form.isa));
     #[unroll]
     for i in 0..copies {
         let skip = comptime!(i * tokens_at_once);
         let to = half + tile::staged_column(token + skip, comptime!(plan.form)) * stride + chunk;
-        stage.start(i, x, from + comptime!(skip * row_chunks), staged, to);
+        let row = input_row(gather, job.output_row(gather, token + skip));
+        stage.start(i, x, row * row_chunks + round * ROUND_CHUNKS + chunk, staged, to);
     }
     stage
 }
@@ -143,6 +180,7 @@ fn row_in_cube(#[comptime] plan: Plan) -> usize {
 fn matrix_matrix(
     weights: &Rows,
     x: &[Chunk],
+    gather: &ComptimeOption<Gather>,
     out: &mut Output,
     tokens: u32,
     split_rounds: u32,
@@ -152,24 +190,32 @@ fn matrix_matrix(
     let half_size = comptime!(Plan::staged_chunks(form, plan.tile));
     let mut staged = Shared::<[Chunk]>::new_slice(comptime!(Plan::shared_chunks(form, plan.tile)));
 
+    let job = Job::of_tile(gather, tokens, comptime!(plan.tile.tokens));
+    if comptime!(plan.is_gathered) {
+        if job.slot == NO_SLOT {
+            terminate!();
+        }
+    }
+    let matrix = (job.slot * weights.count) as usize;
     let first_row = CUBE_POS_Y as usize * comptime!(plan.cube_rows()) + row_in_cube(plan);
     let first_round = (CUBE_POS_Z * split_rounds) as usize;
     let end_round = (first_round + split_rounds as usize).min(comptime!(layout.blocks / ROUND));
 
-    let first_stage = stage_round(x, first_round, &mut staged, 0, plan);
+    let first_stage = stage_round(x, gather, &job, first_round, &mut staged, 0, plan);
     let mut rows = Array::<usize>::new(comptime!(shape.rows));
     let mut blocks = new_blocks(comptime!(shape.rows), layout);
     let mut sums = Sums::zeros(shape);
     #[unroll]
     for r in 0..comptime!(shape.rows) {
-        rows[r] = (first_row + comptime!(r * form.row_step)).min(weights.count as usize - 1);
+        rows[r] = matrix + (first_row + comptime!(r * form.row_step)).min(weights.count as usize - 1);
         load_block(weights, rows[r], first_round * ROUND + tile::chunk_part(form), &mut blocks, r, layout);
     }
     first_stage.finish(&mut staged);
 
     for round in first_round..end_round {
         let half = (round - first_round) % 2 * half_size;
-        let stage = stage_round(x, (round + 1).min(end_round - 1), &mut staged, half_size - half, plan);
+        let stage =
+            stage_round(x, gather, &job, (round + 1).min(end_round - 1), &mut staged, half_size - half, plan);
         #[unroll(form.share == ROUND)]
         for pass in 0..comptime!(ROUND / form.share) {
             let block = pass * form.share + tile::chunk_part(form);
@@ -187,7 +233,7 @@ fn matrix_matrix(
         stage.finish(&mut staged);
     }
 
-    store(&sums, &mut staged, out, tokens as usize, weights.count as usize, plan);
+    store(&sums, &mut staged, gather, &job, out, tokens as usize, weights.count as usize, plan);
 }
 
 /// Turns the sums round in shared memory, so that neighbouring units write neighbouring values.
@@ -195,6 +241,8 @@ fn matrix_matrix(
 fn store(
     sums: &Sums,
     shared: &mut [Chunk],
+    gather: &ComptimeOption<Gather>,
+    job: &Job,
     out: &mut Output,
     tokens: usize,
     rows: usize,
@@ -223,22 +271,23 @@ fn store(
     ) {
         let (own_row, own_token) = (i % cube_rows, i / cube_rows * BURST);
         let row = CUBE_POS_Y as usize * cube_rows + own_row;
-        let token = CUBE_POS_X as usize * plan.tile.tokens + own_token;
-        if row < rows && token < tokens {
+        if row < rows && own_token < job.count {
             let mut values = Sequence::<f32>::new();
             #[unroll]
             for quad in 0..comptime!(BURST / 4) {
                 let four = Floats::reinterpret(shared[own_row * (quads + 1) + own_token / 4 + quad]);
                 #[unroll]
                 for e in 0..4usize {
-                    let token = (token + comptime!(4 * quad + e)).min(tokens - 1);
+                    let token =
+                        job.output_row(gather, (own_token + comptime!(4 * quad + e)).min(job.count - 1));
                     values.push(four.extract(e) * out.factor(token) + out.addend(token, row));
                 }
             }
             #[unroll]
             for e in 0..BURST {
-                if token + e < tokens {
-                    out.store(CUBE_POS_Z as usize * tokens + token + e, row, *values.index(e));
+                if own_token + e < job.count {
+                    let token = job.output_row(gather, own_token + e);
+                    out.store(CUBE_POS_Z as usize * tokens + token, row, *values.index(e));
                 }
             }
         }

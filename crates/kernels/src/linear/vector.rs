@@ -7,8 +7,10 @@ use cubecl::server::Handle;
 use super::Part;
 use super::block::{self, Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
 use super::encode::Encoding;
+use super::gather::{Gather, GatherLaunch, Job, input_row};
 use super::output::{Destination, Output};
 use crate::chunk::{Chunk, Eight, Floats, filled, unpack};
+use crate::experts::NO_SLOT;
 use crate::gpu::{Gpu, Target, cubes, slice, units};
 use crate::team::{Fold, across_team};
 use crate::vendor::dot4;
@@ -24,25 +26,48 @@ pub fn encoding(layout: Layout) -> Encoding {
 
 /// `x` has room for the next power of two of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
-    let (layout, tokens) = (part.layout, out.tokens.next_power_of_two());
-    let x_chunks = layout.blocks * encoding(layout).chunks_per_block();
+    let tokens = out.tokens.next_power_of_two();
     // More tokens mean more activations to read for each weight: spread that over more rows.
-    let rows = gpu.tuning.vector_rows * tokens.min(2);
-    // With no scales to share, each chunk of f16 counts as a block, so that a team reads one run of bytes.
-    let layout =
-        if layout.is_dense() { Layout { blocks: 4 * layout.blocks, chunks: 1, ..layout } } else { layout };
-    let unroll = (gpu.tuning.vector_chunks / layout.chunks.max(1) / rows).max(1);
-    // Enough that a lane asks for about all of its blocks at once.
-    let pass = gpu.target.team * unroll;
-    let teams = ((layout.blocks + pass / 2) / pass).next_power_of_two().min(MAX_TEAMS);
-    let plan = Plan { layout, target: gpu.target, tokens, x_chunks, rows, teams, unroll };
-    let cube_rows = UNITS / plan.lanes() * rows;
-    let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), 1, 1), units(UNITS));
-    let x = slice::<u32>(x, tokens * x_chunks * 4);
-    let kernel =
-        if layout.is_dense() { dense_vector::launch_unchecked } else { quantized_vector::launch_unchecked };
-    // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written.
-    unsafe { kernel(&gpu.client, grid, cube, part.argument(), x, out.argument(), out.tokens as u32, plan) };
+    let plan = Plan::new(gpu, part.layout, tokens, gpu.tuning.vector_rows * tokens.min(2));
+    multiply(gpu, part, slice::<u32>(x, tokens * plan.x_chunks * 4), None, out, plan);
+}
+
+/// `x` has `inputs` rows, and `out` one for each pick.
+pub fn launch_gathered(
+    gpu: &Gpu,
+    part: &Part,
+    x: &Handle,
+    inputs: usize,
+    gather: GatherLaunch,
+    out: Destination,
+) {
+    // Experts' rows are short, so a lane needs several to keep its loads in flight.
+    let lane_chunks = part.layout.blocks.div_ceil(gpu.target.team) * part.layout.chunks.max(1);
+    let rows = (gpu.tuning.vector_chunks / lane_chunks).max(1);
+    let plan = Plan { is_gathered: true, ..Plan::new(gpu, part.layout, 1, rows) };
+    multiply(gpu, part, slice::<u32>(x, inputs * plan.x_chunks * 4), Some(gather), out, plan);
+}
+
+fn multiply(
+    gpu: &Gpu,
+    part: &Part,
+    x: BufferArg,
+    gather: Option<GatherLaunch>,
+    out: Destination,
+    plan: Plan,
+) {
+    let (cube_rows, picks) =
+        (UNITS / plan.lanes() * plan.rows, if plan.is_gathered { out.tokens } else { 1 });
+    let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), picks, 1), units(UNITS));
+    let kernel = if plan.layout.is_dense() {
+        dense_vector::launch_unchecked
+    } else {
+        quantized_vector::launch_unchecked
+    };
+    let (weights, tokens) = (part.argument(), out.tokens as u32);
+    // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written. `Shelf`
+    // vouches for a gather's experts and slots.
+    unsafe { kernel(&gpu.client, grid, cube, weights, x, gather.into(), out.argument(), tokens, plan) };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -57,9 +82,25 @@ struct Plan {
     teams: usize,
     /// Blocks of a row that a lane asks for before it uses the first.
     unroll: usize,
+    is_gathered: bool,
 }
 
 impl Plan {
+    fn new(gpu: &Gpu, layout: Layout, tokens: usize, rows: usize) -> Self {
+        let x_chunks = layout.blocks * encoding(layout).chunks_per_block();
+        // With no scales to share, each chunk of f16 counts as a block, so that a team reads one run of bytes.
+        let layout = if layout.is_dense() {
+            Layout { blocks: 4 * layout.blocks, chunks: 1, ..layout }
+        } else {
+            layout
+        };
+        let unroll = (gpu.tuning.vector_chunks / layout.chunks.max(1) / rows).max(1);
+        // Enough that a lane asks for about all of its blocks at once.
+        let pass = gpu.target.team * unroll;
+        let teams = ((layout.blocks + pass / 2) / pass).next_power_of_two().min(MAX_TEAMS);
+        Self { layout, target: gpu.target, tokens, x_chunks, rows, teams, unroll, is_gathered: false }
+    }
+
     fn lanes(self) -> usize {
         self.teams * self.target.team
     }
@@ -67,20 +108,60 @@ impl Plan {
 
 // Two names, so that a profile, and the check of AMD's machine code, can tell them apart.
 #[cube(launch_unchecked)]
-fn dense_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
-    matrix_vector(weights, x, out, tokens, plan);
+fn dense_vector(
+    weights: &Rows,
+    x: &[Chunk],
+    gather: &ComptimeOption<Gather>,
+    out: &mut Output,
+    tokens: u32,
+    #[comptime] plan: Plan,
+) {
+    matrix_vector(weights, x, gather, out, tokens, plan);
 }
 
 #[cube(launch_unchecked)]
-fn quantized_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
-    matrix_vector(weights, x, out, tokens, plan);
+fn quantized_vector(
+    weights: &Rows,
+    x: &[Chunk],
+    gather: &ComptimeOption<Gather>,
+    out: &mut Output,
+    tokens: u32,
+    #[comptime] plan: Plan,
+) {
+    matrix_vector(weights, x, gather, out, tokens, plan);
+}
+
+/// Where a lane's operands begin.
+#[derive(CubeType)]
+struct Origin {
+    /// The row of the buffer where its matrix does.
+    matrix: usize,
+    row: usize,
+    x: usize,
 }
 
 #[cube]
-fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[comptime] plan: Plan) {
+fn matrix_vector(
+    weights: &Rows,
+    x: &[Chunk],
+    gather: &ComptimeOption<Gather>,
+    out: &mut Output,
+    tokens: u32,
+    #[comptime] plan: Plan,
+) {
+    let job = Job::of_vector(gather, tokens);
+    if comptime!(plan.is_gathered) {
+        if job.slot == NO_SLOT {
+            terminate!();
+        }
+    }
     let lanes = comptime!(plan.lanes());
     let lane = UNIT_POS as usize % lanes;
-    let first_row = ABSOLUTE_POS_X as usize / lanes * plan.rows;
+    let origin = Origin {
+        matrix: (job.slot * weights.count) as usize,
+        row: ABSOLUTE_POS_X as usize / lanes * plan.rows,
+        x: input_row(gather, job.start) * plan.x_chunks,
+    };
     let last_row = weights.count as usize - 1;
     let count = comptime!(plan.tokens * plan.rows);
 
@@ -88,34 +169,26 @@ fn matrix_vector(weights: &Rows, x: &[Chunk], out: &mut Output, tokens: u32, #[c
     let mut addends = Array::<f32>::new(count);
     #[unroll]
     for i in 0..count {
-        let token = (tokens as usize - 1).min(comptime!(i / plan.rows));
-        addends[i] = out.addend(token, (first_row + comptime!(i % plan.rows)).min(last_row));
+        let token = job.start + (job.count - 1).min(comptime!(i / plan.rows));
+        addends[i] = out.addend(token, (origin.row + comptime!(i % plan.rows)).min(last_row));
     }
 
     let mut sums = filled(count, 0.0);
-    let unroll = comptime!(plan.unroll);
-    let whole_passes = comptime!(plan.layout.blocks / lanes / unroll);
+    let span = comptime!(plan.unroll * plan.lanes());
+    let whole_passes = comptime!(plan.layout.blocks / span);
     for pass in 0..whole_passes {
-        add_blocks(
-            weights,
-            x,
-            first_row,
-            pass * comptime!(unroll * lanes) + lane,
-            &mut sums,
-            comptime!(unroll * lanes),
-            plan,
-        );
+        add_blocks(weights, x, &origin, pass * span + lane, &mut sums, span, plan);
     }
-    let done = comptime!(whole_passes * unroll * lanes);
-    add_blocks(weights, x, first_row, done + lane, &mut sums, comptime!(plan.layout.blocks - done), plan);
+    let done = comptime!(whole_passes * span);
+    add_blocks(weights, x, &origin, done + lane, &mut sums, comptime!(plan.layout.blocks - done), plan);
 
     add_lanes(&mut sums, plan);
     #[unroll]
     for i in 0..count {
         let sum = sums[i] + addends[i];
-        let (token, row) = (comptime!(i / plan.rows), first_row + comptime!(i % plan.rows));
-        if lane == 0 && row <= last_row && tokens as usize > token {
-            out.store(token, row, sum);
+        let (token, row) = (comptime!(i / plan.rows), origin.row + comptime!(i % plan.rows));
+        if lane == 0 && row <= last_row && job.count > token {
+            out.store(job.start + token, row, sum);
         }
     }
 }
@@ -152,7 +225,7 @@ fn add_lanes(sums: &mut Array<f32>, #[comptime] plan: Plan) {
 fn add_blocks(
     weights: &Rows,
     x: &[Chunk],
-    first_row: usize,
+    origin: &Origin,
     first_block: usize,
     sums: &mut Array<f32>,
     #[comptime] span: usize,
@@ -164,7 +237,7 @@ fn add_blocks(
     let mut blocks = new_blocks(comptime!(steps.max(1) * plan.rows), layout);
     #[unroll]
     for slot in 0..comptime!(steps * plan.rows) {
-        let row = (first_row + comptime!(slot % plan.rows)).min(weights.count as usize - 1);
+        let row = origin.matrix + (origin.row + comptime!(slot % plan.rows)).min(weights.count as usize - 1);
         let block = (first_block + comptime!(slot / plan.rows * lanes)).min(layout.blocks - 1);
         load_block(weights, row, block, &mut blocks, slot, layout);
     }
@@ -173,7 +246,7 @@ fn add_blocks(
         let block = first_block + comptime!(step * lanes);
         #[unroll]
         for token in 0..comptime!(plan.tokens) {
-            let at = block.min(layout.blocks - 1) + comptime!(token * plan.x_chunks);
+            let at = origin.x + block.min(layout.blocks - 1) + comptime!(token * plan.x_chunks);
             #[unroll]
             for row in 0..comptime!(plan.rows) {
                 let slot = comptime!(step * plan.rows + row);

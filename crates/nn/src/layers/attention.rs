@@ -23,6 +23,7 @@ impl Attention {
         output.expect([queries, output.outputs()])?;
         joined.expect([joined.inputs, queries + 2 * keys])?;
         let head_dim = shape.head_dim;
+        let shape = AttentionShape { block: joined.block.filter(|_| shape.is_causal), ..shape };
         Ok(Self { joined, head_norms: None, output, head_dim, cache_layer: weights.cache_layer(shape)? })
     }
 
@@ -52,12 +53,14 @@ impl Attention {
 
     /// `attention(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.output.forward(self.attend(x, norm.into(), step))
+        self.joined.home.visit(x, |x| self.output.forward(self.attend(x, norm.into(), step)))
     }
 
     /// `x + attention(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.output.fused(self.attend(x.clone(), norm.into(), step), Before::Nothing, Some(x))
+        self.joined.home.carry(x, |x| {
+            self.output.fused(self.attend(x.clone(), norm.into(), step), Before::Nothing, Some(x))
+        })
     }
 
     fn attend(&self, x: Tensor<2>, norm: Option<&Norm>, step: &Step) -> Tensor<2> {

@@ -3,6 +3,7 @@
 use burn::tensor::{Int, Tensor};
 
 use crate::ops::{self, Matrix};
+use crate::spread::Home;
 use crate::{Linear, Result, Weights, trace};
 
 /// A table of vectors, dense or in blocks.
@@ -11,12 +12,16 @@ pub struct Embedding {
     matrix: Matrix,
     shape: [usize; 2],
     scale: Option<f32>,
+    home: Home,
 }
 
 impl Embedding {
     /// Takes `weight`, of shape `[rows, width]`.
     pub fn load(weights: &Weights, rows: usize, width: usize) -> Result<Self> {
+        // Token ids are on the first device.
+        let weights = weights.outside_blocks();
         Ok(Self {
+            home: weights.home(),
             module: weights.module(),
             matrix: weights.table(rows, width)?,
             shape: [rows, width],
@@ -40,6 +45,13 @@ impl Embedding {
     /// An output layer that shares these weights.
     pub fn tied_head(&self) -> Linear {
         let [outputs, inputs] = self.shape;
-        Linear { matrix: self.matrix.clone(), bias: None, inputs, modules: vec![("lm_head".into(), outputs)] }
+        Linear {
+            matrix: self.matrix.clone(),
+            bias: None,
+            inputs,
+            modules: vec![("lm_head".into(), outputs)],
+            home: self.home.clone(),
+            block: None,
+        }
     }
 }

@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 use portfire_formats::{Role, TRANSPOSED_SUFFIX};
 
 use crate::ops::{self, Before, Matrix};
+use crate::spread::Home;
 use crate::{Error, Norm, Result, Weights, trace};
 
 /// `x × weightᵀ + bias`.
@@ -13,6 +14,8 @@ pub struct Linear {
     pub(super) inputs: usize,
     /// The name and the number of outputs of each layer that was stacked.
     pub(super) modules: Vec<(String, usize)>,
+    pub(super) home: Home,
+    pub(super) block: Option<usize>,
 }
 
 impl Linear {
@@ -22,7 +25,13 @@ impl Linear {
         Self::with_biases(matrix, inputs, &[(weights.clone(), outputs)])
     }
 
-    /// The same for a `weight` of shape `[inputs, outputs]`, as in GPT-2's `Conv1D`.
+    /// For a router, whose rounding would change which experts are chosen.
+    pub(super) fn load_unquantized(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
+        let matrix = weights.matrix(&[("weight".into(), outputs)], inputs, Role::Values)?;
+        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs)])
+    }
+
+    /// As [`load`](Self::load), for a `weight` of shape `[inputs, outputs]`, as in GPT-2's `Conv1D`.
     pub fn load_transposed(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
         let turned = format!("weight{TRANSPOSED_SUFFIX}");
         let (name, role) = if weights.contains(&turned) {
@@ -46,12 +55,17 @@ impl Linear {
         let names: Vec<_> =
             parts.iter().map(|&(name, outputs)| (format!("{name}.weight"), outputs)).collect();
         let parts: Vec<_> = parts.iter().map(|&(name, outputs)| (weights.at(name), outputs)).collect();
-        Self::with_biases(weights.matrix(&names, inputs, Role::Matrix)?, inputs, &parts)
+        Self::with_biases(
+            weights.in_block_of(&parts[0].0).matrix(&names, inputs, Role::Matrix)?,
+            inputs,
+            &parts,
+        )
     }
 
     pub(super) fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
         let modules = parts.iter().map(|(weights, outputs)| (weights.module(), *outputs)).collect();
-        let mut linear = Self { matrix, bias: None, inputs, modules };
+        let (home, block) = (parts[0].0.home(), parts[0].0.block);
+        let mut linear = Self { matrix, bias: None, inputs, modules, home, block };
         parts[0].0.note_product(inputs, linear.outputs());
         if parts.iter().any(|(weights, _)| weights.contains("bias")) {
             let bias = |(weights, outputs): &(Weights, usize)| {
@@ -68,13 +82,18 @@ impl Linear {
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.fused(x, Before::Nothing, None)
+        self.home.visit(x, |x| self.fused(x, Before::Nothing, None))
     }
 
     /// `self.forward(norm.forward(x))`, in less time.
     pub fn forward_normed(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
-        norm.trace(&x);
-        self.fused(x, norm.before(), None)
+        if norm.home != self.home {
+            return self.forward(norm.forward(x));
+        }
+        self.home.visit(x, |x| {
+            norm.trace(&x);
+            self.fused(x, norm.before(), None)
+        })
     }
 
     pub(super) fn after(&self, x: Tensor<2>, norm: Option<&Norm>) -> Tensor<2> {

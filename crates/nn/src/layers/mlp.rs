@@ -41,11 +41,13 @@ impl Mlp {
 
     /// `mlp(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.fused(self.up.after(x, norm.into()), self.between, None)
+        self.down.home.visit(x, |x| self.down.fused(self.up.after(x, norm.into()), self.between, None))
     }
 
     /// `x + mlp(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.fused(self.up.after(x.clone(), norm.into()), self.between, Some(x))
+        self.down
+            .home
+            .carry(x, |x| self.down.fused(self.up.after(x.clone(), norm.into()), self.between, Some(x)))
     }
 }

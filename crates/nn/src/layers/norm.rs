@@ -3,6 +3,7 @@
 use burn::tensor::Tensor;
 
 use crate::ops::{self, Before};
+use crate::spread::Home;
 use crate::{Error, Kernels, Result, Weights, trace};
 
 /// RMSNorm or LayerNorm.
@@ -13,12 +14,13 @@ pub struct Norm {
     pub(super) bias: Option<Tensor<1>>,
     pub(super) epsilon: f32,
     kernels: Kernels,
+    pub(super) home: Home,
 }
 
 impl Norm {
     /// `x / rms(x) * weight`.
     pub fn rms(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        Self::new(weights, weights.tensor("weight", [width])?, None, epsilon)
+        Self::new(weights, weights.place(weights.values("weight", &[width])?, [width]), None, epsilon)
     }
 
     /// `x / rms(x) * (1 + weight)`, as in Gemma.
@@ -29,7 +31,7 @@ impl Norm {
 
     /// `(x - mean(x)) / deviation(x) * weight`, plus `bias` if the checkpoint has one.
     pub fn layer(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        let weight = weights.tensor("weight", [width])?;
+        let weight = weights.place(weights.values("weight", &[width])?, [width]);
         let bias =
             if weights.contains("bias") { weights.values("bias", &[width])? } else { vec![0.0; width] };
         Self::new(weights, weight, Some(weights.place(bias, [width])), epsilon)
@@ -39,19 +41,29 @@ impl Norm {
         if !(0.0..f32::INFINITY).contains(&epsilon) {
             return Err(Error::new(format!("a norm's epsilon cannot be {epsilon}")));
         }
-        Ok(Self { module: weights.module(), weight, bias, epsilon, kernels: weights.kernels() })
+        Ok(Self {
+            module: weights.module(),
+            weight,
+            bias,
+            epsilon,
+            kernels: weights.kernels(),
+            home: weights.home(),
+        })
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.trace(&x);
-        self.apply(x, None)
+        self.home.visit(x, |x| {
+            self.trace(&x);
+            self.apply(x, None)
+        })
     }
 
     /// `self.forward(x) + residual`, in less time.
     pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
         assert_eq!(x.dims(), residual.dims(), "`{}` is added to rows of another shape", self.module);
+        let x = self.home.receive(x);
         self.trace(&x);
-        self.apply(x, Some(residual))
+        self.home.carry(residual, |residual| self.apply(x, Some(residual)))
     }
 
     fn apply(&self, x: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {

@@ -5,9 +5,9 @@ use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Int, Tensor, TensorData};
 use portfire_cpu::{HeadNorms, Sequence, Settings};
 
-use super::{Addend, Fused, Matrix, Norms, Transform};
-use crate::Step;
+use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::cache::{Layer, Storage};
+use crate::{ExpertsShape, Step};
 
 type Floats = FloatTensor<Flex>;
 
@@ -48,6 +48,25 @@ impl Fused for Flex {
             }
             add_to_rows(bias, out);
             matrix.add_product(values(&x), out);
+        })
+    }
+
+    fn mix(
+        x: Floats,
+        transform: Transform<Self>,
+        logits: Floats,
+        mixture: &Mixture,
+        residual: Addend<Self>,
+    ) -> Floats {
+        let ExpertWeights::Cpu(experts) = mixture.weights else {
+            panic!("the experts are on another device than their input")
+        };
+        let ExpertsShape { count, active, normalizes, scale, activation, .. } = mixture.shape;
+        let picks = portfire_cpu::route(values(&contiguous(logits)), count, active, normalizes, scale);
+        let x = Self::transform(x, transform, Addend::Absent);
+        filled(x.shape().dims(), |out| {
+            experts.add_outputs(values(&x), picks, activation, out);
+            add_to_rows(residual, out);
         })
     }
 

@@ -27,7 +27,7 @@ pub fn remember(keys_and_values: Tensor<2>, cache_layer: usize, step: &Step) {
         }
         #[cfg(feature = "gpu")]
         Storage::Gpu(cache) => {
-            let batch = step.table.as_ref().expect("the step is on the cache's device");
+            let batch = step.tables[layer.site].as_ref().expect("the step is on the cache's device");
             // SAFETY: the span starts at 0, and a replay of this step changes only its source.
             unsafe { cache.remember(&crate::buffer_of(keys_and_values), batch) };
         }
@@ -40,6 +40,8 @@ pub fn fork(layer: &Layer, step: &Step) {
         Storage::Plain(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
         Storage::Cpu(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
         #[cfg(feature = "gpu")]
-        Storage::Gpu(cache) => cache.fork(step.table.as_ref().expect("the step is on the cache's device")),
+        Storage::Gpu(cache) => {
+            cache.fork(step.tables[layer.site].as_ref().expect("the step is on the cache's device"))
+        }
     }
 }

@@ -5,11 +5,11 @@ use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input};
+use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input, Routes, Routing};
 
-use super::{Addend, Fused, Matrix, Norms, Transform};
-use crate::Step;
+use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::cache::{Layer, Storage};
+use crate::{ExpertsShape, Step};
 
 impl Fused for CubeBackend {
     fn transform(x: CubeTensor, transform: Transform<Self>, residual: Addend<Self>) -> CubeTensor {
@@ -33,6 +33,29 @@ impl Fused for CubeBackend {
         with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.product(input, addends)))
     }
 
+    fn mix(
+        x: CubeTensor,
+        transform: Transform<Self>,
+        logits: CubeTensor,
+        mixture: &Mixture,
+        residual: Addend<Self>,
+    ) -> CubeTensor {
+        let ExpertsShape { count: experts, active, normalizes, scale, activation, .. } = mixture.shape;
+        let routing = Routing { experts, active, normalizes };
+        let route = |gpu| Routes::choose(gpu, &floats(&logits), x.shape()[0], routing, scale);
+        let residual = residual.into_option().map(|tensor| floats(&tensor));
+        let mixed = with_input(&x, transform, |input| match mixture.weights {
+            ExpertWeights::Resident(gpu, shelf, placed) => {
+                shelf.mix(input, &route(gpu), placed, activation, residual.as_ref())
+            }
+            ExpertWeights::Offloaded(store, layer) => {
+                store.mix(*layer, input, &route(&store.gpu), mixture, residual)
+            }
+            _ => panic!("the experts are on another device than their input"),
+        });
+        rows_beside(&x, x.shape()[1], mixed)
+    }
+
     fn lookup(tokens: CubeTensor, matrix: &Matrix) -> CubeTensor {
         let matrix = on_card(matrix);
         let ids = contiguous(&burn_cubecl::kernel::cast(tokens.clone(), DType::I32));
@@ -40,7 +63,7 @@ impl Fused for CubeBackend {
     }
 
     fn attend(joined: CubeTensor, norms: Norms<Self>, layer: &Layer, step: &Step) -> CubeTensor {
-        let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.table) else {
+        let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.tables[layer.site]) else {
             panic!("the cache is on another device than its input")
         };
         let weights = match norms {

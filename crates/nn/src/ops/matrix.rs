@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::Tensor;
 use portfire_formats::{DType, RawTensor};
 
 use crate::Placement;
@@ -24,11 +24,7 @@ impl Matrix {
     /// Stacks the rows of `tensors`.
     pub fn new(placement: &Placement, tensors: &[RawTensor]) -> Self {
         match &placement.runs {
-            Runs::Plain => {
-                let shape = [tensors.iter().map(RawTensor::rows).sum(), tensors[0].columns()];
-                let values = tensors.iter().map(RawTensor::to_f32).collect::<Vec<_>>().concat();
-                Self::Plain(Tensor::from_data(TensorData::new(values, shape), &placement.device))
-            }
+            Runs::Plain => Self::Plain(super::plain::stack(tensors, &placement.device)),
             Runs::Cpu => Self::Cpu(portfire_cpu::Matrix::new(tensors).into()),
             #[cfg(feature = "gpu")]
             Runs::Gpu(gpu) => {

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cross;
+mod experts;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod matrix;
@@ -14,6 +15,7 @@ use burn::tensor::{Int, Tensor};
 use crate::cache::{Layer, Storage};
 use crate::{Activation, Kernels, Step};
 pub use cross::remember;
+pub(crate) use experts::{ExpertWeights, Mixture};
 #[cfg(feature = "gpu")]
 pub(crate) use gpu::contiguous;
 pub use matrix::Matrix;
@@ -87,6 +89,15 @@ pub trait Fused: Backend {
         #[extension_type] residual: Addend<Self>,
     ) -> FloatTensor<Self>;
 
+    /// `residual` plus the outputs for `transform(x)` of the experts with the highest `logits`, weighted.
+    fn mix(
+        x: FloatTensor<Self>,
+        #[extension_type] transform: Transform<Self>,
+        logits: FloatTensor<Self>,
+        mixture: &Mixture,
+        #[extension_type] residual: Addend<Self>,
+    ) -> FloatTensor<Self>;
+
     fn lookup(tokens: IntTensor<Self>, matrix: &Matrix) -> FloatTensor<Self>;
 
     /// A row of `joined` is a token's queries, keys and values; in cross-attention, only its queries.
@@ -148,6 +159,26 @@ pub fn product(
         before.into(),
         matrix,
         addend(bias),
+        addend(residual),
+    ))
+}
+
+pub(crate) fn mix(
+    x: Tensor<2>,
+    before: Before,
+    logits: Tensor<2>,
+    mixture: &Mixture,
+    residual: Option<Tensor<2>>,
+) -> Tensor<2> {
+    if let ExpertWeights::Plain(experts) = mixture.weights {
+        let mixed = plain::mix(plain::transform(x, before), logits, experts, mixture.shape);
+        return residual.into_iter().fold(mixed, Tensor::add);
+    }
+    Tensor::from_dispatch(Dispatch::mix(
+        x.into_dispatch(),
+        before.into(),
+        logits.into_dispatch(),
+        mixture,
         addend(residual),
     ))
 }

@@ -4,11 +4,12 @@ use std::f32::consts::PI;
 
 use burn::tensor::activation::{gelu, sigmoid, silu, softmax};
 use burn::tensor::{Device, Int, Tensor, TensorData};
+use portfire_formats::RawTensor;
 use portfire_sched::{Batch, PAGE, Span};
 
 use super::{Before, HeadNorms};
 use crate::cache::Layer;
-use crate::{Activation, AttentionShape};
+use crate::{Activation, AttentionShape, ExpertsShape};
 
 pub fn transform(x: Tensor<2>, before: Before) -> Tensor<2> {
     match before {
@@ -52,6 +53,31 @@ pub fn product(
 ) -> Tensor<2> {
     let product = transform(x, before).matmul(weights.clone().transpose());
     bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(product, |sum, addend| sum + addend)
+}
+
+/// The rows of `tensors`, as f32.
+pub fn stack(tensors: &[RawTensor], device: &Device) -> Tensor<2> {
+    let shape = [tensors.iter().map(RawTensor::rows).sum(), tensors[0].columns()];
+    let values = tensors.iter().map(RawTensor::to_f32).collect::<Vec<_>>().concat();
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+/// Runs every expert on every token, and gives most of them a weight of zero.
+pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: ExpertsShape) -> Tensor<2> {
+    let numbers =
+        Tensor::<1, Int>::arange(0..shape.count as i64, &x.device()).unsqueeze::<2>().expand(logits.dims());
+    let mut rest = logits.clone();
+    for _ in 0..shape.active {
+        rest = rest.clone().mask_fill(numbers.clone().equal(rest.argmax(1).expand(logits.dims())), f32::MIN);
+    }
+    let shares = softmax(logits, 1).mask_fill(rest.greater_elem(f32::MIN), 0.0);
+    let weights = if shape.normalizes { shares.clone() / shares.sum_dim(1) } else { shares } * shape.scale;
+
+    let gate = Before::Gate { activation: shape.activation, is_large: false };
+    experts.iter().enumerate().fold(x.zeros_like(), |sum, (number, [up, down])| {
+        let output = product(x.clone().matmul(up.clone().transpose()), gate, down, None, None);
+        sum + output * weights.clone().narrow(1, number, 1)
+    })
 }
 
 /// Pages of `[slot, key heads then value heads, dim]`, each made when it is first written.

@@ -2,14 +2,17 @@
 
 use std::rc::Rc;
 
+use portfire_devices::{Card, Kind};
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, HeadNorms};
-use crate::{AttentionShape, Cache, Capacity, Placement, Rows};
+use crate::{AttentionShape, Cache, Capacity, Kernels, KvCache, Placement, Rows, Spread};
 
 /// Queries, keys, weights and values are each rounded to f16, and scores are several units large.
 const TOLERANCE: f64 = 0.012;
+/// Keys and values of 8 bits are off by about 0.5% each, and a score by that much of its several units.
+const QUANTIZED_TOLERANCE: f64 = 0.12;
 const EPSILON: f32 = 0.1;
 
 /// The new tokens of two sequences, step by step.
@@ -30,9 +33,10 @@ enum Extra {
     LongRope,
     /// With no rotation either, as in an encoder.
     NotCausal,
+    Q8Cache,
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     use Extra::*;
     let shapes: [(usize, usize, usize, Steps, &'static [Extra]); _] = [
         (9, 3, 64, SHORT, &[]),
@@ -46,6 +50,9 @@ pub fn cases() -> Vec<Case> {
         (2, 1, 32, LONG, &[]),
         (2, 1, 32, LONG, &[Window(200)]),
         (3, 3, 32, WHOLE, &[NotCausal]),
+        (2, 2, 48, SHORT, &[HeadNorms, Q8Cache]),
+        (8, 1, 128, SHORT, &[Q8Cache]),
+        (2, 1, 256, MANY, &[Window(50), Q8Cache]),
     ];
     let case = |(query_heads, key_value_heads, dim, steps, extras): (
         usize,
@@ -58,11 +65,12 @@ pub fn cases() -> Vec<Case> {
         let words: String = extras.iter().map(|extra| format!(", {extra:?}")).collect();
         let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{words}");
         let shape = extras.iter().fold(usual_shape(query_heads, key_value_heads, dim), with_extra);
-        Case::new(name, TOLERANCE, move |placement| {
-            worst_step(placement, &shape, extras.contains(&HeadNorms), steps)
-        })
+        let tolerance = if extras.contains(&Q8Cache) { QUANTIZED_TOLERANCE } else { TOLERANCE };
+        Case::new(name, tolerance, move |placement| worst_step(placement, &shape, extras, steps))
     };
-    shapes.into_iter().map(case).collect()
+    // Plain kernels have no quantised cache, and a software adapter takes minutes to compile one's long heads.
+    let quantizes = |dim| placement.kernels() == Kernels::Fused && (dim <= 64 || card.kind != Kind::Software);
+    shapes.into_iter().filter(|shape| quantizes(shape.2) || !shape.4.contains(&Q8Cache)).map(case).collect()
 }
 
 fn frequencies(pairs: usize, base: f64) -> Vec<f64> {
@@ -80,7 +88,7 @@ fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
     let rotary = &mut shape.rotary;
     match *extra {
         Extra::Window(keys) => shape.window = Some(keys),
-        Extra::HeadNorms => {}
+        Extra::HeadNorms | Extra::Q8Cache => {}
         Extra::SoftCap => shape.soft_cap = Some(2.5),
         Extra::LongRope => {
             (rotary.frequencies, rotary.long) = (frequencies(36, 1e4), Some((0, frequencies(36, 300.0))));
@@ -91,12 +99,14 @@ fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
     shape
 }
 
-fn worst_step(placement: &Placement, shape: &AttentionShape, has_norms: bool, steps: Steps) -> f64 {
+fn worst_step(placement: &Placement, shape: &AttentionShape, extras: &[Extra], steps: Steps) -> f64 {
     const PAGES: usize = 43;
     let step_tokens = steps.iter().map(|counts| counts[0] + counts[1]).max().unwrap_or(0);
-    let capacity = Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens, ..Capacity::default() };
-    let cache = Rc::new(Cache::new(placement, std::slice::from_ref(shape), capacity));
-    let weights = has_norms.then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
+    let values = if extras.contains(&Extra::Q8Cache) { KvCache::Q8_0 } else { KvCache::F16 };
+    let capacity =
+        Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens, values, ..Capacity::default() };
+    let cache = Rc::new(Cache::new(Spread::on(placement), std::slice::from_ref(shape), capacity));
+    let weights = extras.contains(&Extra::HeadNorms).then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
     let norms = weights.as_ref().map(|weights| {
         let [query, key] = weights.each_ref().map(|weight| tensor(weight, [shape.head_dim], placement));
         HeadNorms { query, key, epsilon: EPSILON }
@@ -134,7 +144,7 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, has_norms: bool, st
             });
         }
         let (joined, step) =
-            (tensor(&joined, [batch.rows(), width], placement), cache.inputs(placement, &batch, Rows::All).1);
+            (tensor(&joined, [batch.rows(), width], placement), cache.inputs(&batch, Rows::All).1);
         worst = worst.max(error(ops::attend(joined, norms.as_ref(), 0, &step), &want));
     }
     worst

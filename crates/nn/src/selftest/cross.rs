@@ -5,7 +5,7 @@ use std::rc::Rc;
 use portfire_sched::{Batch, Span};
 
 use super::{Case, dot, error, noise, tensor, widen};
-use crate::{AttentionShape, Cache, Capacity, Placement, Rows, ops};
+use crate::{AttentionShape, Cache, Capacity, Placement, Rows, Spread, ops};
 
 const HEADS: usize = 3;
 const DIM: usize = 64;
@@ -41,16 +41,22 @@ fn attend(query: &[f32], rows: &[&[f32]]) -> Vec<f64> {
 }
 
 fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
-    let capacity =
-        Capacity { pool: None, sequences: 3, context: 96, step_tokens: 96, sources: 2, forks: true };
-    Rc::new(Cache::new(placement, &[shape], capacity))
+    let capacity = Capacity {
+        sequences: 3,
+        context: 96,
+        step_tokens: 96,
+        sources: 2,
+        forks: true,
+        ..Capacity::default()
+    };
+    Rc::new(Cache::new(Spread::on(placement), &[shape], capacity))
 }
 
 fn cross_error(placement: &Placement, keys: usize, counts: [usize; 3]) -> f64 {
     let shape =
         AttentionShape { is_causal: false, source: Some(keys), ..AttentionShape::new(HEADS, HEADS, DIM) };
     let (cache, sources) = (cache(placement, shape), [1, 2].map(|seed| noise(keys * 2 * WIDTH, seed)));
-    let step = |spans| cache.inputs(placement, &Batch { spans }, Rows::All).1;
+    let step = |spans| cache.inputs(&Batch { spans }, Rows::All).1;
     for (source, rows) in (0..).zip(&sources) {
         ops::remember(
             tensor(rows, [keys, 2 * WIDTH], placement),
@@ -79,7 +85,7 @@ fn fork_error(placement: &Placement) -> f64 {
         (cache(placement, AttentionShape::new(HEADS, HEADS, DIM)), noise((SHARED + 4) * 3 * WIDTH, 4));
     let rows: Vec<&[f32]> = joined.chunks(3 * WIDTH).collect();
     let run = |rows: &[&[f32]], spans| {
-        let step = cache.inputs(placement, &Batch { spans }, Rows::All).1;
+        let step = cache.inputs(&Batch { spans }, Rows::All).1;
         ops::attend(tensor(&rows.concat(), [rows.len(), 3 * WIDTH], placement), None, 0, &step)
     };
     let both = |start, fork| {

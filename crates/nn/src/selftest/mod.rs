@@ -2,12 +2,14 @@
 
 mod attention;
 mod cross;
+mod experts;
 mod input;
 mod products;
 #[cfg(feature = "gpu")]
 mod sampling;
 
 use burn::tensor::{Tensor, TensorData};
+use portfire_devices::Card;
 use portfire_formats::{DType, RawTensor};
 
 use crate::Placement;
@@ -32,9 +34,10 @@ impl Case {
 }
 
 /// The cases that concern `placement`.
-pub fn cases(placement: &Placement) -> Vec<Case> {
+pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     let mut cases = products::cases(placement);
-    cases.extend(attention::cases());
+    cases.extend(attention::cases(placement, card));
+    cases.extend(experts::cases(placement, card));
     cases.extend(cross::cases());
     #[cfg(feature = "gpu")]
     cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());

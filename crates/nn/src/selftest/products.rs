@@ -10,9 +10,9 @@ use crate::ops::{self, Matrix};
 use crate::placement::Runs;
 
 /// Activations of 8 bits are off by about 0.5% each; the worst of many sums, by five times that.
-const INT8: f64 = 0.04;
+pub const INT8: f64 = 0.04;
 /// Both operands may be rounded to 11 bits.
-const HALF: f64 = 0.004;
+pub const HALF: f64 = 0.004;
 const SINGLE: f64 = 1e-5;
 
 pub fn cases(placement: &Placement) -> Vec<Case> {

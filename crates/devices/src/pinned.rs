@@ -1,0 +1,50 @@
+//! Host memory that a card's kernels can read.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use crate::{Backend, Card, amd, nvidia};
+
+/// Locked in place, and at the same address for the host and the card. The card must have finished reading
+/// it before it is dropped.
+pub struct Pinned {
+    start: NonNull<c_void>,
+    len: usize,
+    backend: Backend,
+    index: usize,
+}
+
+impl Card {
+    /// `None` if the driver refuses, or is Vulkan, for which CubeCL offers no such memory.
+    pub fn pin(&self, len: usize) -> Option<Pinned> {
+        let start = NonNull::new(match self.backend {
+            Backend::Cuda => nvidia::pin(self.index, len)?,
+            Backend::Hip => amd::pin(self.index, len)?,
+            Backend::Cpu | Backend::Vulkan => return None,
+        })?;
+        Some(Pinned { start, len, backend: self.backend, index: self.index })
+    }
+}
+
+impl Pinned {
+    pub fn address(&self) -> u64 {
+        self.start.as_ptr() as u64
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the driver has mapped `len` bytes, for this value alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: each driver gets back its own allocation, once.
+        unsafe {
+            match self.backend {
+                Backend::Cuda => nvidia::unpin(self.index, self.start.as_ptr()),
+                _ => _ = cubecl_hip_sys::hipFreeHost(self.start.as_ptr()),
+            }
+        }
+    }
+}

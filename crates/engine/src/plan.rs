@@ -1,0 +1,217 @@
+//! Fitting a measured model to its devices, and telling the user the outcome.
+
+use indicatif::HumanBytes;
+use portfire_devices::{Backend, Card};
+use portfire_nn::{Cache, Capacity, ExpertLayer, Kernels, Ledger, Offload, Placement, Site, Spread};
+
+use crate::load::Loader;
+use crate::memory::{self, Fit, Reach, Room, Wanted};
+use crate::registry::Build;
+use crate::{DeviceChoice, Error, Result, device};
+
+/// For what the driver and the allocator's pools hold beyond the tensors.
+const SLACK: usize = 256 << 20;
+/// The most that a driver is taken to hold for a process that has allocated nothing.
+const DRIVER_CONTEXT: u64 = 640 << 20;
+
+pub struct Plan {
+    pub capacity: Capacity,
+    pub spread: Spread,
+    /// Those that have some of the model.
+    pub cards: Vec<Card>,
+    /// Bytes of the first that the model may take and does not.
+    pub spare: u64,
+}
+
+/// What a model asks of its plan.
+pub struct Demands {
+    pub capacity: Capacity,
+    /// Whether its context may not be shrunk.
+    pub is_firm: bool,
+    pub vocabulary: usize,
+    /// The ways out of a refusal, where they are not a language model's.
+    pub advice: Option<&'static str>,
+}
+
+/// A device, and the model as it would lie there.
+struct Candidate<'a> {
+    card: Card,
+    placement: Placement,
+    ledger: &'a Ledger,
+    available: u64,
+}
+
+impl Loader<'_> {
+    /// `ledger` is the model's on the first device.
+    pub fn plan<M: ?Sized>(&self, build: &Build<M>, ledger: &Ledger, demands: Demands) -> Result<Plan> {
+        let Capacity { context, pool, .. } = demands.capacity;
+        let wanted = Wanted { context, is_firm: demands.is_firm, pool };
+        let blocks = blocks_of(ledger);
+        let first = self.candidate(self.card.clone(), self.placement.clone(), ledger);
+        // Other cards are left alone unless they are needed: opening one takes time, and some of its memory.
+        let is_auto = self.options.device == DeviceChoice::default();
+        let mut others = self.others.clone();
+        if is_auto && memory::fit_on_cards(&[self.room(&first, &blocks, &demands)], wanted).is_none() {
+            others = portfire_devices::companions(&self.card);
+        }
+        if !others.is_empty() && ledger.attention.iter().any(|shape| !shape.is_causal) {
+            log::warn!("a model with an encoder is not split, so it has only {}", self.card);
+            others.clear();
+        }
+        let placements: Vec<_> =
+            others.iter().map(|card| device::open(card, self.options.kernels)).collect::<Result<_>>()?;
+        let ledgers =
+            placements.iter().map(|placement| Ok(self.source(&Spread::on(placement)).measure(&**build)?.0));
+        let ledgers: Vec<_> = ledgers.collect::<Result<_>>()?;
+        let others = others.into_iter().zip(placements).zip(&ledgers);
+        let others = others.map(|((card, placement), ledger)| self.candidate(card, placement, ledger));
+        let candidates: Vec<_> = [first].into_iter().chain(others).collect();
+
+        let rooms: Vec<_> =
+            candidates.iter().map(|candidate| self.room(candidate, &blocks, &demands)).collect();
+        let fit = memory::fit(&rooms, wanted).ok_or_else(|| refuse(&rooms, wanted, demands.advice))?;
+        if fit.context < context {
+            let names: Vec<_> = rooms[..fit.shares.len()]
+                .iter()
+                .map(|room| format!("{} on {}", HumanBytes(room.available), room.name))
+                .collect();
+            log::warn!(
+                "the context is {} tokens, not {context}, to fit in {}",
+                fit.context,
+                names.join(" and ")
+            );
+        }
+        let (sites, cards) = self.sites(&candidates, &blocks, &fit);
+        Ok(Plan {
+            capacity: Capacity { context: fit.context, pool: fit.pool, ..demands.capacity },
+            spread: Spread { sites, carries: !ledger.has_own_tensors },
+            cards,
+            spare: fit.shares[0].spare,
+        })
+    }
+
+    fn candidate<'a>(&self, card: Card, placement: Placement, ledger: &'a Ledger) -> Candidate<'a> {
+        let mut available = card.free_memory();
+        if let Some(cap) = self.options.gpu_memory.filter(|_| card.backend != Backend::Cpu) {
+            // The cap is on all that this process holds. A driver does not say which part of the card that is.
+            let other_models = placement.device.memory_pool_usage().map_or(0, |usage| usage.bytes_in_use);
+            available =
+                available.min(cap.saturating_sub(card.used_memory().min(other_models + DRIVER_CONTEXT)));
+        }
+        Candidate { card, placement, ledger, available }
+    }
+
+    fn room<'a>(&self, candidate: &'a Candidate, blocks: &'a [Option<usize>], demands: &Demands) -> Room<'a> {
+        let (Candidate { card, placement, ledger, .. }, capacity) = (candidate, demands.capacity);
+        let is_gpu = card.backend != Backend::Cpu;
+        let step = 2 * capacity.step_tokens * ledger.widest(demands.vocabulary)
+            + 4 * capacity.sequences * demands.vocabulary;
+        let can_offload = is_gpu && self.options.kernels == Kernels::Fused && !ledger.experts.is_empty();
+        let is_capped = self.options.expert_share.is_some_and(|share| share < 1.0);
+        let sizes = |block: &Option<usize>| {
+            [ledger.blocks.get(block).copied().unwrap_or(0), all_bytes(&experts_of(ledger, &[*block]))]
+                .map(|bytes| bytes as u64)
+        };
+        let shapes: Vec<_> = blocks.iter().map(|&block| ledger.attention_of(block)).collect();
+        let cache = move |context, pool| {
+            let measure =
+                |shapes: &Vec<_>| Cache::measure(placement, shapes, Capacity { context, pool, ..capacity });
+            shapes.iter().map(measure).collect()
+        };
+        Room {
+            name: card.to_string(),
+            is_gpu,
+            available: candidate.available,
+            workspace: (step * size_of::<f32>() + if is_gpu { SLACK } else { 0 }) as u64,
+            blocks: blocks.iter().map(sizes).collect(),
+            fewest_experts: can_offload.then(|| ExpertLayer::fewest_bytes(&ledger.experts) as u64),
+            must_offload: can_offload
+                && (is_capped || ledger.experts.iter().any(|layer| !layer.is_addressable)),
+            cache: Box::new(cache),
+        }
+    }
+
+    fn sites(&self, candidates: &[Candidate], blocks: &[Option<usize>], fit: &Fit) -> (Vec<Site>, Vec<Card>) {
+        let used: Vec<_> =
+            candidates.iter().zip(&fit.shares).filter(|(_, share)| !share.blocks.is_empty()).collect();
+        // The CPU's layers and the cards' experts share the host, of which the system keeps a tenth.
+        let has_host_room = candidates[0].ledger.experts.is_empty() || {
+            let on_cpu = used.iter().filter(|(candidate, _)| candidate.card.backend == Backend::Cpu);
+            let layers: usize = on_cpu
+                .flat_map(|(cpu, share)| {
+                    blocks[share.blocks.clone()].iter().filter_map(|block| cpu.ledger.blocks.get(block))
+                })
+                .sum();
+            (all_bytes(&candidates[0].ledger.experts) + layers) as u64
+                <= portfire_devices::host_memory() / 10 * 9
+        };
+        let site = |(Candidate { card, placement, ledger, .. }, share): &(&Candidate, &memory::Share)| {
+            let (own, misses) = (&blocks[share.blocks.clone()], self.options.misses);
+            let layers = experts_of(ledger, own);
+            let (all, fewest) = (all_bytes(&layers), ExpertLayer::fewest_bytes(&layers));
+            let most = (all as f64 * self.options.expert_share.unwrap_or(1.0)) as usize;
+            let room = share.store.map(|room| most.min(room as usize).max(fewest));
+            let room = room.filter(|&room| room < all || layers.iter().any(|layer| !layer.is_addressable));
+            if fit.reach != Reach::Cards || used.len() > 1 {
+                log::info!("{}", describe(card, ledger, own, room, all));
+            }
+            let offload =
+                room.map(|room| Offload { card: card.clone(), layers, room, misses, has_host_room });
+            (Site::new(placement.clone(), own[0], offload), card.clone())
+        };
+        used.iter().map(site).unzip()
+    }
+}
+
+/// In order, beginning with what lies outside the layers.
+fn blocks_of(ledger: &Ledger) -> Vec<Option<usize>> {
+    [None].into_iter().chain(ledger.blocks.keys().copied().filter(Option::is_some)).collect()
+}
+
+fn experts_of(ledger: &Ledger, blocks: &[Option<usize>]) -> Vec<ExpertLayer> {
+    ledger.experts.iter().filter(|layer| blocks.contains(&layer.block)).copied().collect()
+}
+
+fn all_bytes(layers: &[ExpertLayer]) -> usize {
+    layers.iter().map(|layer| layer.count * layer.bytes).sum()
+}
+
+/// `hip:0 has layers 0 to 47 (1.10 GiB), and room for 33% of their 16.2 GiB of experts`.
+fn describe(
+    card: &Card,
+    ledger: &Ledger,
+    blocks: &[Option<usize>],
+    store: Option<usize>,
+    experts: usize,
+) -> String {
+    let numbers: Vec<usize> = blocks.iter().flatten().copied().collect();
+    let layers = match numbers[..] {
+        [] => "the embeddings and the head".into(),
+        [only] => format!("layer {only}"),
+        [first, .., last] => format!("layers {first} to {last}"),
+    };
+    let weights: usize = blocks.iter().filter_map(|block| ledger.blocks.get(block)).sum();
+    let size = |bytes: usize| HumanBytes(bytes as u64);
+    match store {
+        Some(room) => format!(
+            "{card} has {layers} ({}), and room for {}% of their {} of experts",
+            size(weights),
+            100 * room / experts,
+            size(experts)
+        ),
+        None => format!("{card} has {layers} ({})", size(weights + experts)),
+    }
+}
+
+fn refuse(rooms: &[Room], wanted: Wanted, advice: Option<&str>) -> Error {
+    let (reason, longest) = memory::refusal(rooms, wanted);
+    let shorter = if longest > 0 { format!("--context {longest}, ") } else { String::new() };
+    let names: Vec<&str> = rooms.iter().map(|room| &room.name[..]).collect();
+    let wider = if rooms.iter().all(|room| room.is_gpu) {
+        format!("--device {},cpu", names.join(","))
+    } else {
+        "another --device".into()
+    };
+    let usual = format!("{shorter}--kv-cache q8_0, --quant q4_0, a smaller file or {wider}");
+    Error::Memory(format!("{reason}\n  try {}", advice.unwrap_or(&usual)))
+}

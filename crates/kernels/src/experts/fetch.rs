@@ -1,0 +1,75 @@
+//! The card's own copy of the experts that it lacks, from pinned host memory.
+
+use cubecl::prelude::*;
+
+use super::{Placed, Shelf};
+use crate::chunk::Chunk;
+use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use crate::vendor::read_address;
+
+// Half a megabyte in flight fills any host link, and leaves most of the card to another stream.
+const CUBES: usize = 32;
+const UNITS: usize = 256;
+const EACH: usize = 4;
+
+/// Copies the misses of `placed` into their slots, on `gpu`'s stream.
+///
+/// # Safety
+/// Until the copy is over, `address` must be pinned memory that holds the first piece of each of the layer's
+/// experts, then the second, and so on.
+pub unsafe fn fetch(gpu: &Gpu, shelf: &Shelf, placed: &Placed, mut address: u64) {
+    assert!(placed.capacity <= shelf.slots());
+    for part in &shelf.parts {
+        let bytes = part.rows * part.layout.row_bytes();
+        let (grid, cube) = (cubes((bytes / 16).div_ceil(UNITS * EACH).min(CUBES), 1, 1), units(UNITS));
+        let (table, out) = (placed.argument(), slice::<u32>(&part.bytes, part.matrices * bytes / 4));
+        let (experts, chunks) = (placed.experts as u32, (bytes / 16) as u32);
+        // SAFETY: the caller vouches for the source, and `Placed` for the experts and their slots.
+        unsafe {
+            fetch_experts::launch_unchecked(
+                &gpu.client,
+                grid,
+                cube,
+                table,
+                out,
+                address,
+                experts,
+                chunks,
+                gpu.target.isa,
+            )
+        };
+        address += (placed.experts * bytes) as u64;
+    }
+}
+
+/// The misses' chunks count as one run, so that the link does not rest between them.
+#[cube(launch_unchecked)]
+fn fetch_experts(
+    table: &[u32],
+    out: &mut [Chunk],
+    address: u64,
+    experts: u32,
+    chunks: u32,
+    #[comptime] isa: Isa,
+) {
+    let (total, step) = (table[experts as usize] * chunks, CUBE_COUNT_X * CUBE_DIM_X);
+    for first in range_stepped(ABSOLUTE_POS_X, total, step * EACH as u32) {
+        let mut held = Array::<Chunk>::new(EACH);
+        let mut places = Array::<u32>::new(EACH);
+        #[unroll]
+        for i in 0..EACH {
+            let index = first + step * i as u32;
+            let index = select(index < total, index, first);
+            let (expert, chunk) = (table[(experts + 1 + index / chunks) as usize], index % chunks);
+            held[i] = read_address(
+                address + (u64::cast_from(expert) * u64::cast_from(chunks) + u64::cast_from(chunk)) * 16,
+                isa,
+            );
+            places[i] = table[expert as usize] * chunks + chunk;
+        }
+        #[unroll]
+        for i in 0..EACH {
+            out[places[i] as usize] = held[i];
+        }
+    }
+}

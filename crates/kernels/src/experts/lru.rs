@@ -1,0 +1,283 @@
+//! Which experts are in a shelf's slots. The card keeps this itself, so that a miss needs no word from the host.
+
+use std::ops::Range;
+
+use cubecl::bytes::Bytes;
+use cubecl::prelude::*;
+use cubecl::server::{Handle, ServerError};
+use portfire_formats::MAX_EXPERTS;
+
+use super::{NO_SLOT, Routes};
+use crate::gpu::{Gpu, cubes, slice, units};
+
+const UNITS: usize = 256;
+/// To keep one unit's search short, it is told the largest key in each of so many columns of slots, and the
+/// misses in each run of so many experts.
+const COLUMNS: usize = 32;
+const RUN: usize = 16;
+
+// A slot's key is its class, then the calls since its last use, then its expert counted from the end. The
+// largest key is the next to go.
+const EXPERT: u32 = MAX_EXPERTS as u32 - 1;
+const TICK: u32 = MAX_EXPERTS as u32;
+const AGE: u32 = USED - TICK;
+const USED: u32 = 1 << 30;
+const PASSING: u32 = 2 << 30;
+const CLASS: u32 = 3 << 30;
+const EMPTY: u32 = u32::MAX;
+
+/// The state begins with the counts of hits and of misses. Then each slot has its key and its layer.
+const COUNTS: usize = 2;
+
+/// Which of a layer's experts are wanted.
+#[derive(Clone, Copy)]
+pub enum Demand<'a> {
+    /// Those that were picked. Only these count as hits and misses.
+    Picked(&'a Routes),
+    /// The same in a long prompt, which would sweep the store clean. What it brings in is the first to go.
+    Passing(&'a Routes),
+    /// All, in passing, while the experts of the call before are still in use.
+    Ahead,
+}
+
+pub struct Lru {
+    state: Handle,
+    slots: usize,
+    /// In each layer.
+    experts: usize,
+}
+
+/// Where a layer's experts are, for one call.
+pub struct Placed {
+    /// Each expert's slot. Then the number that have yet to be copied into theirs, and which those are.
+    table: Handle,
+    pub(super) experts: usize,
+    /// Every slot is below it.
+    pub(super) capacity: usize,
+}
+
+impl Placed {
+    /// Every expert is in the slot of its own number.
+    pub fn in_order(gpu: &Gpu, experts: usize) -> Self {
+        let mut words: Vec<u32> = (0..experts as u32).collect();
+        words.resize(2 * experts + 1, 0);
+        Self { table: gpu.client.create_from_slice(bytemuck::cast_slice(&words)), experts, capacity: experts }
+    }
+
+    /// Each expert's slot, and the experts that have yet to be copied there.
+    pub fn read(&self, gpu: &Gpu) -> Result<(Vec<u32>, Vec<u32>), ServerError> {
+        let mut slots: Vec<u32> = bytemuck::pod_collect_to_vec(&gpu.client.read_one(self.table.clone())?);
+        let misses = slots.split_off(self.experts);
+        Ok((slots, misses[1..][..misses[0] as usize].to_vec()))
+    }
+
+    /// A buffer that begins with each expert's slot.
+    pub fn slots(&self) -> Handle {
+        self.table.clone()
+    }
+
+    pub(super) fn argument(&self) -> BufferArg {
+        slice::<u32>(&self.table, 2 * self.experts + 1)
+    }
+}
+
+impl Lru {
+    /// Their keys must fit in shared memory.
+    pub const MAX_SLOTS: usize = 4096;
+
+    pub fn new(gpu: &Gpu, slots: usize, experts: usize) -> Self {
+        assert!((1..=Self::MAX_SLOTS).contains(&slots) && experts <= MAX_EXPERTS);
+        let lru = Self { state: gpu.floats(COUNTS + 2 * slots), slots, experts };
+        lru.clear(gpu);
+        lru
+    }
+
+    /// Empties every slot, and zeroes the counts.
+    pub fn clear(&self, gpu: &Gpu) {
+        gpu.client
+            .write(&self.state, Bytes::from_elems([vec![0; COUNTS], vec![EMPTY; 2 * self.slots]].concat()));
+    }
+
+    /// Gives a slot to each wanted expert of `range`, and to no other. A miss takes the one that has been unused
+    /// for longest, the lower expert's first; but after `admitted` misses, or with all slots in use, it gets none.
+    pub fn place(
+        &self,
+        gpu: &Gpu,
+        layer: usize,
+        demand: Demand,
+        range: Range<usize>,
+        admitted: usize,
+    ) -> Placed {
+        let placed =
+            Placed { table: gpu.floats(2 * self.experts + 1), experts: self.experts, capacity: self.slots };
+        let (chosen, picks, kind) = match demand {
+            Demand::Picked(routes) => (&routes.experts, routes.count(), Kind::Picked),
+            Demand::Passing(routes) => (&routes.experts, routes.count(), Kind::Passing),
+            Demand::Ahead => (&gpu.floats(1), 0, Kind::Ahead),
+        };
+        let [first, end] = [range.start, range.end].map(|expert| expert.min(self.experts) as u32);
+        let call = CallLaunch::new(
+            picks as u32,
+            layer as u32,
+            first,
+            end,
+            admitted.min(self.experts) as u32,
+            self.slots as u32,
+        );
+        let (state, chosen) =
+            (slice::<u32>(&self.state, COUNTS + 2 * self.slots), slice::<u32>(chosen, picks));
+        // SAFETY: experts outside the range are passed over, and the keys hold only those inside it.
+        unsafe {
+            place_experts::launch_unchecked(
+                &gpu.client,
+                cubes(1, 1, 1),
+                units(UNITS),
+                state,
+                chosen,
+                placed.argument(),
+                call,
+                self.experts,
+                kind,
+            )
+        };
+        placed
+    }
+
+    /// The hits and the misses so far. Each wraps round.
+    pub fn counts(&self, gpu: &Gpu) -> Result<[u32; 2], ServerError> {
+        Ok(bytemuck::pod_read_unaligned(&gpu.client.read_one(self.state.clone())?[..4 * COUNTS]))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+enum Kind {
+    Picked,
+    Passing,
+    Ahead,
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Call {
+    picks: u32,
+    layer: u32,
+    first: u32,
+    end: u32,
+    admitted: u32,
+    slots: u32,
+}
+
+/// In place of a slot, for an expert that is wanted and has none yet.
+const WANTED: u32 = NO_SLOT - 1;
+
+#[cube(launch_unchecked)]
+fn place_experts(
+    state: &mut [u32],
+    chosen: &[u32],
+    table: &mut [u32],
+    call: &Call,
+    #[comptime] experts: usize,
+    #[comptime] kind: Kind,
+) {
+    let (unit, slots) = (UNIT_POS as usize, call.slots as usize);
+    let runs = comptime!(experts.div_ceil(RUN));
+    let mut places = Shared::<[u32]>::new_slice(comptime!(runs * RUN));
+    for expert in range_stepped(UNIT_POS, comptime!((runs * RUN) as u32), CUBE_DIM_X) {
+        let is_wanted = expert >= call.first && expert < call.end && comptime!(kind == Kind::Ahead);
+        places[expert as usize] = select(is_wanted, WANTED, NO_SLOT);
+    }
+    sync_cube();
+    for pick in range_stepped(unit, call.picks as usize, UNITS) {
+        if chosen[pick] >= call.first && chosen[pick] < call.end {
+            places[chosen[pick] as usize] = WANTED;
+        }
+    }
+    sync_cube();
+
+    // A slot that is in use has the key 0 here.
+    let mut keys = Shared::<[u32]>::new_slice(Lru::MAX_SLOTS);
+    for slot in range_stepped(unit, slots, UNITS) {
+        let (old, layer) = (state[COUNTS + 2 * slot], state[COUNTS + 2 * slot + 1]);
+        let mut key = select((old & AGE) == AGE, old, old + TICK);
+        if layer == call.layer {
+            let expert = (EXPERT - (old & EXPERT)) as usize;
+            if places[expert] == WANTED {
+                places[expert] = slot as u32;
+                key = (old & EXPERT) | select(comptime!(kind == Kind::Picked), USED, old & CLASS);
+            }
+        }
+        state[COUNTS + 2 * slot] = key;
+        keys[slot] = select((key & AGE) > comptime!(u32::from(kind == Kind::Ahead) * TICK), key, 0);
+    }
+    // The first unit may now write the keys that others have just written.
+    sync_storage();
+    sync_cube();
+
+    let mut largest = Shared::<[u32]>::new_slice(COLUMNS);
+    // Each run's hits, and its misses in the upper half.
+    let mut tallies = Shared::<[u32]>::new_slice(runs);
+    if unit < COLUMNS {
+        largest[unit] = select(unit < slots, keys[largest_of(&keys, unit, slots, COLUMNS)], 0);
+    } else if unit < COLUMNS + runs {
+        let mut tally = 0u32;
+        #[unroll]
+        for i in 0..RUN {
+            let place = places[(unit - COLUMNS) * RUN + i];
+            tally += u32::cast_from(place < WANTED) + (u32::cast_from(place == WANTED) << 16u32);
+        }
+        tallies[unit - COLUMNS] = tally;
+    }
+    sync_cube();
+    if unit == 0 {
+        let mut total = 0u32;
+        let mut copies = 0u32;
+        for run in 0..runs {
+            total += tallies[run];
+            for expert in run * RUN..select(tallies[run] > 0xffff, run + 1, run) * RUN {
+                if places[expert] == WANTED && copies < call.admitted {
+                    let slot = evict(&mut keys, &mut largest, slots);
+                    if slot != NO_SLOT {
+                        let class = comptime!(if kind == Kind::Picked { USED } else { PASSING });
+                        state[COUNTS + 2 * slot as usize] = (EXPERT - expert as u32) | class;
+                        state[COUNTS + 2 * slot as usize + 1] = call.layer;
+                        places[expert] = slot;
+                        table[experts + 1 + copies as usize] = expert as u32;
+                        copies += 1;
+                    }
+                }
+            }
+        }
+        table[experts] = copies;
+        if comptime!(kind == Kind::Picked) {
+            state[0] += total & 0xffff;
+            state[1] += total >> 16u32;
+        }
+    }
+    sync_cube();
+    for expert in range_stepped(unit, experts, UNITS) {
+        table[expert] = select(places[expert] == WANTED, NO_SLOT, places[expert]);
+    }
+}
+
+/// The slot with the largest key, which is now in use; or `NO_SLOT` if all are. Misses are few, and each is
+/// followed by a far longer copy, so one unit does this for them all.
+#[cube]
+fn evict(keys: &mut [u32], largest: &mut [u32], slots: usize) -> u32 {
+    let column = largest_of(&*largest, 0, COLUMNS, 1usize);
+    let slot = largest_of(&*keys, column, slots, COLUMNS);
+    let evicted = select(largest[column] > 0, slot as u32, NO_SLOT);
+    keys[slot] = 0;
+    largest[column] = keys[largest_of(&*keys, column, slots, COLUMNS)];
+    evicted
+}
+
+/// The index of the first of the largest among `keys[start..end]`, taken `step` apart.
+#[cube]
+fn largest_of(keys: &[u32], start: usize, end: usize, #[comptime] step: usize) -> usize {
+    let mut best = start;
+    let mut largest = 0u32;
+    for at in range_stepped(start, end, step) {
+        best = select(keys[at] > largest, at, best);
+        largest = largest.max(keys[at]);
+    }
+    best
+}

@@ -1,0 +1,174 @@
+//! Mixtures of experts. The choice of experts never leaves the card, so a step can be one graph.
+
+mod fetch;
+mod group;
+mod lru;
+mod route;
+
+use cubecl::bytes::Bytes;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use portfire_formats::Activation;
+use portfire_layout::{ExpertForm, StoredExpert};
+
+use crate::gpu::{Gpu, cubes, slice, units};
+use crate::linear::encode::{self, Encoding};
+use crate::linear::gather::GatherLaunch;
+use crate::linear::output::{Destination, Output};
+use crate::linear::{MAX_PART_BYTES, Part, tiled, vector};
+use crate::{Addends, Input, Transform};
+pub use fetch::fetch;
+pub use lru::{Demand, Lru, Placed};
+pub use route::{Routes, Routing};
+
+/// For an expert that is not on the card. Its picks are passed over.
+pub const NO_SLOT: u32 = u32::MAX;
+
+/// Slots on the card, each for one expert.
+pub struct Shelf {
+    gpu: Gpu,
+    form: ExpertForm,
+    /// One for each of the form's pieces.
+    parts: Vec<Part>,
+}
+
+impl Shelf {
+    pub fn new(gpu: &Gpu, form: ExpertForm, slots: usize) -> Self {
+        assert!(slots <= Self::max_slots(gpu, form));
+        let parts = form.pieces().into_iter().map(|piece| Part {
+            bytes: gpu.client.empty(slots * piece.bytes()),
+            layout: piece.layout,
+            first: if piece.matrices.start == 1 { form.inner } else { 0 },
+            rows: piece.rows,
+            matrices: slots,
+        });
+        Self { gpu: gpu.clone(), form, parts: parts.collect() }
+    }
+
+    /// The most that one allocation, and a 32-bit index, can hold.
+    pub fn max_slots(gpu: &Gpu, form: ExpertForm) -> usize {
+        let largest = form.pieces().iter().map(|piece| piece.bytes()).max().unwrap_or(1);
+        gpu.allocation_limit().min(u32::MAX as usize) / largest
+    }
+
+    pub fn slots(&self) -> usize {
+        self.parts[0].matrices
+    }
+
+    /// Reads `experts` from their files into the slots from `first` on.
+    pub fn upload(&self, experts: &[StoredExpert], first: usize) -> portfire_formats::Result<()> {
+        assert!(first + experts.len() <= self.slots(), "the experts overflow their shelf");
+        for (piece, part) in self.form.pieces().iter().zip(&self.parts) {
+            let batch = (MAX_PART_BYTES / piece.bytes()).max(1);
+            for (slot, experts) in (first..).step_by(batch).zip(experts.chunks(batch)) {
+                let mut bytes = vec![0; experts.len() * piece.bytes()];
+                piece.fill(experts, &mut bytes)?;
+                // Under Vulkan a write spoils whatever of its handle it does not cover.
+                let [before, after] =
+                    [slot, self.slots() - slot - experts.len()].map(|slots| (slots * piece.bytes()) as u64);
+                let slots = part.bytes.clone().offset_start(before).offset_end(after);
+                self.gpu.client.write(&slots, Bytes::from_bytes_vec(bytes));
+            }
+        }
+        Ok(())
+    }
+
+    /// `residual` plus the weighted outputs of those of each token's experts that have a slot. They must have
+    /// been `placed` for this shelf.
+    pub fn mix(
+        &self,
+        input: Input,
+        routes: &Routes,
+        placed: &Placed,
+        activation: Activation,
+        residual: Option<&Handle>,
+    ) -> Handle {
+        let (gpu, ExpertForm { width, inner, .. }, picks) = (&self.gpu, self.form, routes.count());
+        assert!((input.tokens, input.width) == (routes.tokens, width), "the input has another shape");
+        assert!(placed.experts == routes.routing.experts && placed.capacity <= self.slots());
+        let (down, up) = self.parts.split_last().expect("an expert has pieces");
+        let joined = self.product(up, input, routes, placed);
+        let transform = Transform::Gate { activation, is_large: false };
+        let gated = Input { values: &joined, tokens: picks, width: inner, transform };
+        let outputs = self.product(std::slice::from_ref(down), gated, routes, placed);
+
+        let values = gpu.floats(input.tokens * width);
+        let addends = Addends { bias: None, residual };
+        let out = Destination { addends, ..Destination::whole(&values, input.tokens, width) };
+        // SAFETY: there is a cube row for each token, units past `width` do nothing, and `Routes` and `Placed`
+        // vouch for their experts.
+        unsafe {
+            weigh_outputs::launch_unchecked(
+                &gpu.client,
+                cubes(input.tokens, width.div_ceil(UNITS), 1),
+                units(UNITS),
+                slice::<f32>(&outputs, picks * width),
+                slice::<u32>(&routes.experts, picks),
+                slice::<f32>(&routes.weights, picks),
+                placed.argument(),
+                out.argument(),
+                width,
+                routes.routing.active,
+            )
+        };
+        values
+    }
+
+    /// A row for each pick. The input has one for each token, or for each pick.
+    fn product(&self, parts: &[Part], input: Input, routes: &Routes, placed: &Placed) -> Handle {
+        let (gpu, picks, rows) = (&self.gpu, routes.count(), parts.iter().map(|part| part.rows).sum());
+        let (values, share) = (gpu.floats(picks * rows), (picks / input.tokens) as u32);
+        for part in parts {
+            let out = Destination { first: part.first, ..Destination::whole(&values, picks, rows) };
+            let gather = |list| GatherLaunch::new(list, placed.argument(), share);
+            if let Some(groups) = &routes.groups {
+                let x = encode::launch(gpu, input, None, Encoding::Halves, 0);
+                tiled::launch_gathered(
+                    gpu,
+                    part,
+                    &x,
+                    input.tokens,
+                    gather(groups.argument()),
+                    groups.tiling,
+                    out,
+                );
+            } else {
+                let x = encode::launch(gpu, input, None, vector::encoding(part.layout), 0);
+                vector::launch_gathered(
+                    gpu,
+                    part,
+                    &x,
+                    input.tokens,
+                    gather(slice::<u32>(&routes.experts, picks)),
+                    out,
+                );
+            }
+        }
+        values
+    }
+}
+
+const UNITS: usize = 256;
+
+#[cube(launch_unchecked)]
+fn weigh_outputs(
+    outputs: &[f32],
+    experts: &[u32],
+    weights: &[f32],
+    slots: &[u32],
+    out: &mut Output,
+    #[comptime] width: usize,
+    #[comptime] active: usize,
+) {
+    let (token, column) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * UNITS + UNIT_POS as usize);
+    if column < width {
+        let mut sum = out.addend(token, column);
+        #[unroll(active <= 16)]
+        for i in 0..active {
+            let pick = token * active + i;
+            let weighted = weights[pick] * outputs[pick * width + column];
+            sum += select(slots[experts[pick] as usize] == NO_SLOT, 0.0, weighted);
+        }
+        out.store(token, column, sum);
+    }
+}

@@ -1,0 +1,74 @@
+//! A layer's experts, in the form that their device's kernels want.
+
+#[cfg(feature = "gpu")]
+use std::rc::Rc;
+
+use burn::tensor::Tensor;
+use portfire_formats::Result;
+#[cfg(feature = "gpu")]
+use portfire_kernels::{Gpu, Placed, Shelf};
+use portfire_layout::{ExpertForm, StoredExpert};
+
+use super::plain;
+use crate::placement::Runs;
+#[cfg(feature = "gpu")]
+use crate::store::Store;
+use crate::{ExpertsShape, Placement, Site};
+
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub enum ExpertWeights {
+    /// Counted for the memory plan, and not loaded.
+    Measured,
+    /// For each expert, its gate and up projections together, and its down projection.
+    Plain(Vec<[Tensor<2>; 2]>),
+    Cpu(portfire_cpu::Experts),
+    #[cfg(feature = "gpu")]
+    Resident(Gpu, Shelf, Placed),
+    /// With the layer's number in the store.
+    #[cfg(feature = "gpu")]
+    Offloaded(Rc<Store>, usize),
+}
+
+/// One call of a layer.
+pub struct Mixture<'a> {
+    pub weights: &'a ExpertWeights,
+    pub shape: ExpertsShape,
+    /// Whether each sequence has one new token, so that the step may be recorded.
+    pub is_decode: bool,
+}
+
+impl ExpertWeights {
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+    pub fn most(placement: &Placement, form: ExpertForm) -> usize {
+        match &placement.runs {
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(gpu) => Shelf::max_slots(gpu, form),
+            _ => usize::MAX,
+        }
+    }
+
+    pub fn load(site: &Site, form: ExpertForm, experts: &[StoredExpert]) -> Result<Self> {
+        let placement = &site.placement;
+        Ok(match &placement.runs {
+            Runs::Plain => {
+                let load = |stored: &StoredExpert| {
+                    let read = |index: usize| stored[index]()?.into_type(form.dtypes[index]);
+                    let stack = |tensors: &[_]| plain::stack(tensors, &placement.device);
+                    Ok([stack(&[read(0)?, read(1)?]), stack(&[read(2)?])])
+                };
+                Self::Plain(experts.iter().map(load).collect::<Result<_>>()?)
+            }
+            Runs::Cpu => Self::Cpu(portfire_cpu::Experts::load(experts, form.dtypes)?),
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(_) if let Some(store) = &site.store => {
+                Self::Offloaded(store.clone(), store.add_layer(experts)?)
+            }
+            #[cfg(feature = "gpu")]
+            Runs::Gpu(gpu) => {
+                let shelf = placement.resident(|| Shelf::new(gpu, form, experts.len()));
+                shelf.upload(experts, 0)?;
+                Self::Resident(gpu.clone(), shelf, Placed::in_order(gpu, experts.len()))
+            }
+        })
+    }
+}

@@ -1,0 +1,202 @@
+//! Mixtures of experts: on their device, and in a store that holds only some of them.
+
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+use portfire_devices::Card;
+use portfire_formats::{DType, Deferred, RawTensor};
+use portfire_layout::{ExpertForm, StoredExpert};
+
+use super::input::{Fusion, Input};
+use super::products::{HALF, INT8};
+use super::{Case, dot, error, noise, tensor, widen};
+use crate::ops::{self, ExpertWeights, Matrix, Mixture};
+use crate::placement::Runs;
+use crate::{Activation, ExpertLayer, ExpertsShape, Misses, Offload, Placement, Site};
+
+#[derive(Clone, Copy)]
+struct Layers {
+    form: ExpertForm,
+    shape: ExpertsShape,
+    /// A store's slots, and what it does for a miss.
+    store: Option<(usize, Misses)>,
+}
+
+const LAYERS: usize = 2;
+
+impl Layers {
+    fn new(dtypes: [DType; 3], count: usize, active: usize) -> Self {
+        let [width, inner] = match dtypes.map(DType::block_len).into_iter().max() {
+            Some(1) => [203, 75],
+            Some(32) => [416, 96],
+            _ => [768, 256],
+        };
+        let shape = ExpertsShape { scale: 0.01, ..ExpertsShape::new(count, active, inner, Activation::Silu) };
+        Self { form: ExpertForm { dtypes, width, inner }, shape, store: None }
+    }
+
+    fn stored(self, layer: usize, expert: usize) -> StoredExpert {
+        let ExpertForm { dtypes, width, inner } = self.form;
+        [0, 1, 2].map(|matrix| -> Deferred {
+            let (rows, columns) = if matrix < 2 { (inner, width) } else { (width, inner) };
+            let seed = 3 * (LAYERS * expert + layer) + matrix;
+            Arc::new(move || Ok(RawTensor::random(dtypes[matrix], rows, columns, seed as u64)))
+        })
+    }
+
+    fn load(self, placement: &Placement, card: &Card) -> (Site, [ExpertWeights; LAYERS]) {
+        let (form, ExpertsShape { count, active, .. }) = (self.form, self.shape);
+        let size =
+            |matrix: &Deferred| matrix().map(|m| Matrix::bytes(placement, m.dtype(), m.rows(), m.columns()));
+        let bytes = self.stored(0, 0).iter().flat_map(size).sum();
+        let layers =
+            vec![ExpertLayer { block: None, form, count, active, bytes, is_addressable: true }; LAYERS];
+        let offload = |(slots, misses)| Offload {
+            card: card.clone(),
+            layers,
+            room: slots * bytes,
+            misses,
+            has_host_room: true,
+        };
+        let site = Site::new(placement.clone(), None, self.store.map(offload));
+        let weights = std::array::from_fn(|layer| {
+            let experts: Vec<_> = (0..count).map(|expert| self.stored(layer, expert)).collect();
+            ExpertWeights::load(&site, form, &experts).expect("random weights need no file")
+        });
+        (site, weights)
+    }
+
+    /// The experts that a token uses, with their weights.
+    fn choose(self, logits: &[f32]) -> Vec<(usize, f64)> {
+        let mut shares: Vec<_> = widen(logits).into_iter().map(f64::exp).enumerate().collect();
+        shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let ExpertsShape { count, active, normalizes, scale, .. } = self.shape;
+        let total: f64 = shares[..if normalizes { active } else { count }].iter().map(|share| share.1).sum();
+        shares[..active].iter().map(|&(expert, share)| (expert, f64::from(scale) * share / total)).collect()
+    }
+
+    /// Adds the layer's output for the rows of `x` to `sums`.
+    fn reference(self, layer: usize, x: &[f64], logits: &[f32], sums: &mut [f64]) {
+        let ExpertForm { width, inner, .. } = self.form;
+        let choices: Vec<_> = logits.chunks(self.shape.count).map(|logits| self.choose(logits)).collect();
+        for expert in 0..self.shape.count {
+            let [gate, up, down] =
+                self.stored(layer, expert).map(|read| widen(&read().expect("it needs no file").to_f32()));
+            for ((x, sums), choice) in x.chunks(width).zip(sums.chunks_mut(width)).zip(&choices) {
+                let Some(&(_, weight)) = choice.iter().find(|chosen| chosen.0 == expert) else { continue };
+                let gated = |(gate, up)| dot(x, gate) / (1.0 + (-dot(x, gate)).exp()) * dot(x, up);
+                let between: Vec<f64> = gate.chunks(width).zip(up.chunks(width)).map(gated).collect();
+                sums.iter_mut()
+                    .zip(down.chunks(inner))
+                    .for_each(|(sum, row)| *sum += weight * dot(&between, row));
+            }
+        }
+    }
+
+    /// Some logits are equal, and expert 1 is never chosen.
+    fn logits(self, tokens: usize, seed: u64) -> Vec<f32> {
+        let coarse = |(at, logit): (usize, f32)| {
+            if at % self.shape.count == 1 { -9.0 } else { (8.0 * logit + 20.0).round() / 8.0 }
+        };
+        noise(tokens * self.shape.count, seed).into_iter().enumerate().map(coarse).collect()
+    }
+
+    fn run(
+        self,
+        placement: &Placement,
+        weights: &ExpertWeights,
+        input: &Input,
+        logits: &[f32],
+        residual: &[f32],
+    ) -> Tensor<2> {
+        let [tokens, width] = input.x.dims();
+        let (logits, residual) = (
+            tensor(logits, [tokens, self.shape.count], placement),
+            tensor(residual, [tokens, width], placement),
+        );
+        let mixture = Mixture { weights, shape: self.shape, is_decode: tokens == 1 };
+        ops::mix(input.x.clone(), input.before(), logits, &mixture, Some(residual))
+    }
+
+    fn worst_step(self, placement: &Placement, card: &Card, steps: &[usize]) -> f64 {
+        let (layers, mut worst) = (self.load(placement, card).1, 0f64);
+        let layers = &layers[..if self.store.is_some() { LAYERS } else { 1 }];
+        for (seed, &tokens) in (0..).zip(steps) {
+            let input = Input::new(placement, tokens, self.form.width, Fusion::NormAndBias);
+            let logits = self.logits(tokens, seed);
+            let residual: Vec<f32> =
+                noise(tokens * self.form.width, 5).iter().map(|value| 5.0 * value).collect();
+            // All are queued before any is read, so that one's copies overlap another's products.
+            let outputs: Vec<_> =
+                layers.iter().map(|layer| self.run(placement, layer, &input, &logits, &residual)).collect();
+            for (layer, got) in outputs.into_iter().enumerate() {
+                let mut want = widen(&residual);
+                self.reference(layer, &input.transformed, &logits, &mut want);
+                worst = worst.max(error(got, &want));
+            }
+        }
+        worst
+    }
+
+    /// By how many the store's hits, or its misses, ever differ from those of a list in the order of use.
+    fn miscounts(self, placement: &Placement, card: &Card) -> f64 {
+        let (site, layers) = self.load(placement, card);
+        let (spread, slots) =
+            (crate::Spread { sites: vec![site], carries: true }, self.store.map_or(0, |store| store.0));
+        let (mut held, mut hits, mut misses, mut worst) = (Vec::new(), 0, 0, 0);
+        for call in 0..60 {
+            let (layer, tokens) = (call % LAYERS, 1 + call % 3);
+            let (input, logits) = (
+                Input::new(placement, tokens, self.form.width, Fusion::NormAndBias),
+                self.logits(tokens, call as u64 % 19),
+            );
+            self.run(placement, &layers[layer], &input, &logits, &vec![0.0; tokens * self.form.width]);
+
+            let chosen = logits.chunks(self.shape.count).flat_map(|logits| self.choose(logits));
+            let wanted: std::collections::BTreeSet<_> = chosen.map(|(expert, _)| (layer, expert)).collect();
+            let found = held.extract_if(.., |entry| wanted.contains(entry)).count() as u64;
+            (hits, misses) = (hits + found, misses + wanted.len() as u64 - found);
+            held.extend(wanted);
+            held.drain(..held.len().saturating_sub(slots));
+
+            let counts = spread.expert_counts().expect("the counts can be read");
+            worst = worst.max(counts.hits.abs_diff(hits)).max(counts.misses.abs_diff(misses));
+        }
+        assert!(hits > 20 && misses > 2 * slots as u64, "the trace must both hit and evict");
+        worst as f64
+    }
+}
+
+pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
+    use DType::*;
+    let is_on_card = !matches!(placement.runs, Runs::Plain | Runs::Cpu);
+    let mut cases = Vec::new();
+    let mut add = |layers: Layers, steps: &'static [usize]| {
+        let ([gate, up, down], ExpertsShape { count, active, .. }) = (layers.form.dtypes, layers.shape);
+        let store =
+            layers.store.map(|(slots, misses)| format!(", {slots} slots, {misses:?}")).unwrap_or_default();
+        let name = format!("experts, {gate}/{up}/{down}, {active} of {count}, {steps:?} tokens{store}");
+        // Two products' errors add up, and the gate multiplies two more.
+        let (tolerance, card) = (3.0 * if down.is_quantized() { INT8 } else { HALF }, card.clone());
+        cases.push(Case::new(name, tolerance, move |placement| layers.worst_step(placement, &card, steps)));
+    };
+    for dtype in DType::ALL.into_iter().filter(|dtype| !matches!(dtype, F32 | BF16)) {
+        add(Layers::new([dtype; 3], 5, 2), &[3, 37]);
+    }
+    add(Layers::new([Q4K, Q5K, Q6K], 5, 2), &[1, 37]);
+    add(Layers::new([F16; 3], 3, 2), &[150]);
+    let mut many = Layers::new([F16; 3], 131, 8);
+    many.shape.normalizes = false;
+    add(many, &[1, 20]);
+    if is_on_card {
+        let stored = |store| Layers { store: Some(store), ..Layers::new([F16; 3], 5, 2) };
+        for store in [(2, Misses::Copy), (6, Misses::Copy), (10, Misses::Copy), (4, Misses::Cpu)] {
+            add(stored(store), &[37, 1, 3, 1, 37]);
+        }
+        let (layers, card) =
+            (Layers { store: Some((70, Misses::Copy)), ..Layers::new([F16; 3], 131, 8) }, card.clone());
+        let name = "experts, a store's hits against a reference LRU".into();
+        cases.push(Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)));
+    }
+    cases
+}

@@ -1,0 +1,114 @@
+//! A model's blocks over one device or several. A block is the tensors whose names have the same first number,
+//! as in `model.layers.7`. Whatever has none lies on the first device.
+
+#[cfg(feature = "gpu")]
+use std::rc::Rc;
+
+use burn::tensor::{Device, Tensor};
+
+#[cfg(feature = "gpu")]
+use crate::store::Store;
+use crate::{ExpertCounts, Offload, Placement, Result};
+
+#[derive(Clone)]
+pub struct Site {
+    pub placement: Placement,
+    first_block: Option<usize>,
+    #[cfg(feature = "gpu")]
+    pub(crate) store: Option<Rc<Store>>,
+}
+
+impl Site {
+    /// It has the blocks from `first_block` up to the next site's.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+    pub fn new(placement: Placement, first_block: Option<usize>, offload: Option<Offload>) -> Self {
+        Self {
+            #[cfg(feature = "gpu")]
+            store: offload.map(|offload| Rc::new(Store::new(&placement, offload))),
+            placement,
+            first_block,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Spread {
+    pub sites: Vec<Site>,
+    /// Whether the residual stream may move on with the blocks. Otherwise it comes back to the first device after
+    /// each layer, where the model's own tensors are.
+    pub carries: bool,
+}
+
+impl Spread {
+    pub fn on(placement: &Placement) -> Self {
+        Self { sites: vec![Site::new(placement.clone(), None, None)], carries: true }
+    }
+
+    pub fn is_split(&self) -> bool {
+        self.sites.len() > 1
+    }
+
+    pub(crate) fn site_of(&self, block: Option<usize>) -> usize {
+        self.sites.iter().rposition(|site| site.first_block <= block).unwrap_or(0)
+    }
+
+    pub(crate) fn home(&self, block: Option<usize>) -> Home {
+        let device = self.is_split().then(|| self.sites[self.site_of(block)].placement.device.clone());
+        Home { device, carries: self.carries }
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {
+        self.sites.iter().filter_map(|site| site.store.as_deref())
+    }
+
+    /// Since the model was loaded. If any experts are offloaded, this waits for the work that is queued.
+    pub fn expert_counts(&self) -> Result<ExpertCounts> {
+        let counts = ExpertCounts::default();
+        #[cfg(feature = "gpu")]
+        let counts = self.stores().try_fold(counts, |sum, store| store.counts().map(|own| sum + own))?;
+        Ok(counts)
+    }
+
+    /// Whether a step waits for the host to deal with missing experts.
+    #[cfg(feature = "gpu")]
+    pub fn misses_reach_host(&self) -> bool {
+        self.stores().any(Store::reads_back)
+    }
+
+    /// Whether the CPU computes some of them.
+    pub fn computes_misses(&self) -> bool {
+        #[cfg(feature = "gpu")]
+        return self.stores().any(Store::uses_cpu);
+        #[cfg(not(feature = "gpu"))]
+        false
+    }
+}
+
+/// A layer's device, in a model that has several.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Home {
+    device: Option<Device>,
+    carries: bool,
+}
+
+impl Home {
+    pub fn receive(&self, x: Tensor<2>) -> Tensor<2> {
+        match &self.device {
+            // Through the host, since Burn's copy between two NVIDIA cards needs NCCL.
+            Some(device) if *device != x.device() => Tensor::from_data(x.into_data(), device),
+            _ => x,
+        }
+    }
+
+    /// Runs `layer` here, and gives its output where `x` was: the model may go on to combine the two.
+    pub fn visit(&self, x: Tensor<2>, layer: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<2> {
+        let origin = Self { device: self.device.as_ref().map(|_| x.device()), carries: false };
+        origin.receive(layer(self.receive(x)))
+    }
+
+    /// For a `layer` whose output takes the place of the residual stream `x`, and so may stay here.
+    pub fn carry(&self, x: Tensor<2>, layer: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<2> {
+        if self.carries { layer(self.receive(x)) } else { self.visit(x, layer) }
+    }
+}

@@ -1,0 +1,213 @@
+//! Experts that outgrow their card: all of them in host memory, and the latest used on the card too.
+
+mod backing;
+mod bank;
+
+use std::cell::{Cell, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use cubecl::server::Handle;
+use portfire_cpu::Pick;
+use portfire_kernels::{Demand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
+use portfire_layout::StoredExpert;
+
+use crate::ops::Mixture;
+use crate::{Activation, Error, ExpertCounts, Offload, Placement, Result};
+use backing::{Backing, Copies, Costs};
+use bank::Bank;
+
+/// A prompt with this many picks for each expert is taken to need them all.
+const PASSING_PICKS: usize = 4;
+/// Where the CPU is sooner, this much of its time again goes on copies, so that the card's set follows the text.
+const COPYING_SHARE: f64 = 0.25;
+
+pub struct Store {
+    pub(crate) gpu: Gpu,
+    second_stream: Gpu,
+    placement: Placement,
+    offload: Offload,
+    banks: RefCell<Vec<Bank>>,
+    /// For each layer that has been loaded.
+    backings: RefCell<Vec<Backing>>,
+    /// A layer whose experts are on their way, on the second stream.
+    ahead: Cell<Option<(usize, Placed)>>,
+    /// Seconds that may go on copies.
+    credit: Cell<f64>,
+    counts: Cell<ExpertCounts>,
+}
+
+impl Store {
+    pub fn new(placement: &Placement, offload: Offload) -> Self {
+        let gpu = placement.gpu().expect("experts are offloaded only from a card").clone();
+        Self {
+            banks: bank::furnish(placement, &gpu, &offload).into(),
+            second_stream: gpu.second_stream(),
+            gpu,
+            placement: placement.clone(),
+            offload,
+            backings: RefCell::default(),
+            ahead: Cell::default(),
+            credit: Cell::default(),
+            counts: Cell::default(),
+        }
+    }
+
+    /// Takes the next of the layers that were planned for, and gives its number.
+    pub fn add_layer(&self, experts: &[StoredExpert]) -> portfire_formats::Result<usize> {
+        let (banks, mut backings) = (self.banks.borrow(), self.backings.borrow_mut());
+        let (layer, bank) = (backings.len(), bank_of(&banks, backings.len()));
+        let backing = match backings.last() {
+            Some(last) => Backing::like(last, &self.offload.card, bank, experts)?,
+            None => Backing::soonest(&self.gpu, &self.offload, bank, experts)?,
+        };
+        if matches!(backing.copies, Copies::None) && backings.last().is_some_and(Backing::is_pinned) {
+            // The driver has no more to pin, and CubeCL needs a little for each transfer.
+            backings.iter_mut().for_each(|earlier| earlier.copies = Copies::None);
+        }
+        if matches!(backing.copies, Copies::Cpu(..)) {
+            // Few misses will be copied, so an empty store would stay so for long.
+            let share = 0..bank.shelf.slots() / bank.layers.len();
+            backing.supply(
+                &self.gpu,
+                bank,
+                &bank.lru.place(&self.gpu, layer, Demand::Ahead, share, usize::MAX),
+            )?;
+        }
+        backings.push(backing);
+        Ok(layer)
+    }
+
+    pub fn reads_back(&self) -> bool {
+        !self.backings.borrow().iter().all(Backing::is_pinned)
+    }
+
+    pub fn uses_cpu(&self) -> bool {
+        self.backings.borrow().iter().any(|backing| matches!(backing.copies, Copies::Cpu(..)))
+    }
+
+    /// As `Shelf::mix`, wherever the experts are.
+    pub(crate) fn mix(
+        &self,
+        layer: usize,
+        input: Input,
+        routes: &Routes,
+        mixture: &Mixture,
+        mut sum: Option<Handle>,
+    ) -> Handle {
+        let (banks, backings, gpu) = (self.banks.borrow(), self.backings.borrow(), &self.gpu);
+        let (bank, backing, activation) =
+            (bank_of(&banks, layer), &backings[layer], mixture.shape.activation);
+        let (experts, picks, slots) = (bank.experts, routes.count(), bank.shelf.slots());
+        let is_passing = !mixture.is_decode && picks >= PASSING_PICKS * experts;
+        let demand = if is_passing { Demand::Passing(routes) } else { Demand::Picked(routes) };
+        let bring = |range, admitted| {
+            let placed = bank.lru.place(gpu, layer, demand, range, admitted);
+            backing.supply(gpu, bank, &placed).unwrap_or_else(|error| panic!("{error}"));
+            placed
+        };
+
+        let ahead = self.ahead.take().inspect(|_| gpu.wait_for(&self.second_stream));
+        if let Copies::Cpu(on_cpu, costs) = &backing.copies
+            && costs.is_cpu_sooner(picks.div_ceil(experts))
+        {
+            let admitted = (self.credit.get() / costs.copy) as usize;
+            self.credit.set(self.credit.get() % costs.copy);
+            let placed = bring(0..experts, admitted);
+            let (x, missed) = self.read_misses(input, routes, &placed);
+            let sum = bank.shelf.mix(input, routes, &placed, activation, sum.as_ref());
+            return self.add_from_cpu(on_cpu, costs, input, (x, missed), activation, sum);
+        }
+        let mut ready = ahead.filter(|ahead| is_passing && ahead.0 == layer).map(|ahead| ahead.1);
+        // More experts than there are slots take turns.
+        let turn = if picks <= slots { experts } else { slots };
+        for first in (0..experts).step_by(turn) {
+            let placed = ready.take().unwrap_or_else(|| bring(first..first + turn, usize::MAX));
+            if is_passing && first == 0 && backings.get(layer + 1).is_some_and(Backing::is_pinned) {
+                self.start_ahead(layer + 1, bank_of(&banks, layer + 1), &backings[layer + 1]);
+            }
+            sum = Some(bank.shelf.mix(input, routes, &placed, activation, sum.as_ref()));
+        }
+        sum.expect("a layer has experts")
+    }
+
+    fn start_ahead(&self, layer: usize, bank: &Bank, backing: &Backing) {
+        if bank.shelf.slots() >= 2 * bank.experts {
+            let stream = &self.second_stream;
+            stream.wait_for(&self.gpu);
+            let placed = bank.lru.place(stream, layer, Demand::Ahead, 0..bank.experts, usize::MAX);
+            backing.supply(stream, bank, &placed).expect("pinned experts are read from no file");
+            self.ahead.set(Some((layer, placed)));
+        }
+    }
+
+    /// The experts' input, and the picks that have no slot.
+    fn read_misses(&self, input: Input, routes: &Routes, placed: &Placed) -> (Vec<f32>, Vec<Pick>) {
+        let buffers =
+            [vec![input.transformed(&self.gpu, None), placed.slots()], routes.buffers().into()].concat();
+        let buffers = self.gpu.client.read(buffers).unwrap_or_else(|error| panic!("{error}"));
+        let [slots, experts, weights] =
+            [1, 2, 3].map(|index| bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[index]));
+        let active = routes.count() / input.tokens;
+        let pick = |at: usize| Pick {
+            token: at / active,
+            expert: experts[at] as usize,
+            weight: f32::from_bits(weights[at]),
+        };
+        let missed = (0..routes.count()).map(pick).filter(|pick| slots[pick.expert] == NO_SLOT);
+        (bytemuck::pod_collect_to_vec(&buffers[0]), missed.collect())
+    }
+
+    /// Runs while the card works on its own share of `sum`.
+    fn add_from_cpu(
+        &self,
+        experts: &portfire_cpu::Experts,
+        costs: &Costs,
+        input: Input,
+        (x, missed): (Vec<f32>, Vec<Pick>),
+        activation: Activation,
+        sum: Handle,
+    ) -> Handle {
+        if missed.is_empty() {
+            return sum;
+        }
+        self.gpu.client.flush().unwrap_or_else(|error| panic!("{error}"));
+        let seconds = missed.len() as f64 * costs.compute / input.tokens as f64;
+        self.credit.set(self.credit.get() + COPYING_SHARE * seconds);
+        let mut outputs = vec![0.0; x.len()];
+        experts.add_outputs(&x, missed, activation, &mut outputs);
+        let values = &self.gpu.client.create_from_slice(bytemuck::cast_slice(&outputs));
+        Input { values, transform: Transform::None, ..input }.transformed(&self.gpu, Some(&sum))
+    }
+
+    pub fn counts(&self) -> Result<ExpertCounts> {
+        for bank in &*self.banks.borrow() {
+            self.counts.set(self.counts.get() + bank.new_counts(&self.gpu).map_err(Error::new)?);
+        }
+        Ok(self.counts.get())
+    }
+
+    /// Forgets what is on the card, since a failed step may have left a slot unfilled.
+    pub fn clear(&self) {
+        self.ahead.take().inspect(|_| self.gpu.wait_for(&self.second_stream));
+        self.banks.borrow().iter().for_each(|bank| bank.clear(&self.gpu));
+    }
+
+    /// Replaces every buffer on the card.
+    pub fn renew(&self) {
+        self.banks.take();
+        self.banks.replace(bank::furnish(&self.placement, &self.gpu, &self.offload));
+    }
+}
+
+impl Drop for Store {
+    /// Queued kernels may still read the pinned memory. A device that has failed reads none.
+    fn drop(&mut self) {
+        for stream in [&self.gpu, &self.second_stream] {
+            let _ = catch_unwind(AssertUnwindSafe(|| cubecl::future::block_on(stream.client.sync())));
+        }
+    }
+}
+
+fn bank_of(banks: &[Bank], layer: usize) -> &Bank {
+    banks.iter().find(|bank| bank.layers.contains(&layer)).expect("every layer has a bank")
+}

@@ -1,0 +1,112 @@
+//! Mixtures of experts, against `transformers`, wherever their experts are.
+
+use portfire::{Engine, Kernels, Misses, Options};
+use serde_json::json;
+
+use crate::agreement::assert_agrees;
+use crate::consistency::assert_same;
+use crate::on_every_device;
+use crate::support::{On, data, exactly, expected, on_cpu, run, with_setting};
+
+/// Three layers of 12 experts, and a dense one among them.
+const QWEN: &str = "tiny-qwen3-moe";
+
+fn mixtral_and_qwen(on: On) {
+    for name in ["tiny-mixtral", QWEN] {
+        let engine = assert_agrees(name, None, &on.options(), 0.04);
+        assert_eq!(
+            (engine.kernels(), engine.has_hardware_graph()),
+            ("fused", !matches!(on, On::Cpu)),
+            "{name}"
+        );
+    }
+}
+
+fn offloaded(on: On, share: f64, misses: Misses) -> Options {
+    let mut options = on.options();
+    (options.expert_share, options.misses) = (Some(share), misses);
+    options
+}
+
+/// With 0.7 there is room to bring the next layer's experts ahead; with 0, only for one token's.
+fn with_room_for_most_half_or_the_fewest(on: On) {
+    let case = expected(QWEN).cases.remove(0);
+    let resident = on.load(QWEN).generate(&case.prompt_tokens, &exactly(8)).unwrap();
+    assert_eq!((&resident.tokens, resident.stats.expert_hit_rate), (&case.tokens, None));
+    let mut rates = Vec::new();
+    for (share, misses) in [
+        (0.7, Misses::Copy),
+        (0.5, Misses::Copy),
+        (0.0, Misses::Copy),
+        (0.5, Misses::Cpu),
+        (0.5, Misses::Auto),
+    ] {
+        let mut engine = Engine::load(&data(QWEN), &offloaded(on, share, misses)).unwrap();
+        let reply = engine.generate(&case.prompt_tokens, &exactly(8)).unwrap();
+        assert_same(&reply, &resident, 0.01);
+        if misses == Misses::Copy {
+            assert_eq!(engine.has_hardware_graph(), matches!(on, On::Amd(_) | On::Cuda));
+            rates.extend(reply.stats.expert_hit_rate);
+        }
+    }
+    assert!(matches!(on, On::Cpu) || (rates[0] > 0.0 && rates[0] < 1.0 && rates[2] == 0.0), "{rates:?}");
+}
+
+fn offloaded_in_a_batch(on: On) {
+    let (mut options, cases) = (offloaded(on, 0.2, Misses::Copy), expected(QWEN).cases);
+    (options.sequences, options.step_tokens) = (3, 60);
+    let cases = [&cases[1], &cases[0], &cases[1]];
+    let mut engine = Engine::load(&data(QWEN), &options).unwrap();
+    let replies = engine.generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
+    assert!(replies.iter().map(|reply| &reply.tokens).eq(cases.map(|case| &case.tokens)));
+}
+
+on_every_device!(mixtral_and_qwen, with_room_for_most_half_or_the_fewest, offloaded_in_a_batch);
+
+#[test]
+fn granite() {
+    assert_agrees("granite", None, &On::Cpu.options(), 0.1);
+}
+
+#[test]
+fn from_gguf_and_as_plain_twins() {
+    let mut plain = On::Cpu.options();
+    plain.kernels = Kernels::Plain;
+    assert_agrees(QWEN, None, &plain, 0.002);
+    for name in ["tiny-mixtral", "tiny-qwen3-sparse", "tiny-granite-moe"] {
+        assert_agrees(name, None, &plain, 0.002);
+        assert_agrees(name, None, &On::Cpu.options(), 0.04);
+        assert_agrees(&format!("{name}-gguf"), None, &On::Cpu.options(), 0.04);
+    }
+}
+
+/// The size that is refused is that of one layer's experts.
+#[test]
+fn memory_that_cannot_be_pinned() {
+    let case = expected(QWEN).cases.remove(1);
+    let ids: Vec<_> = case.prompt_tokens.iter().map(u32::to_string).collect();
+    for misses in ["copy", "auto"] {
+        let flags = format!("--json --temperature 0 --max-tokens 8 --expert-share 0.5 --misses {misses}");
+        let mut command =
+            On::Amd("gfx1201").portfire(&format!("generate {flags} --token-ids {} -m", ids.join(",")));
+        let ran = run(command.arg(data(QWEN)).env("HIP_DOUBLE_REFUSED_PIN", "1728KiB"), "");
+        assert_eq!(ran.json()["tokens"], json!(case.tokens));
+        ran.says(&["room for 50% of their", "hip:0 cannot pin host memory", "the model's file"]);
+    }
+}
+
+#[test]
+fn impossible_settings() {
+    let generate =
+        |model: &str, flags: &str| run(&mut on_cpu(&format!("generate --token-ids 1 {flags}"), model), "");
+    generate(QWEN, "--expert-share 1.5").fails(&["from 0 to 1"]);
+    for (key, value, complaint) in [
+        ("num_experts_per_tok", 13, "13 of 12 experts"),
+        ("num_experts_per_tok", 0, "0 of 12 experts"),
+        ("num_experts", 5000, "the limit is 1024"),
+        ("num_experts", 13, "mlp.gate.weight"),
+    ] {
+        let model = with_setting(QWEN, "config.json", key, json!(value));
+        generate(model.path().to_str().unwrap(), "").fails(&[complaint]);
+    }
+}
