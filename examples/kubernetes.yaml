@@ -14,14 +14,16 @@ spec:
     spec:
       # SIGTERM lets the running replies finish.
       terminationGracePeriodSeconds: 300
+      securityContext:
+        runAsNonRoot: true
+        # For AMD, the number of the group that owns /dev/kfd on your nodes.
+        supplementalGroups: [992]
       containers:
         - name: portfire
-          # An image of yours, with the binary and ROCm or CUDA.
-          image: portfire:0.1.0
-          command: [portfire, serve, --host, 0.0.0.0, --model, HuggingFaceTB/SmolLM2-135M-Instruct]
+          # Built from the Dockerfile; or portfire:cuda.
+          image: portfire:rocm
+          args: [serve, --host, 0.0.0.0, --model, HuggingFaceTB/SmolLM2-135M-Instruct]
           env:
-            - {name: XDG_CACHE_HOME, value: /cache}
-            - {name: HF_HOME, value: /cache/huggingface}
             - name: PORTFIRE_API_KEY
               valueFrom:
                 secretKeyRef: {name: portfire, key: api-key}

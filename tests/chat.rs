@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use crate::support::{Ran, data, on_cpu, run};
+use crate::support::{On, Ran, data, on_cpu, run};
 
 fn chat(flags: &str, lines: &str) -> Ran {
     run(&mut on_cpu(&format!("chat --temperature 0 {flags}"), "smollm2"), lines)
@@ -92,4 +92,19 @@ fn ctrl_c_stops_the_reply_and_not_the_program() {
     let log = String::from_utf8(output.stderr).unwrap();
     let decoded: usize = log.split("cache, ").nth(1).expect(&log).split(' ').next().unwrap().parse().unwrap();
     assert!(output.status.success() && decoded < 2999, "{log}");
+}
+
+/// SmolLM2 stands in for it, in a hub cache of the test's own.
+#[test]
+fn with_no_model_the_default_and_its_size_are_named() {
+    let cache = tempfile::tempdir().unwrap();
+    let snapshot = cache.path().join("models--unsloth--Qwen3-4B-Instruct-2507-GGUF/snapshots/0");
+    std::fs::create_dir_all(&snapshot).unwrap();
+    let file = snapshot.join("Qwen3-4B-Instruct-2507-Q4_K_M.gguf");
+    std::os::unix::fs::symlink(data("smollm2-q4_k_m.gguf"), file).unwrap();
+    let mut command = On::Cpu.portfire("chat --device cpu --temperature 0");
+    command.env("HF_HUB_CACHE", cache.path()).env("HF_HUB_OFFLINE", "1");
+    let ran = run(&mut command, "What is the capital of France?\n");
+    assert!(ran.ok().contains("Paris"));
+    ran.says(&["Qwen3-4B-Instruct-2507", "2.5 GB"]);
 }

@@ -13,6 +13,7 @@ mod embed;
 mod experts;
 mod families;
 mod generate;
+mod python;
 mod quantize;
 mod server;
 mod split;

@@ -1,13 +1,16 @@
-//! What was said, and when. Times are seconds from the start of the recording.
+//! What was said, and when.
 
 use serde::Serialize;
 
+/// What was said in one recording.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Transcript {
+    /// That of all the segments.
     pub text: String,
     /// Such as `en`. `None` if none was given and nothing was said.
     pub language: Option<String>,
+    /// In order.
     pub segments: Vec<Segment>,
 }
 
@@ -23,7 +26,9 @@ impl Transcript {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Segment {
+    /// Seconds from the start of the recording.
     pub start: f64,
+    /// The same.
     pub end: f64,
     /// With the space before it, in languages that have spaces.
     pub text: String,
@@ -34,10 +39,13 @@ pub struct Segment {
     pub words: Vec<Word>,
 }
 
+/// A word, with its times.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Word {
+    /// Seconds from the start of the recording.
     pub start: f64,
+    /// The same.
     pub end: f64,
     /// With its punctuation, and the space before it.
     pub text: String,

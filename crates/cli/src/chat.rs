@@ -13,6 +13,9 @@ use rustyline::error::ReadlineError;
 
 use crate::flags::{ModelFlags, SamplingFlags};
 
+/// Ungated and under the Apache licence. It speaks many languages, answers without reasoning first, and fits in 4 GB.
+pub const DEFAULT_MODEL: &str = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M";
+
 const HELP: &str = "\
 /help            show this list
 /exit            leave (or Ctrl-D)
@@ -43,6 +46,9 @@ struct Conversation {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    if arguments.model.weights.model == DEFAULT_MODEL {
+        log::info!("the model is {DEFAULT_MODEL}: a download of 2.5 GB, the first time. -m names another.");
+    }
     let mut conversation = Conversation { arguments, engine: None, chat: Chat::new(), stats: None };
     conversation.load()?;
     // Ctrl-C ends the reply if there is one, and otherwise the program. The line editor takes its own.

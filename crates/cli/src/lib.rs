@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod compare;
+mod completions;
 mod doctor;
 mod embed;
 mod flags;
@@ -20,8 +21,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clap::{Parser, Subcommand};
 
+pub use bench::restart_with;
+
 #[derive(Parser)]
-#[command(name = "portfire", version, about = "Run neural networks on whatever GPU you have")]
+#[command(
+    name = "portfire",
+    bin_name = "portfire",
+    version,
+    about = "Run neural networks on whatever GPU you have"
+)]
+#[command(after_help = examples(&["chat", "chat --help"]))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,33 +39,62 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Talk with a model
+    #[command(after_help = examples(&["chat", "chat -m HuggingFaceTB/SmolLM2-135M-Instruct --device cpu"]))]
+    #[command(mut_arg("model", |model| model.required(false).default_value(chat::DEFAULT_MODEL)))]
     Chat(chat::Arguments),
     /// Continue a prompt, or answer one message
+    #[command(after_help = examples(&[r#"generate -m HuggingFaceTB/SmolLM2-135M-Instruct --chat "Name a river.""#]))]
     Generate(generate::Arguments),
     /// Turn speech into text or subtitles, with Whisper
+    #[command(after_help = examples(&["transcribe -m openai/whisper-base talk.mp3 --format srt"]))]
     Transcribe(transcribe::Arguments),
     /// Turn texts into vectors, with a sentence encoder
+    #[command(after_help = examples(&[r#"embed -m sentence-transformers/all-MiniLM-L6-v2 "A sentence" --json"#]))]
     Embed(embed::Arguments),
     /// Offer models through the OpenAI and Anthropic APIs
+    #[command(after_help = examples(&["serve -m HuggingFaceTB/SmolLM2-135M-Instruct -m openai/whisper-base"]))]
     Serve(serve::Arguments),
     /// Time prefill and decode
+    #[command(after_help = examples(&["bench --synthetic llama-3.2-1b:q8_0 --devices auto,cpu"]))]
     Bench(bench::Arguments),
     /// Measure how well a model predicts a text
+    #[command(after_help = examples(&["perplexity -m HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_0 book.txt"]))]
     Perplexity(perplexity::Arguments),
     /// Write a model as a smaller GGUF file
+    #[command(after_help = examples(&["quantize -m HuggingFaceTB/SmolLM2-135M-Instruct --quant q8_0 -o small.gguf"]))]
     Quantize(quantize::Arguments),
     /// Find the first layer that differs from activations saved from transformers
+    #[command(after_help = examples(&["compare -m HuggingFaceTB/SmolLM2-135M-Instruct saved.safetensors"]))]
     Compare(compare::Arguments),
     /// List the devices, what each will run, and what is missing
+    #[command(after_help = examples(&["doctor"]))]
     Doctor(doctor::Arguments),
     /// Check every kernel against its reference on one device
+    #[command(after_help = examples(&["selftest", "selftest --device vulkan --only attention"]))]
     Selftest(selftest::Arguments),
+    /// Print a script with which a shell completes commands and options
+    #[command(after_help = examples(&["completions fish > ~/.config/fish/completions/portfire.fish"]))]
+    Completions(completions::Arguments),
     #[command(hide = true)]
     BenchWorker { job: String },
 }
 
+fn examples(lines: &[&str]) -> String {
+    lines.iter().fold("For example:".into(), |text, line| text + "\n  portfire " + line)
+}
+
 /// Runs a command line, whose first word is the program's name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<OsString> = arguments.into_iter().collect();
+    if cfg!(windows) {
+        // The main thread there has an eighth of this stack.
+        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(|| dispatch(arguments));
+        return thread.expect("the first thread starts").join().unwrap_or(1);
+    }
+    dispatch(arguments)
+}
+
+fn dispatch(arguments: Vec<OsString>) -> u8 {
     let command = Cli::parse_from(arguments).command;
     logging::start();
     let outcome = catch_unwind(AssertUnwindSafe(|| match command {
@@ -72,6 +110,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::BenchWorker { job } => bench::work(&job),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Selftest(arguments) => selftest::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments),
     }));
     match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("internal fault: {}", logging::last_panic()))) {
         Ok(()) => 0,
@@ -86,6 +125,30 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => {
             eprintln!("error: {error:#}");
             1
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+            let help = command.get_after_help().unwrap_or_else(|| panic!("{command} has none")).to_string();
+            for line in help.lines().skip(1).map(|line| line.split('>').next().unwrap()) {
+                let parts = line.split('"').enumerate();
+                let words: Vec<&str> = parts
+                    .flat_map(
+                        |(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() },
+                    )
+                    .collect();
+                assert_eq!(words[1], command.get_name());
+                Cli::try_parse_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
+            }
         }
     }
 }

@@ -22,4 +22,5 @@ pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
 pub use experts::{Experts, Pick, route};
 pub use matrix::Matrix;
 pub use norm::{layer_norm, rms_norm};
+pub use simd::instruction_set;
 pub use softmax::peak_and_log_sum;

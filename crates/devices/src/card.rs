@@ -83,7 +83,7 @@ impl Card {
     /// The instructions that the fused kernels get here, in words.
     pub fn kernels(&self) -> &'static str {
         let special = match self.backend {
-            Backend::Cpu => Some(host::simd()),
+            Backend::Cpu => Some(portfire_cpu::instruction_set()),
             Backend::Cuda => nvidia::kernels(&self.target),
             Backend::Hip => amd::kernels(&self.target),
             Backend::Vulkan => None,

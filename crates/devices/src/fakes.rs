@@ -19,8 +19,10 @@ impl Tree {
         let folder = TempDir::new().unwrap();
         let root = folder.path().to_owned();
         let variables = variables.iter().map(|&(name, path)| (name.into(), root.join(path).into())).collect();
-        let tree =
-            Self { places: Places { root, variables, program: None, windows: false }, _folder: folder };
+        let tree = Self {
+            places: Places { root, variables, program: None, interpreter_path: Vec::new(), windows: false },
+            _folder: folder,
+        };
         files.iter().for_each(|file| tree.write(file, ""));
         tree
     }

@@ -32,19 +32,6 @@ pub fn processor() -> Card {
     }
 }
 
-/// The instruction set that `portfire-cpu` picks.
-pub fn simd() -> &'static str {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
-    {
-        let has_vnni = is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        return if has_vnni { "AVX-512 VNNI" } else { "AVX2" };
-    }
-    "portable SIMD"
-}
-
 pub fn system() -> String {
     let name = System::long_os_version().unwrap_or(env::consts::OS.into());
     format!("{name}, {}", System::kernel_long_version())

@@ -23,5 +23,6 @@ pub use choice::{choose, choose_all, companions};
 pub use error::{Error, Problem};
 pub use host::available_memory as host_memory;
 pub use pinned::Pinned;
+pub use places::search_python_packages;
 pub use request::{Backend, DeviceChoice, Request};
 pub use survey::Survey;

@@ -4,13 +4,24 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs};
+
+static INTERPRETER_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Inside Python, has drivers' packages sought in these folders first. A virtual environment that is not activated
+/// cannot be told otherwise, since the program is then the system's interpreter.
+pub fn search_python_packages(folders: Vec<PathBuf>) {
+    INTERPRETER_PATH.get_or_init(|| folders);
+}
 
 /// A file system and an environment: this process's, or a test's.
 pub struct Places {
     pub root: PathBuf,
     pub variables: HashMap<OsString, OsString>,
     pub program: Option<PathBuf>,
+    /// Where this process imports from, if it is Python.
+    pub interpreter_path: Vec<PathBuf>,
     pub windows: bool,
 }
 
@@ -26,7 +37,8 @@ impl Places {
         let windows = cfg!(windows);
         let name = |name: OsString| if windows { name.to_ascii_uppercase() } else { name };
         let variables = env::vars_os().map(|(key, value)| (name(key), value)).collect();
-        Self { root: "/".into(), variables, program: env::current_exe().ok(), windows }
+        let interpreter_path = INTERPRETER_PATH.get().cloned().unwrap_or_default();
+        Self { root: "/".into(), variables, program: env::current_exe().ok(), interpreter_path, windows }
     }
 
     pub fn path(&self, from_root: &str) -> PathBuf {
@@ -81,7 +93,7 @@ impl Places {
             "site-packages",
         ];
         let installed = under(&[self.environments(), user.concat()].concat(), &layouts);
-        distinct([self.named_by(&["PYTHONPATH"]), installed].concat())
+        distinct([self.interpreter_path.clone(), self.named_by(&["PYTHONPATH"]), installed].concat())
     }
 
     /// The newest library called `stem` in `folder`, under a plain or a versioned name.

@@ -15,10 +15,12 @@ pub struct Chat {
 }
 
 impl Chat {
+    /// With no system message.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// With instructions, which stay when old turns are dropped.
     pub fn with_system(system: impl Into<String>) -> Self {
         Self { system: Some(Message::system(system)), turns: Vec::new() }
     }

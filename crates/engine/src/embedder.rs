@@ -1,5 +1,6 @@
 //! Texts to vectors, with a sentence encoder.
 
+use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use portfire_text::Tokenizer;
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
 use crate::plan::Demands;
-use crate::{Error, Options, Result, registry};
+use crate::{Error, Options, Result, interruptible, registry};
 
 /// Tokens in a batch, unless one text may have more.
 const BATCH_TOKENS: usize = 4096;
@@ -90,15 +91,21 @@ impl Embedder {
 
     /// A vector for each text. A text that is longer than the model takes is an error: none is cut.
     pub fn embed(&mut self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
-        let texts = texts.iter().zip(1..).map(|(text, number)| self.reader.encode(text.as_ref(), number));
-        self.embed_tokens(&texts.collect::<Result<Vec<_>>>()?)
+        interruptible::embed(self, texts, || ControlFlow::Continue(()))
     }
 
-    pub(crate) fn embed_tokens(&mut self, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
+    pub(crate) fn embed_tokens(
+        &mut self,
+        texts: &[Vec<u32>],
+        goes_on: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<Vec<Vec<f32>>> {
         let (mut vectors, mut batch, mut pages) = (Vec::new(), Batch::default(), 0);
         for tokens in texts {
             let mut span = Span::alone(0, tokens);
             if pages + span.pages.len() > self.cache.capacity.scratch_page() {
+                if goes_on().is_break() {
+                    return Ok(vectors);
+                }
                 vectors.extend(self.run(&batch)?);
                 (batch, pages) = (Batch::default(), 0);
             }

@@ -10,7 +10,7 @@ use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
 use crate::error::{check_tokens, guarded};
 use crate::reply::Reply;
 use crate::runner::Runner;
-use crate::{Completion, Error, Options, Result, Settings, load};
+use crate::{Completion, Error, Options, Result, Settings, interruptible, load};
 
 /// Told each piece of new text; and nothing, between the chunks of a long prompt.
 type OnText<'a> = &'a mut dyn FnMut(&str) -> ControlFlow<()>;
@@ -58,6 +58,7 @@ impl Engine {
         self.context
     }
 
+    /// Without one, a model takes and gives only token ids.
     pub fn has_tokenizer(&self) -> bool {
         self.tokenizer.is_ok()
     }
@@ -72,6 +73,7 @@ impl Engine {
         Ok(self.template()?.encode(self.tokenizer()?, messages)?)
     }
 
+    /// Continues `prompt`. What it shares with an earlier one is taken from the cache.
     pub fn generate(&mut self, prompt: &[u32], settings: &Settings) -> Result<Completion> {
         self.stream(prompt, settings, |_| ControlFlow::Continue(()))
     }
@@ -93,8 +95,7 @@ impl Engine {
         prompts: &[impl AsRef<[u32]>],
         settings: &Settings,
     ) -> Result<Vec<Completion>> {
-        let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
-        self.run(&prompts, settings, &mut |_| ControlFlow::Continue(()))
+        interruptible::generate(self, prompts, settings, |_| ControlFlow::Continue(()))
     }
 
     pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
@@ -117,7 +118,12 @@ impl Engine {
         }
     }
 
-    fn run(&mut self, prompts: &[&[u32]], settings: &Settings, on_text: OnText) -> Result<Vec<Completion>> {
+    pub(crate) fn run(
+        &mut self,
+        prompts: &[&[u32]],
+        settings: &Settings,
+        on_text: OnText,
+    ) -> Result<Vec<Completion>> {
         prompts.iter().try_for_each(|prompt| self.check(prompt))?;
         if !settings.stop.is_empty() {
             self.tokenizer()?;

@@ -4,8 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::tensor::Tensor;
 
+/// A value, or why there is none.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Displays as its cause, and on further lines any advice.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -27,10 +29,17 @@ pub enum Error {
     /// An option, a setting or a prompt that is out of range.
     #[error("{0}")]
     Input(String),
+    /// A prompt is never cut to fit.
     #[error(
         "the prompt has {tokens} tokens, but the context holds {context}\n  shorten the prompt, or raise --context"
     )]
-    PromptTooLong { tokens: usize, context: usize },
+    PromptTooLong {
+        /// In the prompt.
+        tokens: usize,
+        /// The most that it may have.
+        context: usize,
+    },
+    /// A logit was infinite, or not a number.
     #[error(
         "the model's outputs are not finite\n  its weights may be damaged, or its activations too large for f16; \
          --kernels plain computes in f32"

@@ -13,7 +13,9 @@ use crate::{DeviceChoice, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quant {
+    /// 8.5 bits for each weight.
     Q8_0,
+    /// 4.5 bits for each weight.
     Q4_0,
 }
 
@@ -44,16 +46,21 @@ impl FromStr for Quant {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
+    /// By default `auto`.
     pub device: DeviceChoice,
+    /// By default, weights keep their type.
     pub quant: Option<Quant>,
+    /// By default the fused ones.
     pub kernels: Kernels,
     /// Tokens in a sequence. By default the model's own length, up to 32,768, or what fits in memory.
     pub context: Option<usize>,
+    /// By default f16.
     pub kv_cache: KvCache,
     /// A cap, in bytes, on all that this process holds of each GPU.
     pub gpu_memory: Option<u64>,
     /// The most of a model's experts to keep on a GPU, from 0 to 1. By default, as many as fit.
     pub expert_share: Option<f64>,
+    /// Applies where experts are offloaded.
     pub misses: Misses,
     /// A Jinja file, or a built-in name: `chatml`, `llama2`, `llama3` or `mistral`.
     pub chat_template: Option<String>,
@@ -127,7 +134,9 @@ pub struct Settings {
     pub temperature: Option<f32>,
     /// 0 is no limit.
     pub top_k: Option<usize>,
+    /// Draw from the most likely tokens that hold this share of the probability.
     pub top_p: Option<f32>,
+    /// Draw from tokens at least this many times as likely as the best.
     pub min_p: Option<f32>,
     /// By default, another each time.
     pub seed: Option<u64>,

@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::runner::Stepped;
 use crate::{Error, Result};
 
+/// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -25,10 +26,13 @@ pub enum FinishReason {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct LogProb {
+    /// Its id.
     pub token: u32,
+    /// The natural logarithm.
     pub logprob: f32,
 }
 
+/// A whole reply.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
@@ -38,7 +42,9 @@ pub struct Completion {
     pub tokens: Vec<u32>,
     /// For each of `tokens`, the most likely ones at its position, if the settings asked for any.
     pub logprobs: Vec<Vec<LogProb>>,
+    /// Why it ended.
     pub finish_reason: FinishReason,
+    /// What it took.
     pub stats: Stats,
 }
 
@@ -46,13 +52,15 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Tokens of the prompt that were in the cache already, and those that were not.
+    /// Tokens of the prompt that were in the cache already.
     pub reused: usize,
+    /// Those that were not.
     pub prefilled: usize,
     /// Up to the first token drawn.
     pub prefill_time: Duration,
     /// Tokens drawn after the first.
     pub decoded: usize,
+    /// From the first token to the last.
     pub decode_time: Duration,
     /// Where experts are offloaded, the share of those needed that were on the card, over the whole call. A long
     /// prompt, which needs them all, does not count.
@@ -60,10 +68,12 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// 0 if nothing was timed.
     pub fn prefill_tokens_per_second(&self) -> f64 {
         rate(self.prefilled, self.prefill_time)
     }
 
+    /// 0 if at most one token was drawn.
     pub fn decode_tokens_per_second(&self) -> f64 {
         rate(self.decoded, self.decode_time)
     }

@@ -1,5 +1,7 @@
 //! Models taken apart for a server: what may go to other threads, and what stays with the device.
 
+use std::ops::ControlFlow;
+
 use portfire_formats::Checkpoint;
 use portfire_sched::{Batch, Span};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
@@ -68,5 +70,5 @@ pub fn text_reader(embedder: &Embedder) -> impl Fn(&str, usize) -> Result<Vec<u3
 }
 
 pub fn embed(embedder: &mut Embedder, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
-    embedder.embed_tokens(texts)
+    embedder.embed_tokens(texts, &mut || ControlFlow::Continue(()))
 }

@@ -2,11 +2,14 @@
 
 use serde::Deserialize;
 
+/// What stands between the products of an MLP. It deserialises from its name in `config.json`.
 #[derive(Clone, Copy, Debug, Deserialize, Hash, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
+    /// `x × sigmoid(x)`.
     #[serde(rename = "silu", alias = "swish")]
     Silu,
+    /// GELU, with the exact error function.
     #[serde(rename = "gelu")]
     Gelu,
     /// GELU, approximated with `tanh`.

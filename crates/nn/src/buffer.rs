@@ -23,6 +23,7 @@ impl Buffer {
         Self(CubeTensor::new_contiguous(client, device, shape.into(), values, DType::F32))
     }
 
+    /// What launches kernels on its device.
     pub fn client(&self) -> &Client {
         &self.0.client
     }
@@ -33,6 +34,7 @@ impl Buffer {
         unsafe { BufferArg::from_raw_parts(self.0.handle.clone(), self.0.shape().num_elements()) }
     }
 
+    /// `D` must be its number of dimensions.
     pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
         Tensor::from_primitive::<CubeBackend>(self.0)
     }

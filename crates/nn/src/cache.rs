@@ -13,6 +13,7 @@ use crate::{AttentionShape, Placement, Spread};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KvCache {
+    /// In half precision.
     #[default]
     F16,
     /// In 8 bits, with a scale for each 32: a little over half the memory.

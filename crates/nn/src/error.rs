@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+/// What loading a layer or a model gives.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A tensor that is missing or misshapen, or a setting that is impossible or not implemented.
@@ -10,6 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error(String);
 
 impl Error {
+    /// For a model's own refusal of a checkpoint.
     pub fn new(message: impl Display) -> Self {
         Self(message.to_string())
     }

@@ -6,6 +6,7 @@ use burn::tensor::Device;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kernels {
+    /// Portfire's own kernels.
     #[default]
     Fused,
     /// Burn's own operations, on weights dequantised to f32: slow and large, but simple.

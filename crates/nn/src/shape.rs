@@ -8,9 +8,13 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionShape {
+    /// A multiple of `key_value_heads`.
     pub query_heads: usize,
+    /// Each serves a group of query heads.
     pub key_value_heads: usize,
+    /// The values in one head, an even number.
     pub head_dim: usize,
+    /// [`Weights::rotary`](crate::Weights::rotary) gives the one that the settings describe.
     pub rotary: Rotary,
     /// What scores are multiplied by.
     pub scale: f32,

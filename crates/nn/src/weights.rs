@@ -68,6 +68,7 @@ impl<'a> Weights<'a> {
         Self { block: prefix.split('.').find_map(|part| part.parse().ok()), prefix, ..self.clone() }
     }
 
+    /// Whether the checkpoint has a tensor of this name, after the prefix.
     pub fn contains(&self, name: &str) -> bool {
         self.source.checkpoint.info(&self.full_name(name)).is_some()
     }

@@ -18,6 +18,7 @@ pub use queue::{Event, transcribe};
 pub use rules::Rules;
 pub use search::pages_for;
 pub use settings::TranscribeSettings;
+pub use window::span_in_slot;
 
 /// A model's sizes, and the room that it was loaded with.
 #[derive(Clone, Copy, Debug)]

@@ -14,6 +14,7 @@ pub struct TranscribeSettings {
     pub condition_on_previous: bool,
     /// Try a window again, at rising temperatures, if its text repeats itself or is unlikely.
     pub fallback: bool,
+    /// Time each word, in each segment's `words`.
     pub word_timestamps: bool,
     /// Cut a recording at its pauses, so that its parts can run at once. None then sees the text before it.
     pub split: bool,

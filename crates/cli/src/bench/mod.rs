@@ -14,7 +14,7 @@ use portfire_report::{self as report, Row, peer};
 
 use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
 use worker::Job;
-pub use worker::serve as work;
+pub use worker::{restart_with, serve as work};
 
 /// Log-probabilities of quantised weights differ between devices by up to about 0.35, since each rounds
 /// its activations its own way. A fault moves them by several units.

@@ -1,8 +1,10 @@
 //! One device's share of a benchmark, in a process of its own: CubeCL cannot mix generations of AMD
 //! cards in one, and a process's peak memory is then that device's alone.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use portfire_devices::{Card, Kind};
@@ -37,9 +39,21 @@ pub struct Results {
     logprobs: Vec<Vec<(u32, f32)>>,
 }
 
+static RESTART: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Gives the program and the arguments that start this command again, where it runs inside an interpreter.
+pub fn restart_with(words: Vec<OsString>) {
+    RESTART.get_or_init(|| words);
+}
+
 impl Job {
     pub fn run(&self) -> Result<Results> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let restart = RESTART.get().and_then(|words| words.split_first());
+        let mut command = Command::new(match restart {
+            Some((program, _)) => program.into(),
+            None => std::env::current_exe()?,
+        });
+        command.args(restart.into_iter().flat_map(|(_, arguments)| arguments));
         let worker = command.arg("bench-worker").arg(serde_json::to_string(self)?).stderr(Stdio::inherit());
         let output = worker.output().context("cannot start the benchmark's process")?;
         ensure!(output.status.success(), "the benchmark's process ended with {}", output.status);

@@ -62,6 +62,17 @@ impl Isa {
     }
 }
 
+/// The name of the one that is used.
+pub fn instruction_set() -> &'static str {
+    match Isa::best() {
+        Isa::Portable => "portable SIMD",
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2(_) => "AVX2",
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512(_) => "AVX-512 VNNI",
+    }
+}
+
 pub trait Kernel {
     fn run<S: Simd>(self, s: S);
 }

@@ -48,6 +48,21 @@ fn the_windows_toolkit_is_found() {
 }
 
 #[test]
+fn the_wheels_extra_is_found_with_no_variable() {
+    for (packages, compiler, windows) in [
+        ("venv/lib/python3.12/site-packages", "lib/libnvrtc.so.13", false),
+        ("venv/Lib/site-packages", "bin/x86_64/nvrtc64_130_0.dll", true),
+    ] {
+        let files = [compiler, "include/cuda_fp16.h"].map(|file| format!("{packages}/nvidia/cu13/{file}"));
+        let mut tree = Tree::new(&files.each_ref().map(String::as_str), &[]);
+        (tree.places.windows, tree.places.interpreter_path) = (windows, vec![tree.places.path(packages)]);
+        let compiler = toolkits(&tree.places).remove(0).compiler.path;
+        assert_eq!(tree.within(&compiler), Path::new(&files[0]));
+        assert!(headers(&tree.places, &compiler, 13).unwrap().root.ends_with("cu13"));
+    }
+}
+
+#[test]
 fn headers_are_chosen_by_release_then_completeness_then_nearness() {
     let tree = Tree::new(&[], &[]);
     let compiler = tree.places.path("usr/local/cuda-12.4/lib64/libnvrtc.so.12");

@@ -6,7 +6,7 @@ use portfire_audio::{HOP, RATE};
 use portfire_devices::Card;
 use portfire_formats::Checkpoint;
 use portfire_sched::{Batch, Sampling, Span, most_likely};
-use portfire_speech::{Dimensions, Network, pages_for};
+use portfire_speech::{Dimensions, Network, span_in_slot};
 
 use super::network::OnDevice;
 use crate::error::{device_failure, guarded};
@@ -87,16 +87,13 @@ impl Bench {
     }
 
     fn run(&mut self, windows: usize, tokens: usize) -> Result<(Times, Vec<u32>)> {
-        let (Dimensions { vocabulary, context, .. }, start) = (self.network.dimensions(), Instant::now());
+        let (dimensions @ Dimensions { vocabulary, .. }, start) = (self.network.dimensions(), Instant::now());
         (0..windows).try_for_each(|slot| self.network.listen(slot, &self.features))?;
         self.network.decoder.parts().placement.device.sync().map_err(device_failure)?;
         let (encoded, mut drawn) = (Instant::now(), vec![1; windows]);
         for position in 0..tokens {
-            let span = |slot: usize| {
-                let mut span = Span::alone(position, &drawn[position * windows + slot..][..1]);
-                span.pages.iter_mut().for_each(|page| *page += (slot * pages_for(context)) as u32);
-                Span { source: slot as u32, ..span }
-            };
+            let span =
+                |slot| span_in_slot(slot, dimensions, position, &drawn[position * windows + slot..][..1]);
             let logits = self.network.step(&Batch { spans: (0..windows).map(span).collect() })?;
             drawn.extend(
                 logits.chunks(vocabulary).take(windows).filter_map(|row| Sampling::GREEDY.draw(row, 0)),

@@ -12,7 +12,7 @@ use portfire_speech::{Event, Rules, TranscribeSettings};
 
 use crate::error::guarded;
 use crate::load::Loader;
-use crate::{Error, Options, Result};
+use crate::{Error, Options, Result, interruptible};
 use network::OnDevice;
 
 /// A Whisper model on a device. It stays on the thread that loaded it.
@@ -25,6 +25,7 @@ pub struct Transcriber {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Heard {
+    /// The next phrase or sentence.
     Segment(Segment),
     /// Seconds that are done, and the recording's length if it is known.
     Progress(f64, Option<f64>),
@@ -57,18 +58,9 @@ impl Transcriber {
         self.network.kernels
     }
 
+    /// All that is said in one recording.
     pub fn transcribe(&mut self, audio: Audio, settings: &TranscribeSettings) -> Result<Transcript> {
-        let (mut transcript, mut failure) = (Transcript::default(), None);
-        self.stream(vec![audio], settings, |_, heard| {
-            match heard {
-                Heard::Segment(segment) => transcript.push(segment),
-                Heard::End(language) => transcript.language = language,
-                Heard::Failure(error) => failure = Some(error),
-                Heard::Progress(..) | Heard::Nothing => {}
-            }
-            ControlFlow::Continue(())
-        })?;
-        failure.map_or(Ok(transcript), Err)
+        interruptible::transcribe(self, audio, settings, || ControlFlow::Continue(()))
     }
 
     /// Hands over what is heard as it comes, with the recording's place in the list, and keeps none of it.

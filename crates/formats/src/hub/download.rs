@@ -1,11 +1,11 @@
 //! One file from the hub into the cache, going on from wherever an earlier attempt stopped.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use hf_hub::api::Progress;
-use indicatif::ProgressBar;
+use indicatif::{DecimalBytes, ProgressBar};
 
 use super::client::{Client, Remote};
 use super::store::Store;
@@ -45,7 +45,8 @@ impl Download<'_> {
     fn run(&self) -> Result<()> {
         let Self { name, file, remote, partial, .. } = *self;
         let io = Error::io(partial);
-        let mut out = File::options().create(true).append(true).open(partial).map_err(&io)?;
+        // Not for appending: Windows cannot shorten such a file.
+        let mut out = File::options().create(true).write(true).truncate(false).open(partial).map_err(&io)?;
         let mut have = out.metadata().map_err(&io)?.len();
         if have > remote.len {
             out.set_len(0).map_err(&io)?;
@@ -54,7 +55,7 @@ impl Download<'_> {
         // Drawn on standard error, and only on a terminal.
         let mut bar = ProgressBar::no_length();
         if bar.is_hidden() {
-            log::info!("downloading {file} of {name} ({} bytes)", remote.len);
+            log::info!("downloading {file} of {name} ({})", DecimalBytes(remote.len));
         }
         // The bar's style cuts a long label at a byte, which must not be inside a character.
         bar.init(remote.len as usize, &file.replace(|c: char| !c.is_ascii(), "?"));
@@ -80,7 +81,7 @@ impl Download<'_> {
     fn append(&self, out: &mut File, have: u64, bar: &ProgressBar) -> Result<u64> {
         let io = Error::io(self.partial);
         let (mut body, mut at) = self.client.read(self.name, self.remote, have)?;
-        out.set_len(at).map_err(&io)?;
+        out.set_len(at).and_then(|()| out.seek(SeekFrom::Start(at))).map_err(&io)?;
         let mut buffer = vec![0; 1 << 18];
         // A broken connection is an early end, which the caller sees in the length.
         while let Ok(len @ 1..) = body.read(&mut buffer) {

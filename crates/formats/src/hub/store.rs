@@ -74,12 +74,16 @@ impl Store {
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> Result<()> {
         let path = self.snapshot(commit).join(file);
         create_parent(&path)?;
-        let up = "../".repeat(Path::new(file).components().count() + 1);
+        let blob = format!("{}blobs/{etag}", "../".repeat(Path::new(file).components().count() + 1));
         // A link may be there already, left dangling by a deleted blob.
         let replace = || -> io::Result<()> {
             match fs::remove_file(&path) {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-                _ => std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &path),
+                #[cfg(unix)]
+                _ => std::os::unix::fs::symlink(&blob, &path),
+                // A symbolic link takes a privilege there.
+                #[cfg(windows)]
+                _ => fs::hard_link(path.with_file_name(&blob), &path),
             }
         };
         replace().map_err(Error::io(&path))

@@ -81,6 +81,7 @@ impl Linear {
         Ok(linear)
     }
 
+    /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
         self.home.visit(x, |x| self.fused(x, Before::Nothing, None))
     }

@@ -51,6 +51,7 @@ impl Norm {
         })
     }
 
+    /// Normalises each row.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
         self.home.visit(x, |x| {
             self.trace(&x);

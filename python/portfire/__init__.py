@@ -1,0 +1,24 @@
+"""Run neural networks on whatever GPU you have."""
+
+import sys
+
+from portfire import _native
+from portfire._embedder import Embedder
+from portfire._llm import Completion, Llm, Sampling
+from portfire._native import Error
+from portfire._whisper import Segment, Transcript, Whisper, Word
+
+__all__ = [
+    "Completion",
+    "Embedder",
+    "Error",
+    "Llm",
+    "Sampling",
+    "Segment",
+    "Transcript",
+    "Whisper",
+    "Word",
+]
+
+# Not the script's own folder: a library that is found gets loaded.
+_native.search_packages([folder for folder in sys.path if str(folder).endswith("-packages")])

@@ -1,0 +1,33 @@
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Error(RuntimeError):
+    """A model, a device or an input that cannot be used."""
+
+class Job:
+    def next(self) -> str | bytearray: ...
+    def cancel(self) -> None: ...
+
+class Llm:
+    device: str
+    def __init__(self, model: str, keywords: Mapping[str, object]) -> None: ...
+    def generate(
+        self, prompts: Sequence[str | list[tuple[str, str]]], keywords: Mapping[str, object]
+    ) -> Job: ...
+
+class Whisper:
+    device: str
+    def __init__(self, model: str, keywords: Mapping[str, object]) -> None: ...
+    def transcribe(
+        self, recording: str | NDArray[np.float32], keywords: Mapping[str, object]
+    ) -> Job: ...
+
+class Embedder:
+    device: str
+    def __init__(self, model: str, keywords: Mapping[str, object]) -> None: ...
+    def embed(self, texts: list[str]) -> Job: ...
+
+def run_command(arguments: list[str], restart: list[str]) -> int: ...
+def search_packages(folders: list[str]) -> None: ...
