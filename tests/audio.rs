@@ -1,9 +1,11 @@
 //! `portfire transcribe`, on recordings as people save them.
 
 use std::fs;
+use std::io::{Cursor, Read, repeat};
+use std::ops::ControlFlow;
 use std::process::Command;
 
-use portfire::Audio;
+use portfire::{Audio, Heard, TranscribeSettings, Transcriber};
 use serde_json::{Value, json};
 
 use crate::support::{On, Ran, data, example, on_cpu, run};
@@ -83,10 +85,44 @@ fn from_standard_input() {
     }
 }
 
+/// Eight channels of f64 reach the size in 35 minutes.
+#[test]
+fn a_piped_wav_may_end_early_but_is_not_cut_at_the_size_that_it_claims() {
+    let words = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let format = words(&[16, 3 | 8 << 16, 16_000, 64 * 16_000, 64 | 64 << 16]);
+    let header = [b"RIFF", &words(&[0x7fff_f024])[..], b"WAVEfmt ", &format, b"data", &words(&[0x7fff_f000])];
+    let samples = |bytes| {
+        Audio::reader("pipe", Cursor::new(header.concat()).chain(repeat(0).take(bytes)))
+            .peek(usize::MAX)
+            .map(<[f32]>::len)
+    };
+    assert_eq!(samples(64 * 16_000).unwrap(), 16_000);
+    let error = samples(3 << 30).unwrap_err().to_string();
+    assert!(error.contains("outgrows the 2 GiB that its header claims, at 2097 s"), "{error}");
+}
+
 #[test]
 fn silence_and_steady_noise_give_no_text() {
     let heard = transcribe("--format json", &["silence.wav", "white.wav", "brown.wav", "hum.wav"]);
     assert_eq!(transcripts(&heard), vec![json!({"text": "", "language": null, "segments": []}); 4]);
+}
+
+#[test]
+fn a_caller_can_break_off_in_a_long_silence() {
+    let mut transcriber = Transcriber::load(&data("whisper-tiny"), &On::Cpu.options()).unwrap();
+    for split in [false, true] {
+        let (mut settings, mut first) = (TranscribeSettings::default(), None);
+        settings.split = split;
+        let on_heard = |_, heard| match heard {
+            Heard::Progress(done, _) => {
+                first = Some(done);
+                ControlFlow::Break(())
+            }
+            _ => ControlFlow::Continue(()),
+        };
+        transcriber.stream(vec![Audio::samples(vec![0.0; 300 * 16_000])], &settings, on_heard).unwrap();
+        assert!(first.unwrap() <= 30.0, "{first:?}");
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::io::ErrorKind;
 
 use symphonia::core::codecs::audio::well_known::{
-    CODEC_ID_AAC, CODEC_ID_AC3, CODEC_ID_DCA, CODEC_ID_EAC3, CODEC_ID_OPUS, CODEC_ID_SPEEX, CODEC_ID_WMA,
+    CODEC_ID_AAC, CODEC_ID_AC3, CODEC_ID_DCA, CODEC_ID_EAC3, CODEC_ID_OPUS, CODEC_ID_PCM_ALAW,
+    CODEC_ID_PCM_F32LE, CODEC_ID_PCM_F64LE, CODEC_ID_PCM_MULAW, CODEC_ID_SPEEX, CODEC_ID_WMA,
 };
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder};
 use symphonia::core::errors::Error;
@@ -34,6 +35,8 @@ struct Stream {
     seconds: Option<f64>,
     /// Whether its bytes may end anywhere, since it was written to a pipe or has no index.
     is_open_ended: bool,
+    /// The seconds that an open-ended WAV claims. Symphonia reads no further.
+    ceiling: Option<f64>,
 }
 
 impl Decoder {
@@ -116,6 +119,11 @@ impl Decoder {
         if let Some(claimed) = self.stream.seconds.filter(|claimed| self.elapsed < claimed - 0.25) {
             return Err(format!("is truncated: it has {:.1} s of {claimed:.1}", self.elapsed));
         }
+        if let Some(ceiling) = self.stream.ceiling.filter(|ceiling| self.elapsed > ceiling - 0.25) {
+            return Err(format!(
+                "outgrows the 2 GiB that its header claims, at {ceiling:.0} s\n  record it as FLAC, or in one channel at 16,000 Hz"
+            ));
+        }
         self.resampler
             .take()
             .filter(|_| self.elapsed > 0.0)
@@ -143,9 +151,16 @@ impl Stream {
             (_, error) => describe(error),
         })?;
         let is_open_ended = is_open_ended(format, track, parameters);
-        let length = track.num_frames.zip(parameters.sample_rate).filter(|_| !is_open_ended);
-        let seconds = length.map(|(frames, rate)| frames as f64 / f64::from(rate));
-        Ok(Self { track: track.id, codec, seconds, is_open_ended })
+        let length = track.num_frames.zip(parameters.sample_rate);
+        let claimed = length.map(|(frames, rate)| frames as f64 / f64::from(rate));
+        let ceiling = claimed.filter(|_| is_open_ended && format.format_info().short_name == "wave");
+        Ok(Self {
+            track: track.id,
+            codec,
+            seconds: claimed.filter(|_| !is_open_ended),
+            is_open_ended,
+            ceiling,
+        })
     }
 }
 
@@ -154,8 +169,13 @@ fn is_open_ended(format: &dyn FormatReader, track: &Track, parameters: &AudioCod
         // A writer that cannot go back to the header claims about 2 GiB, or 4.
         "wave" => track.num_frames.is_none_or(|frames| {
             let channels = parameters.channels.as_ref().map_or(1, |channels| channels.count()) as u64;
-            let bytes =
-                frames.saturating_mul(channels * u64::from(parameters.bits_per_sample.unwrap_or(0) / 8));
+            let sample_bytes = match parameters.codec {
+                CODEC_ID_PCM_ALAW | CODEC_ID_PCM_MULAW => 1,
+                CODEC_ID_PCM_F32LE => 4,
+                CODEC_ID_PCM_F64LE => 8,
+                _ => parameters.bits_per_sample.unwrap_or(0).div_ceil(8),
+            };
+            let bytes = frames.saturating_mul(channels * u64::from(sample_bytes));
             (0x7fff_0000..=0x8000_0000).contains(&bytes)
         }),
         // Without an encoder's own header, the length is a guess from the first frames.

@@ -51,7 +51,7 @@ pub fn vendors_seen() -> Vec<Vendor> {
 
 pub fn free_memory(index: usize) -> Option<u64> {
     let vulkan = VULKAN.get()?.as_ref().ok()?;
-    Some(vulkan.memory(*vulkan.devices.get(index)?).1)
+    vulkan.memory(*vulkan.devices.get(index)?).1
 }
 
 fn cards(adapters: &[Adapter]) -> Vec<Card> {
@@ -217,7 +217,7 @@ impl Vulkan {
     }
 
     /// The size and the free part of the heap that CubeCL uses: that of the first local memory type.
-    fn memory(&self, device: vk::PhysicalDevice) -> (u64, u64) {
+    fn memory(&self, device: vk::PhysicalDevice) -> (u64, Option<u64>) {
         // SAFETY: the device is of this instance.
         let memory = unsafe { self.instance.get_physical_device_memory_properties(device) };
         let mut types = memory.memory_types_as_slice().iter();
@@ -227,13 +227,13 @@ impl Vulkan {
         if self.properties(device).api_version < vk::API_VERSION_1_1
             || !self.supports(device, ash::ext::memory_budget::NAME)
         {
-            return (size, size);
+            return (size, None);
         }
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
         let mut all = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
         // SAFETY: the device is of this instance, and knows the call and the structure.
         unsafe { self.instance.get_physical_device_memory_properties2(device, &mut all) };
-        (size, budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]).min(size))
+        (size, Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]).min(size)))
     }
 }
 

@@ -61,7 +61,7 @@ const SPARSE: Family = Family {
 const FAMILIES: &[Family] = &[
     Family { model_types: &["llama"], rotates_part: false, ..UNKNOWN },
     Family {
-        model_types: &["mistral", "ministral"],
+        model_types: &["mistral"],
         defaults: || json!({ "sliding_window": 4096, "num_key_value_heads": 8 }),
         rotates_part: false,
         ..UNKNOWN

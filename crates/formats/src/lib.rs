@@ -17,6 +17,7 @@ mod locate;
 mod mix;
 mod nonlinearity;
 mod pooling;
+mod random;
 mod safetensors;
 mod stored;
 pub mod synthetic;

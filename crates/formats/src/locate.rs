@@ -28,7 +28,8 @@ pub(crate) fn locate(model: &str, hub: impl FnOnce() -> Result<Hub>) -> Result<L
     if path.exists() && !path.is_dir() {
         return file(path);
     }
-    let (name, wanted) = match model.rsplit_once(':') {
+    // The colon in `C:\models` is a drive's.
+    let (name, wanted) = match model.rsplit_once(':').filter(|(_, rest)| !rest.starts_with(['/', '\\'])) {
         Some((name, wanted)) if !path.exists() && !wanted.is_empty() => (name, Some(wanted)),
         _ => (model, None),
     };

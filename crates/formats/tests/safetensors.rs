@@ -122,7 +122,9 @@ fn a_missing_file_is_named() {
         assert_refused(open(&model), &[file, cause]);
     }
     assert_refused(open(TempDir::new().unwrap()), &["has no weights"]);
-    for path in ["", "./absent", "/absent/model", "models/absent.gguf", "a/b/c", "two words"] {
+    for path in
+        ["", "./absent", "/absent/model", "models/absent.gguf", "a/b/c", "two words", r"C:\absent\model"]
+    {
         assert_refused(open(path), &[path, "does not exist"]);
     }
 }

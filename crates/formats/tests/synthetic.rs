@@ -11,7 +11,6 @@ const TYPES: [&str; 4] = ["f16", "q8_0", "q4_0", "q4_k_m"];
 #[test]
 fn sizes_are_those_that_the_gguf_package_writes() {
     for (shape, sizes) in [
-        ("smollm2-135m", [269_116_960, 143_042_080, 89_957_920, 132_964_384]),
         ("llama-3.2-1b", [2_471_773_120, 1_313_260_480, 763_106_240, 799_871_936]),
         ("llama-2-7b", [13_477_381_536, 7_160_366_496, 3_825_083_808, 4_080_280_992]),
         ("llama-3-8b", [16_061_072_800, 8_532_952_480, 4_653_393_312, 4_912_915_872]),
@@ -26,7 +25,7 @@ fn sizes_are_those_that_the_gguf_package_writes() {
 }
 
 #[test]
-fn every_type_opens_with_centred_weights_of_a_trained_size() {
+fn every_mix_has_llama_quantizes_types_and_centred_weights_of_a_trained_size() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("model.gguf");
     let expected = [[DType::F16; 2], [DType::Q8_0; 2], [DType::Q4_0; 2], [DType::Q6K, DType::Q4K]];
@@ -34,9 +33,12 @@ fn every_type_opens_with_centred_weights_of_a_trained_size() {
         let spec = format!("smollm2-135m:{quant}");
         synthetic::write(&spec, &path).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().len(), synthetic::size(&spec).unwrap());
-        let (model, real) = (open(&path).unwrap(), open(data("smollm2-f16.gguf")).unwrap());
+        let (model, real) = (open(&path).unwrap(), open(data(&format!("smollm2-{quant}.gguf"))).unwrap());
         assert_eq!(model.names().collect::<Vec<_>>(), real.names().collect::<Vec<_>>());
-        assert!(real.names().all(|name| model.info(name).unwrap().shape == real.info(name).unwrap().shape));
+        for name in real.names() {
+            let [ours, theirs] = [&model, &real].map(|file| file.info(name).unwrap());
+            assert_eq!((&ours.shape, ours.dtype), (&theirs.shape, theirs.dtype), "{name} in {quant}");
+        }
         assert_eq!(model.tensor("model.norm.weight").unwrap().to_f32(), [1.0; 576]);
         for (layer, dtype) in [29, 3].into_iter().zip(dtypes) {
             let tensor = model.tensor(&format!("model.layers.{layer}.mlp.down_proj.weight")).unwrap();

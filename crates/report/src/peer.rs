@@ -16,6 +16,7 @@ struct Measured {
     build_commit: String,
     backends: String,
     devices: String,
+    type_k: String,
     n_prompt: usize,
     n_gen: usize,
     n_depth: usize,
@@ -49,6 +50,8 @@ pub fn run(llama_bench: &Path, gguf: &Path, template: &Row) -> Result<Row> {
     let runs = if template.runs == 0 { 5 } else { template.runs };
     let mut command = Command::new(llama_bench);
     command.arg("-m").arg(gguf).args(["-o", "json", "-fa", "1", "-ngl", layers, "-dev", &device]);
+    let cache = template.kv_cache.as_deref().unwrap_or("f16");
+    command.args(["-ctk", cache, "-ctv", cache]);
     for (flag, count) in [("-p", prompt), ("-n", generated), ("-d", template.depth), ("-r", runs)] {
         command.args([flag, &count.to_string()]);
     }
@@ -57,7 +60,9 @@ pub fn run(llama_bench: &Path, gguf: &Path, template: &Row) -> Result<Row> {
             Error::file(llama_bench, format!("did not print one result: {cause}\n  use a recent llama-bench"))
         })?;
     let Measured { n_prompt, n_gen, n_depth, ref devices, .. } = measured;
-    if (n_prompt, n_gen, n_depth, devices) != (prompt, generated, template.depth, &device) {
+    if (n_prompt, n_gen, n_depth, devices) != (prompt, generated, template.depth, &device)
+        || measured.type_k != cache
+    {
         let problem = format!("ran another test than {} on {}", template.work_label(), template.device);
         return Err(Error::file(llama_bench, problem));
     }
@@ -66,7 +71,8 @@ pub fn run(llama_bench: &Path, gguf: &Path, template: &Row) -> Result<Row> {
 
 impl Measured {
     fn into_row(self, template: &Row) -> Row {
-        let Row { device, card, simulated, model, test, tokens, depth, batch, .. } = template.clone();
+        let Row { device, card, simulated, model, kv_cache, test, tokens, depth, batch, .. } =
+            template.clone();
         let runs = self.samples_ts.len();
         Row {
             engine: ENGINE.into(),
@@ -76,6 +82,7 @@ impl Measured {
             runtime: self.backends,
             simulated,
             model,
+            kv_cache,
             test,
             tokens,
             depth,

@@ -68,6 +68,8 @@ impl<'a> Bar<'a> {
             None | Some("fused") => row.engine.clone(),
             Some(kernels) => format!("{}, {kernels}", row.engine),
         };
+        let engine =
+            engine + &row.kv_cache.as_ref().map(|cache| format!(", {cache} cache")).unwrap_or_default();
         let ratio = row.ratio(rows).map(|ratio| format!(" ({ratio:.2}×)")).unwrap_or_default();
         let warning = if row.agrees_with_cpu == Some(false) { ", logits differ" } else { "" };
         Some(Self { row, speed, place, engine, value: format!("{}{ratio}{warning}", text::speed(speed)) })

@@ -132,13 +132,14 @@ impl Row {
         format!("{test} {}{depth}{batch}", self.tokens)
     }
 
-    /// This speed over llama.cpp's for the same model, card and test: on the same device if it ran
+    /// This speed over llama.cpp's for the same model, cache, card and test: on the same device if it ran
     /// there, and otherwise on its fastest backend.
     pub(crate) fn ratio(&self, rows: &[Self]) -> Option<f64> {
         let speed = self.speed().filter(|_| !self.is_peer())?;
         let (_, theirs) = rows
             .iter()
             .filter(|row| row.work() == self.work() && row.is_peer() && row.model == self.model)
+            .filter(|row| row.kv_cache == self.kv_cache)
             .filter(|row| row.card == self.card && (!self.card.is_empty() || row.device == self.device))
             .filter_map(|row| Some((row.device == self.device, row.speed()?)))
             .max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))?;

@@ -26,6 +26,12 @@ fn llama_bench_runs_the_templates_test() {
 }
 
 #[test]
+fn llama_bench_gets_the_same_cache() {
+    let ours = Row { kv_cache: Some("q8_0".into()), tokens: 2, runs: 1, ..row("portfire", "cpu", 1.0) };
+    assert_eq!(run("smollm2-q8_0.gguf", &ours).unwrap().kv_cache, ours.kv_cache);
+}
+
+#[test]
 fn what_llama_bench_cannot_do_is_an_error() {
     let (tiny, cpu) = ("tiny-llama3.gguf", row("portfire", "cpu", 1.0));
     assert_refused(run(tiny, &row("portfire", "cuda:0", 1.0)), &["llama-bench has no CUDA device"]);

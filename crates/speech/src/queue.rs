@@ -8,7 +8,7 @@ use portfire_audio::{Audio, HOP, Mel, RATE, Segment, quietest_point};
 use portfire_sched::Batch;
 
 use crate::rules::{Prompt, Rules};
-use crate::track::Track;
+use crate::track::{Next, Track};
 use crate::window::Window;
 use crate::{Dimensions, Network, TranscribeSettings};
 
@@ -29,7 +29,7 @@ struct Job {
     recording: usize,
     /// `None` when it is over.
     track: Option<Track>,
-    /// With its slot.
+    /// With its slot. `None` in a silence, too.
     window: Option<(usize, Window)>,
     events: Vec<Event>,
     /// The length of the whole recording, where the track is only a part of it.
@@ -79,7 +79,7 @@ pub fn transcribe<N: Network>(
 
 impl<N: Network> Queue<'_, N> {
     fn has_room(&self) -> bool {
-        let running = self.jobs.iter().filter(|job| job.window.is_some());
+        let running = self.jobs.iter().filter(|job| job.track.is_some());
         // Later parts wait for the first to find the language.
         let is_waiting = self.cutting.as_ref().is_some_and(|cutting| {
             cutting.rest.prompt.lacks_language()
@@ -121,26 +121,29 @@ impl<N: Network> Queue<'_, N> {
         true
     }
 
-    /// Has a free slot listen to the job's next window, or else ends the job.
+    /// Has a free slot listen to the job's next window, or else skips it or ends the job.
     fn open_window(&mut self, index: usize) -> Result<(), N::Error> {
         let is_taken =
             |slot| self.jobs.iter().any(|job| job.window.as_ref().is_some_and(|(own, _)| *own == slot));
         let slot = (0..).find(|&slot| !is_taken(slot)).expect("some slot is free");
         let job = &mut self.jobs[index];
         let Some(track) = &mut job.track else { return Ok(()) };
-        let features = track.next_window(&self.mel, self.dimensions.frames);
+        let next = track.next_window(&self.mel, self.dimensions.frames);
         job.events.push(Event::Progress(
             track.position as f64 / RATE as f64,
             job.whole.unwrap_or(track.audio.seconds()),
         ));
-        if let Ok(Some(features)) = features {
+        if let Ok(Next::Skipped) = next {
+            return Ok(());
+        }
+        if let Ok(Next::Features(features)) = next {
             let window =
                 Window::new(self.rules, track.prompt.clone(), slot, self.dimensions, self.settings.fallback);
             job.window = Some((slot, window));
             return self.network.listen(slot, &features);
         }
         let language = self.rules.language(&track.prompt).map(String::from);
-        job.events.extend(job.whole.is_none().then(|| Event::End(features.map(|_| language))));
+        job.events.extend(job.whole.is_none().then(|| Event::End(next.map(|_| language))));
         job.track = None;
         Ok(())
     }
@@ -157,6 +160,11 @@ impl<N: Network> Queue<'_, N> {
     }
 
     fn step(&mut self) -> Result<(), N::Error> {
+        for index in 0..self.jobs.len() {
+            if matches!(self.jobs[index], Job { track: Some(_), window: None, .. }) {
+                self.open_window(index)?;
+            }
+        }
         let spans_of = |job: &Job| job.window.as_ref().map_or(Vec::new(), |(_, window)| window.spans());
         let spans: Vec<_> = self.jobs.iter().map(spans_of).collect();
         let batch = Batch { spans: spans.concat() };

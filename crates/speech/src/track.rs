@@ -13,6 +13,13 @@ const SHORTEST: usize = RATE / 10;
 /// Text that needed more heat than this is not a pattern for the next window.
 const MAX_CONDITIONING_TEMPERATURE: f32 = 0.5;
 
+pub enum Next {
+    Features(Vec<f32>),
+    /// It could hold no speech. One is skipped at a time, so that the caller can break off in a long silence.
+    Skipped,
+    End,
+}
+
 pub struct Track {
     pub audio: Audio,
     pub prompt: Prompt,
@@ -26,21 +33,19 @@ impl Track {
         Self { audio, prompt, position, length: 0 }
     }
 
-    /// The features of the next window that may hold speech.
-    pub fn next_window(&mut self, mel: &Mel, frames: usize) -> portfire_audio::Result<Option<Vec<f32>>> {
-        loop {
-            let samples = self.audio.peek(frames * HOP)?;
-            self.length = samples.len();
-            if self.length < SHORTEST.min(frames * HOP) {
-                return Ok(None);
-            }
-            let features = mel.features(samples, frames);
-            if !is_steady(&features[..self.length / HOP * mel.bands()], mel.bands()) {
-                return Ok(Some(features));
-            }
-            // The window's last moment, too short to judge, may be the start of a word.
-            self.skip(if self.length == frames * HOP { self.length - self.length / 30 } else { self.length });
+    pub fn next_window(&mut self, mel: &Mel, frames: usize) -> portfire_audio::Result<Next> {
+        let samples = self.audio.peek(frames * HOP)?;
+        self.length = samples.len();
+        if self.length < SHORTEST.min(frames * HOP) {
+            return Ok(Next::End);
         }
+        let features = mel.features(samples, frames);
+        if !is_steady(&features[..self.length / HOP * mel.bands()], mel.bands()) {
+            return Ok(Next::Features(features));
+        }
+        // The window's last moment, too short to judge, may be the start of a word.
+        self.skip(if self.length == frames * HOP { self.length - self.length / 30 } else { self.length });
+        Ok(Next::Skipped)
     }
 
     /// Turns the current window's text into segments, and moves past them.

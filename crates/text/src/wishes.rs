@@ -1,7 +1,5 @@
 //! A caller's sampling settings, completed from the model's.
 
-use std::hash::{BuildHasher, RandomState};
-
 use portfire_sched::Sampling;
 
 use crate::Defaults;
@@ -34,7 +32,7 @@ impl Wishes {
             top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
             top_p,
             min_p,
-            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+            seed: self.seed.unwrap_or_else(|| fastrand::u64(..)),
         })
     }
 }

@@ -64,14 +64,10 @@ impl Config {
 
     /// The settings as a struct of the model's own.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        // Through text, since the line of an error is the only way to learn which key it concerns.
-        let text = format!("{:#}", self.values);
-        serde_json::from_str(&text).map_err(|error| {
-            let message = error.to_string();
-            let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
-            self.error(match top_level_key(&text, error.line()) {
-                Some(key) => format!("`{key}`: {message}"),
-                None => message.into(),
+        serde_path_to_error::deserialize(&self.values).map_err(|error| {
+            self.error(match error.path().iter().next() {
+                Some(key) => format!("`{key}`: {}", error.inner()),
+                None => error.inner().to_string(),
             })
         })
     }
@@ -102,10 +98,4 @@ impl Config {
 fn drop_nulls(values: &mut Map<String, Value>) {
     values.retain(|_, value| !value.is_null());
     values.values_mut().filter_map(Value::as_object_mut).for_each(drop_nulls);
-}
-
-/// The key whose value holds a line of pretty-printed JSON. The closing brace belongs to none.
-fn top_level_key(text: &str, line: usize) -> Option<&str> {
-    let starts = text.lines().take(line).filter(|line| *line == "}" || line.starts_with("  \""));
-    starts.last()?.split('"').nth(1)
 }

@@ -23,6 +23,7 @@ pub struct Rotary {
     /// Multiplies the cosines and sines.
     pub factor: f32,
     /// LongRoPE: a length, and the frequencies for every position of a sequence that is longer.
+    #[doc(hidden)]
     pub long: Option<(usize, Vec<f64>)>,
 }
 

@@ -19,7 +19,8 @@ pub(super) fn ensure(client: &Client, store: &Store, name: &str, commit: &str, f
     if !stays_inside(file) {
         return Err(Error::model(name, format!("lists {file}, which is outside the model's folder")));
     }
-    if store.snapshot(commit).join(file).exists() {
+    let path = store.snapshot(commit).join(file);
+    if path.exists() {
         return Ok(());
     }
     let remote = client.describe(name, commit, file)?;
@@ -29,6 +30,10 @@ pub(super) fn ensure(client: &Client, store: &Store, name: &str, commit: &str, f
         let partial = blob.with_extension("incomplete");
         Download { client, name, file, remote: &remote, partial: &partial }.run()?;
         fs::rename(&partial, &blob).map_err(Error::io(&blob))?;
+    }
+    // Whoever held the lock may have linked it, and be reading it now.
+    if path.exists() {
+        return Ok(());
     }
     store.link(commit, file, &remote.etag)
 }

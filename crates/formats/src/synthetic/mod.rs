@@ -13,7 +13,7 @@ use indicatif::ProgressBar;
 use rayon::prelude::*;
 
 use crate::file::write_whole;
-use crate::tensor::{Noise, typical_scales};
+use crate::random::{Noise, typical_scales};
 use crate::{DType, Error, Result};
 use plan::Plan;
 

@@ -1,8 +1,9 @@
 //! Which tensors and settings a synthetic model has.
 
-use crate::DType::{self, F16, F32, Q8_0};
+use crate::DType::{self, F16, F32};
 use crate::error::list;
 use crate::gguf::{Contents, Fields};
+use crate::mix::fitting;
 use crate::{Error, Mix, Result, TensorInfo};
 
 const CONTEXT: u32 = 32768;
@@ -110,8 +111,7 @@ fn tensors(shape: &Shape, mix: Mix) -> Vec<(String, TensorInfo)> {
         let dtype = match shape[..] {
             [_] => F32,
             _ if module.ends_with("ffn_gate_inp") => F16,
-            [.., columns] if columns.is_multiple_of(wanted.block_len()) => wanted,
-            _ => Q8_0,
+            _ => fitting(wanted, shape[shape.len() - 1]),
         };
         (name, TensorInfo { dtype, shape })
     };

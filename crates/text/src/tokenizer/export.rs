@@ -75,9 +75,18 @@ pub fn state_in_gguf(
     fields.set("tokenizer.ggml.add_bos_token", !own.markers.prefix.is_empty());
     fields.set("tokenizer.ggml.add_eos_token", !own.markers.suffix.is_empty());
 
-    let written = gguf::load(&fields.metadata()?)?.map(|written| written.encode(PROBE)).transpose()?;
-    if written != Some(own.encode(PROBE)?) {
+    let written = gguf::load(&fields.metadata()?)?;
+    let agrees = |text| -> Result<bool> {
+        Ok(written.as_ref().map(|written| written.encode(text)).transpose()? == Some(own.encode(text)?))
+    };
+    if !agrees(PROBE)? {
         return Err(Error::NotForGguf("it would give other tokens"));
+    }
+    // Every GGUF file of such a model has this loss, so it is no reason to refuse.
+    if !agrees("cafe\u{301}")? {
+        log::warn!(
+            "GGUF cannot state Unicode normalisation: text with combining accents will get other tokens"
+        );
     }
     Ok(())
 }
