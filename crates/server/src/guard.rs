@@ -11,6 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use crate::bodies;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_AUDIO_BYTES, MAX_JSON_BYTES};
 use crate::state::{Server, Settings, off_thread};
@@ -32,7 +33,9 @@ pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Ne
         || request.headers().contains_key("anthropic-version");
     let route = request.extensions().get::<MatchedPath>().cloned();
     let response = match check(&server.settings, &request) {
-        Ok(()) => next.run(request).await,
+        Ok(()) => bodies::within(server.body_room.clone(), request, |request| next.run(request))
+            .await
+            .into_response(),
         Err(error) => error.into_response(),
     };
     server.metrics.count(route.as_ref().map_or("other", MatchedPath::as_str), response.status());

@@ -1,6 +1,7 @@
 //! The OpenAI and Anthropic APIs. No tensor appears here: work goes to the device's thread as a [`Job`].
 
 mod anthropic;
+mod bodies;
 mod chat;
 mod error;
 mod guard;

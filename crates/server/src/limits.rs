@@ -4,6 +4,7 @@ use std::time::Duration;
 
 pub const MAX_JSON_BYTES: usize = 32 << 20;
 pub const MAX_AUDIO_BYTES: usize = 256 << 20;
+pub const MAX_BYTES_OF_ALL_BODIES: usize = 1 << 30;
 pub const MAX_AUDIO_SECONDS: f64 = 4.0 * 3600.0;
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// For each token of the context. Longer text is refused without being tokenised.

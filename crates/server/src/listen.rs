@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio_io_timeout::TimeoutWriter;
 
-use crate::limits::PATIENCE;
+use crate::limits::{MAX_BYTES_OF_ALL_BODIES, PATIENCE};
 use crate::metrics::Metrics;
 use crate::models::Models;
 use crate::state::Server;
@@ -49,6 +49,7 @@ pub fn start(
     let ((jobs, received), (has_failed, failure)) = (mpsc::channel(), watch::channel(false));
     let routes = crate::routes(&Arc::new(Server {
         places: Arc::new(Semaphore::new(settings.queue)),
+        body_room: Arc::new(Semaphore::new(MAX_BYTES_OF_ALL_BODIES)),
         settings,
         models: Models::new(models),
         metrics: Metrics::new().map_err(io::Error::other)?,

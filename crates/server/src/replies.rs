@@ -6,7 +6,7 @@ use std::time::Instant;
 use async_stream::try_stream;
 use futures_util::stream::{BoxStream, StreamExt, select_all};
 use portfire_sched::{Drawn, Penalties, Sampling, Steer, Watch};
-use portfire_text::{TextStream, Wishes};
+use portfire_text::{Stops, TextStream, Wishes};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::chat::{Constraint, Parser, Part};
@@ -127,12 +127,13 @@ pub async fn start(
                 events,
                 place: places.split(1).expect("there is a place for each choice"),
             };
-            let text = model.inner.tokenizer().ok().map(|tokenizer| {
+            let mut text = model.inner.tokenizer().ok().map(|tokenizer| {
                 TextStream::new(tokenizer.clone(), &prompt.tokens, &options.stop)
                     .showing(prompt.parser.markup())
             });
             let reader = Reader {
                 choice,
+                stops: text.as_mut().map(TextStream::take_plain_stops).unwrap_or_default(),
                 text,
                 parser: prompt.parser.clone(),
                 stop_tokens: job.stop_tokens.clone(),
@@ -165,6 +166,8 @@ struct Reader {
     choice: usize,
     text: Option<TextStream>,
     parser: Parser,
+    /// Sought only in the answer, since they would cut reasoning and calls short.
+    stops: Stops,
     stop_tokens: Vec<u32>,
     max_tokens: usize,
     usage: Usage,
@@ -215,14 +218,35 @@ impl Reader {
             new += &text.finish().map_err(Error::internal)?;
         }
         let mut parts = self.parser.push(&new);
-        let end = end.map(|end| {
+        if let Some(end) = &end {
             parts.extend(self.parser.finish(matches!(end, End::Turn)));
+        }
+        let parts = self.cut_at_stop(parts, end.is_some());
+        let end = self.stops.met().map(|stop| End::StopString(stop.into())).or(end).map(|end| {
             let has_calls = parts.iter().any(|part| matches!(part, Part::Call(_)));
             let usage =
                 if self.counts_prompt { self.usage } else { Usage { prompt: 0, cached: 0, ..self.usage } };
             (if has_calls && !matches!(end, End::Length) { End::Calls } else { end }, usage)
         });
         Ok(Update { choice: self.choice, parts, drawn, end })
+    }
+
+    /// Reasoning comes before the answer, and calls after it.
+    fn cut_at_stop(&mut self, mut parts: Vec<Part>, is_last: bool) -> Vec<Part> {
+        let mut answer = String::new();
+        parts.retain(|part| {
+            let Part::Text(text) = part else { return true };
+            answer += &self.stops.push(text);
+            false
+        });
+        if is_last {
+            answer += &self.stops.finish();
+        }
+        if !answer.is_empty() {
+            parts
+                .insert(parts.partition_point(|part| matches!(part, Part::Reasoning(_))), Part::Text(answer));
+        }
+        parts
     }
 }
 

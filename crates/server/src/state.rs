@@ -28,6 +28,8 @@ pub struct Server {
     pub metrics: Metrics,
     pub jobs: mpsc::Sender<Job>,
     pub places: Arc<Semaphore>,
+    /// In bytes.
+    pub body_room: Arc<Semaphore>,
     pub has_failed: watch::Receiver<bool>,
 }
 

@@ -59,7 +59,8 @@ impl Scripted {
             logits[token as usize] = 1.0;
             let drawn = job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap();
             assert_eq!(drawn.token, token, "{script}");
-            assert!(job.events.send(Ok(Generated { drawn, reused: 0 })).is_ok());
+            // A stop string may have ended the reply.
+            let _ = job.events.send(Ok(Generated { drawn, reused: 0 }));
         }
         (self.tokenizer.decode(&job.prompt).unwrap(), response().1)
     }
@@ -159,6 +160,45 @@ fn reasoning_has_its_own_field_and_its_own_block() {
     assert!(
         prompt.to_lowercase().ends_with("true") && stream.matches("event: content_block_stop").count() == 3
     );
+}
+
+#[test]
+fn the_messages_api_reasons_only_if_asked() {
+    let body = json!({"messages": request()["messages"], "max_tokens": 9});
+    assert!(server("<think>").ask("messages", &body, "").0.to_lowercase().ends_with("false"));
+}
+
+#[test]
+fn stop_strings_end_the_answer_and_spare_reasoning_and_calls() {
+    let (server, mut body) = (server("<think> <tool_call>"), request());
+    body["stop"] = json!(["\n", "STOP"]);
+    let choice = |script: &str| {
+        let reply = server.ask("chat/completions", &body, &format!("<think>\nA\nB\n</think>\n\n{script}")).1;
+        serde_json::from_str::<Value>(&reply).unwrap()["choices"][0].take()
+    };
+    let called = choice(&format!("ST<tool_call>\n{CALL}\n</tool_call>"));
+    assert_eq!(
+        (&called["finish_reason"], &called["message"]["content"]),
+        (&json!("tool_calls"), &json!("ST"))
+    );
+    let message = &choice("One\nTwo")["message"];
+    assert_eq!((&message["reasoning_content"], &message["content"]), (&json!("A\nB"), &json!("One")));
+}
+
+#[test]
+fn deep_schemas_leave_the_server_running() {
+    let server = server("");
+    for (links, nesting) in [(4000, 0), (40, 100)] {
+        let link = |to: usize| {
+            (0..nesting).fold(json!({"$ref": format!("#/$defs/{to}")}), |inner, _| json!({"items": inner}))
+        };
+        let mut schema = link(0);
+        schema["$defs"] = (0..links).map(|at| (at.to_string(), link((at + 1) % links))).collect();
+        schema["$defs"][(links - 1).to_string()] = json!({"type": "integer"});
+        let format = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": schema}});
+        let body = json!({"messages": request()["messages"], "response_format": format});
+        assert!(server.ask("chat/completions", &body, "1").1.contains(r#""content":"1""#));
+    }
 }
 
 #[test]

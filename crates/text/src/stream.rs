@@ -1,23 +1,19 @@
 //! Turns tokens into text as they arrive.
 
-use std::mem;
-
 use crate::tokenizer::Piece;
-use crate::{Result, Tokenizer};
+use crate::{Result, Stops, Tokenizer};
 
 /// The text of one reply. It never shows half a character or any part of a stop string.
 #[derive(Debug)]
 pub struct TextStream {
     tokenizer: Tokenizer,
-    stop: Vec<String>,
+    stops: Stops,
+    /// A special token that is spelt as one of these ends the text too.
+    stop_spellings: Vec<String>,
     /// Whether the next word begins a text, and so has no space before it.
     opens_text: bool,
     /// The first bytes of a character whose last are still to come.
     unfinished: Vec<u8>,
-    /// Text that may turn out to begin a stop string.
-    held: String,
-    /// The stop string that was met.
-    stopped: Option<String>,
     /// Special tokens that are written out.
     shown: &'static [&'static str],
 }
@@ -35,11 +31,10 @@ impl TextStream {
         }
         Self {
             tokenizer,
-            stop: stop.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+            stops: Stops::new(stop),
+            stop_spellings: stop.to_vec(),
             opens_text: tail.is_empty(),
             unfinished: tail.split_off(finished_length(&tail)),
-            held: String::new(),
-            stopped: None,
             shown: &[],
         }
     }
@@ -49,6 +44,14 @@ impl TextStream {
         Self { shown, ..self }
     }
 
+    /// Leaves to the caller the stop strings that hold none of the shown tokens, to seek in a part of the text.
+    pub fn take_plain_stops(&mut self) -> Stops {
+        let is_markup = |stop: &String| self.shown.iter().any(|token| stop.contains(token));
+        let (own, plain): (Vec<_>, Vec<_>) = self.stop_spellings.iter().cloned().partition(is_markup);
+        self.stops = Stops::new(&own);
+        Stops::new(&plain)
+    }
+
     /// Takes the next token, and returns the text that is now safe to show.
     pub fn push(&mut self, token: u32) -> Result<String> {
         if self.stopped() {
@@ -56,9 +59,9 @@ impl TextStream {
         }
         match self.tokenizer.piece(token, self.opens_text)? {
             Piece::Text(bytes) => self.unfinished.extend(bytes),
-            Piece::Special(spelling) if self.stop.contains(&spelling) => {
+            Piece::Special(spelling) if self.stop_spellings.contains(&spelling) => {
                 let rest = self.finish();
-                self.stopped = Some(spelling);
+                self.stops.met.get_or_insert(spelling);
                 return rest;
             }
             Piece::Special(spelling) if self.shown.contains(&&*spelling) => {
@@ -67,46 +70,26 @@ impl TextStream {
             Piece::Special(_) => return Ok(String::new()),
         }
         self.opens_text = false;
-        self.take_in(finished_length(&self.unfinished));
-        let rest = self.held.split_off(self.safe_length());
-        Ok(mem::replace(&mut self.held, rest))
+        Ok(self.take_in(finished_length(&self.unfinished)))
     }
 
     /// Whether a stop string was met. Later tokens give no text.
     pub fn stopped(&self) -> bool {
-        self.stopped.is_some()
+        self.stopped_by().is_some()
     }
 
     pub fn stopped_by(&self) -> Option<&str> {
-        self.stopped.as_deref()
+        self.stops.met()
     }
 
     /// Returns what was still held back when the reply ended. Half a character becomes U+FFFD.
     pub fn finish(&mut self) -> Result<String> {
-        self.take_in(self.unfinished.len());
-        Ok(mem::take(&mut self.held))
+        Ok(self.take_in(self.unfinished.len()) + &self.stops.finish())
     }
 
-    /// Moves `length` bytes into `held` a character at a time, so that the stop string which wins does not
-    /// depend on where tokens end.
-    fn take_in(&mut self, length: usize) {
+    fn take_in(&mut self, length: usize) -> String {
         let bytes: Vec<u8> = self.unfinished.drain(..length).collect();
-        for character in String::from_utf8_lossy(&bytes).chars() {
-            self.held.push(character);
-            let before_stop = self.stop.iter().filter_map(|stop| self.held.strip_suffix(stop.as_str()));
-            if let Some(length) = before_stop.map(str::len).min() {
-                self.stopped = Some(self.held.split_off(length));
-                self.unfinished.clear();
-                return;
-            }
-        }
-    }
-
-    /// How much of `held` cannot belong to a stop string.
-    fn safe_length(&self) -> usize {
-        let may_stop = |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.held[start..]));
-        let mut starts = self.held.char_indices().map(|(start, _)| start);
-        if self.stopped() { None } else { starts.find(may_stop) }.unwrap_or(self.held.len())
+        self.stops.push(&String::from_utf8_lossy(&bytes))
     }
 }
 

@@ -125,6 +125,7 @@ impl Request {
             };
         }
         chat.thinking = self.thinking.map(|thinking| thinking.kind != "disabled");
+        chat.usual_thinking = Some(false);
         chat.schema = self.output_config.and_then(|config| Some(config.format?.schema));
         Ok(chat)
     }

@@ -1,6 +1,7 @@
 //! What a model's chat template can do by itself, and what has to be written out for it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::take;
 
 use portfire_text::{ChatTemplate, Conversation};
 use serde_json::{Value, json};
@@ -52,19 +53,20 @@ impl Dialect {
         let (mut turns, mut tools) =
             (chat.turns.clone(), chat.tools.iter().map(describe).collect::<Vec<_>>());
         if !self.takes_tools {
-            spell_out_tools(&mut turns, &std::mem::take(&mut tools));
+            spell_out_tools(&mut turns, &take(&mut tools));
         }
         // Many templates demand that the roles alternate.
         turns.dedup_by(|next, kept| {
             let joins = next.role == kept.role && next.role != Role::Tool && kept.calls.is_empty();
             if joins {
-                kept.text = join(&kept.text, &next.text);
+                kept.text = join(take(&mut kept.text), &next.text);
                 kept.calls.append(&mut next.calls);
             }
             joins
         });
         let messages = turns.iter().map(|turn| self.message(turn)).collect();
-        Ok(self.template.render_all(&Conversation { messages, tools, thinking: chat.thinking })?)
+        let thinking = chat.thinking.or(self.template.thinking()).or(chat.usual_thinking);
+        Ok(self.template.render_all(&Conversation { messages, tools, thinking })?)
     }
 
     fn message(&self, turn: &Turn) -> Value {
@@ -78,7 +80,7 @@ impl Dialect {
         match self.format {
             _ if turn.calls.is_empty() => {}
             Some(format) if !self.writes_calls => {
-                message["content"] = join(&turn.text, &format.write(&turn.calls)).into()
+                message["content"] = join(turn.text.clone(), &format.write(&turn.calls)).into()
             }
             _ => {
                 let call = |Call { id, name, arguments }: &Call| json!({"id": self.id(id), "type": "function", "function": {"name": name, "arguments": arguments}});
@@ -134,6 +136,7 @@ fn spell_out_tools(turns: &mut Vec<Turn>, tools: &[Value]) {
     }
 }
 
-fn join(first: &str, second: &str) -> String {
-    [first, second].join(if first.is_empty() || second.is_empty() { "" } else { "\n\n" })
+fn join(first: String, second: &str) -> String {
+    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
+    first + gap + second
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -15,6 +16,9 @@ use super::{Chat, Choice, Parser, Tool};
 use crate::Generator;
 use crate::error::{Error, Result, require};
 use crate::limits::MAX_SCHEMA_BYTES;
+
+/// A level of a schema takes ten bytes or more, and a few KiB of stack.
+const STACK_PER_BYTE: usize = 2048;
 
 /// A model's vocabulary, as llguidance needs it.
 pub struct Masks {
@@ -45,6 +49,21 @@ impl Masks {
         // Its logs would quote requests.
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self { factory, special })
+    }
+
+    /// llguidance recurses along `$ref`s with no limit, so its stack grows with the grammar.
+    fn compile(&self, grammar: String) -> Result<Matcher> {
+        let builder = thread::Builder::new().stack_size((2 << 20) + STACK_PER_BYTE * grammar.len());
+        let compile = || {
+            let compiled = self.factory.create_parser(TopLevelGrammar::from_lark(grammar));
+            let mut matcher = Matcher::new(Ok(compiled.map_err(unenforceable)?));
+            matcher.compute_mask().map_err(unenforceable)?;
+            Ok(matcher)
+        };
+        thread::scope(|scope| {
+            let compiling = builder.spawn_scoped(scope, compile).map_err(Error::internal)?;
+            compiling.join().map_err(|_| Error::internal("an internal fault"))?
+        })
     }
 
     /// A rule for `text`, which may be a special token.
@@ -163,9 +182,7 @@ impl Constraint {
         // SentencePiece begins with a space, and a blank line follows reasoning.
         let space = if parser.thinking.is_some() { r#"(" " | "\n\n")?"# } else { r#"" "?"# };
         let grammar = format!("start: {space} ({})\n{rules}", forms.join(" | "));
-        let compiled = masks.factory.create_parser(TopLevelGrammar::from_lark(grammar));
-        let mut matcher = Matcher::new(Ok(compiled.map_err(unenforceable)?));
-        matcher.compute_mask().map_err(unenforceable)?;
+        let matcher = masks.compile(grammar)?;
         let stop_tokens = model.defaults.stop_tokens.clone();
         Ok(Some(Self { matcher, reasoning: reasoning(model.tokenizer()?, parser)?, stop_tokens }))
     }

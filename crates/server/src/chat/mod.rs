@@ -72,6 +72,8 @@ pub struct Chat {
     /// What a reply that calls no tool must be.
     pub schema: Option<Value>,
     pub thinking: Option<bool>,
+    /// The API's own default, where neither the request nor `--thinking` says.
+    pub usual_thinking: Option<bool>,
 }
 
 impl Chat {

@@ -100,6 +100,7 @@ impl Request {
                 Some(_) => Some(json!({"type": "object"})),
             },
             thinking: switch.or(self.reasoning_effort.map(|effort| effort != "none")),
+            usual_thinking: None,
         };
         Ok((chat, options))
     }

@@ -123,6 +123,10 @@ impl ChatTemplate {
         Ok(Self { thinking: Some(enabled), ..self })
     }
 
+    pub fn thinking(&self) -> Option<bool> {
+        self.thinking
+    }
+
     pub fn text(&self) -> &str {
         &self.source.text
     }
