@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use portfire_devices::Card;
 use portfire_formats::Checkpoint;
-use portfire_nn::{Cache, Capacity, Kernels, Ledger, Placement, Source, Spread};
+use portfire_nn::{Cache, Capacity, Kernels, KvCache, Ledger, Placement, Source, Spread};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 use crate::engine::Engine;
@@ -75,6 +75,11 @@ impl<'a> Loader<'a> {
         drop(bar);
         let cache = Cache::new(plan.spread.clone(), &ledger.attention, plan.capacity);
         if self.kernels(&cache) == "mixed" {
+            if plan.capacity.values != KvCache::F16 {
+                return Err(Error::Input(
+                    "this model's heads are too long for a quantised cache on a GPU".into(),
+                ));
+            }
             log::warn!(
                 "this model's heads are too long for the fused attention: it runs as its slower plain twin"
             );

@@ -45,6 +45,10 @@ impl Placement {
         if matches!(self.runs, Runs::Plain) { Kernels::Plain } else { Kernels::Fused }
     }
 
+    pub(crate) fn is_on_card(&self) -> bool {
+        !matches!(self.runs, Runs::Plain | Runs::Cpu)
+    }
+
     /// The card, if the fused kernels run on one.
     #[cfg(feature = "gpu")]
     pub fn gpu(&self) -> Option<&portfire_kernels::Gpu> {

@@ -71,6 +71,8 @@ impl AttentionShape {
             )
         } else if !scale.is_finite() {
             format!("attention's scale cannot be {scale}")
+        } else if !self.rotary.factor.is_finite() {
+            format!("the rotary factor cannot be {}", self.rotary.factor)
         } else if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
             format!("attention's soft cap cannot be {cap}")
         } else if self.window == Some(0) {
@@ -113,6 +115,8 @@ impl ExpertsShape {
             format!("a layer has {count} experts, and the limit is {MAX_EXPERTS}")
         } else if !(1..=count).contains(&active) {
             format!("a token cannot use {active} of {count} experts")
+        } else if !self.scale.is_finite() {
+            format!("the experts' scale cannot be {}", self.scale)
         } else {
             return Ok(());
         }))

@@ -17,7 +17,6 @@ pub enum Rows {
 
 /// Some sequences, each with any number of new tokens. Prefill, decode and a mix of the two differ in
 /// nothing else.
-#[derive(Clone)]
 pub struct Step {
     /// For operations that the host runs. A recorded graph must not depend on it.
     pub(crate) batch: Rc<Batch>,

@@ -9,7 +9,6 @@ use portfire_layout::ExpertForm;
 use serde::de::DeserializeOwned;
 
 use crate::ops::{ExpertWeights, Matrix};
-use crate::placement::Runs;
 use crate::spread::Home;
 use crate::{
     AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Site, Source,
@@ -271,7 +270,7 @@ impl<'a> Weights<'a> {
 
     fn dense_type(&self, stored: DType) -> DType {
         // bf16 is not portable to Vulkan, and matrix cores take f16.
-        let is_on_card = !matches!(self.placement().runs, Runs::Plain | Runs::Cpu);
+        let is_on_card = self.placement().is_on_card();
         if is_on_card && !stored.is_quantized() { DType::F16 } else { stored }
     }
 

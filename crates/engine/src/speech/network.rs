@@ -41,7 +41,7 @@ pub struct OnDevice {
 pub(super) struct Encoder {
     model: Rc<dyn SpeechModel>,
     /// One whole window, in a cache of its own.
-    step: Step,
+    step: Rc<Step>,
 }
 
 impl Encoder {
@@ -103,7 +103,7 @@ impl OnDevice {
         let whole = Capacity { sequences: 1, context: rows, step_tokens: rows, ..Capacity::default() };
         let window = Batch { spans: vec![Span::alone(0, &vec![0; rows])] };
         let own_cache = Rc::new(Cache::new(Spread::on(&placement), &ledger.attention[..1], whole));
-        let encoder = Encoder { model: model.clone(), step: own_cache.inputs(&window, Rows::All).1 };
+        let encoder = Encoder { model: model.clone(), step: own_cache.inputs(&window, Rows::All).1.into() };
         let decoder = executor::new(Parts { model, cache, placement }, options)?;
         Ok(Self {
             card: loader.card,

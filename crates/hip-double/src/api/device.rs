@@ -138,12 +138,6 @@ extern "C" fn hipGetDevicePropertiesR0600(properties: Out<Properties>, index: c_
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn hipDeviceGetName(buffer: *mut c_char, size: c_int, index: c_int) -> c_int {
-    // SAFETY: the caller gives a buffer of that size.
-    unsafe { answer_text(buffer, size, card(index).map(name)) }
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn hipDeviceGetPCIBusId(buffer: *mut c_char, size: c_int, index: c_int) -> c_int {
     // SAFETY: the caller gives a buffer of that size.
     unsafe { answer_text(buffer, size, card(index).map(|_| format!("ffff:{index:02x}:00.0"))) }
@@ -162,9 +156,4 @@ extern "C" fn hipMemGetInfo(free: Out<usize>, total: Out<usize>) -> c_int {
         total.ok_or(Code::InvalidValue)?.write(memory);
         Ok(memory - runtime().used(index))
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipDeviceSynchronize() -> c_int {
-    status(|| runtime().check_health(CURRENT_CARD.get()))
 }

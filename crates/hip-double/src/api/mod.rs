@@ -12,10 +12,10 @@ mod module;
 mod rtc;
 mod stream;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use crate::error::{Code, Result, describe};
+use crate::error::{Code, Result};
 
 /// Where a call leaves a result.
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -29,9 +29,4 @@ fn answer<T>(out: Out<T>, call: impl FnOnce() -> Result<T>) -> c_int {
         out.ok_or(Code::InvalidValue)?.write(call()?);
         Ok(())
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn hipGetErrorString(code: c_int) -> *const c_char {
-    describe(code).as_ptr()
 }

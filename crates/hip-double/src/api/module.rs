@@ -40,11 +40,6 @@ unsafe extern "C" fn hipModuleLoadData(module: Out<Box<Module>>, image: *const c
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipModuleUnload(module: Option<Box<Module>>) -> c_int {
-    status(|| module.map(drop).ok_or(Code::InvalidHandle.into()))
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn hipModuleGetFunction(
     kernel: Out<&'static Kernel>,
     module: Option<&Module>,

@@ -28,7 +28,7 @@ use span::{Span, first_visible};
 
 /// Tokens in a page.
 pub const PAGE: usize = 32;
-/// The score of a key that a query may not see, and the lower one from which a running maximum starts.
+/// The score of a key that a query may not see, and the higher one from which a running maximum starts.
 const HIDDEN: f32 = -3e38;
 const LOWEST: f32 = -1e30;
 

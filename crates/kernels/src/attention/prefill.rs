@@ -1,8 +1,8 @@
 //! Attention for sequences of many new tokens, on matrix cores, with online softmax.
 //!
 //! A cube takes one key-value head and a tile of query rows, where a row is a token and one head of the
-//! group. Scores never leave the registers. Values load while scores are computed, and the next keys
-//! while values are summed.
+//! group. Scores never leave the registers. In f16, values load while scores are computed, and the next
+//! keys while values are summed.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -54,7 +54,7 @@ struct Plan {
 impl Plan {
     fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
         let mut plan = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
-        // Quantised pages pass through registers on their way to shared memory.
+        // Quantised pages take the small tile, since no larger one has been run with them.
         if heads.padded_dim() > 128 || heads.is_quantized || plan.shared_bytes() > gpu.shared_memory() {
             plan.tile = AttentionTile { lane_rows: plan.fewest_rows(), pages: 1, ..plan.tile };
         }

@@ -77,7 +77,8 @@ impl Matrix {
     fn append(&mut self, tensors: &[RawTensor]) {
         let layout = Layout::new(tensors[0].dtype(), self.columns);
         let total: usize = tensors.iter().map(RawTensor::rows).sum();
-        let part_rows = (MAX_PART_BYTES.min(self.gpu.allocation_limit()) / layout.row_bytes()).max(1);
+        let part_rows = (MAX_PART_BYTES.min(self.gpu.allocation_limit()) / layout.row_bytes())
+            .clamp(1, vector::most_rows(&self.gpu));
         for start in (0..total).step_by(part_rows) {
             let rows = part_rows.min(total - start);
             let mut bytes = vec![0; rows * layout.row_bytes()];

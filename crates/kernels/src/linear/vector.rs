@@ -24,6 +24,11 @@ pub fn encoding(layout: Layout) -> Encoding {
     if layout.is_dense() { Encoding::Floats } else { Encoding::Bytes }
 }
 
+/// That one launch is sure to cover. Vulkan's grids may be only 65,535 cubes long.
+pub fn most_rows(gpu: &Gpu) -> usize {
+    gpu.client.properties().hardware.max_cube_count.0 as usize * (UNITS / (MAX_TEAMS * gpu.target.team))
+}
+
 /// `x` has room for the next power of two of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let tokens = out.tokens.next_power_of_two();

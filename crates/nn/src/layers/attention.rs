@@ -45,6 +45,11 @@ impl Attention {
                 "the norms of heads must be RMS norms of {width} values, with one epsilon"
             )));
         }
+        if query.home != self.joined.home || key.home != self.joined.home {
+            return Err(Error::new(
+                "the norms of heads belong to a layer on another device, so this model cannot be split",
+            ));
+        }
         Ok(Self {
             head_norms: Some(HeadNorms { query: query.weight, key: key.weight, epsilon: key.epsilon }),
             ..self

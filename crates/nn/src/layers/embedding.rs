@@ -34,7 +34,8 @@ impl Embedding {
         Self { scale: Some(scale), ..self }
     }
 
-    /// Each id must name a row.
+    /// Each id must name a row, which a GPU does not check. For a table of positions, state
+    /// [`Model::max_context`](crate::Model::max_context).
     pub fn forward(&self, ids: Tensor<1, Int>) -> Tensor<2> {
         let rows = ops::lookup(ids, &self.matrix);
         let rows = if let Some(scale) = self.scale { rows * scale } else { rows };

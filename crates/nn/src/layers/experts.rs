@@ -32,6 +32,9 @@ impl Experts {
     }
 
     fn mix(&self, x: Tensor<2>, norm: Option<&Norm>, residual: Option<Tensor<2>>, step: &Step) -> Tensor<2> {
+        if let Some(norm) = norm.filter(|norm| norm.home != self.router.home) {
+            return self.mix(norm.forward(x), None, residual, step);
+        }
         let logits = self.router.after(x.clone(), norm);
         let mixture =
             Mixture { weights: &self.weights, shape: self.shape, is_decode: step.batch.is_decode() };

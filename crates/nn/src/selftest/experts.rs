@@ -11,7 +11,6 @@ use super::input::{Fusion, Input};
 use super::products::{HALF, INT8};
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, ExpertWeights, Matrix, Mixture};
-use crate::placement::Runs;
 use crate::{Activation, ExpertLayer, ExpertsShape, Misses, Offload, Placement, Site};
 
 #[derive(Clone, Copy)]
@@ -169,7 +168,7 @@ impl Layers {
 
 pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     use DType::*;
-    let is_on_card = !matches!(placement.runs, Runs::Plain | Runs::Cpu);
+    let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
     let mut add = |layers: Layers, steps: &'static [usize]| {
         let ([gate, up, down], ExpertsShape { count, active, .. }) = (layers.form.dtypes, layers.shape);

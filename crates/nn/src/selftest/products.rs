@@ -7,7 +7,6 @@ use super::input::{Fusion, Input};
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::Placement;
 use crate::ops::{self, Matrix};
-use crate::placement::Runs;
 
 /// Activations of 8 bits are off by about 0.5% each; the worst of many sums, by five times that.
 pub const INT8: f64 = 0.04;
@@ -17,7 +16,7 @@ const SINGLE: f64 = 1e-5;
 
 pub fn cases(placement: &Placement) -> Vec<Case> {
     use Fusion::*;
-    let is_on_card = !matches!(placement.runs, Runs::Plain | Runs::Cpu);
+    let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
     let mut product = |parts: &[(DType, usize)], columns: usize, tokens: usize, fusion| {
         let is_int8 = parts.iter().any(|part| part.0.is_quantized()) && !(is_on_card && tokens > 4);
@@ -28,6 +27,13 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         let run = move |placement: &Placement| product_error(placement, &parts, columns, tokens, fusion);
         cases.push(Case::new(name, if is_int8 { INT8 } else { HALF }, run));
     };
+    // An output layer with more rows than one launch covers, where grids are short.
+    #[cfg(feature = "gpu")]
+    if let Some(hardware) = placement.gpu().map(|gpu| &gpu.client.properties().hardware)
+        && hardware.max_cube_count.0 < 1 << 16
+    {
+        product(&[(DType::F16, (128 << 16) / hardware.plane_size_min.clamp(1, 32) as usize)], 32, 1, Bare);
+    }
     // A card holds every dense type as F16.
     let types =
         DType::ALL.into_iter().filter(|dtype| !is_on_card || !matches!(dtype, DType::F32 | DType::BF16));
