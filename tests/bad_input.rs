@@ -130,3 +130,12 @@ fn a_damaged_or_unwritable_kernel_cache_costs_only_time() {
     // Nothing can be made under a file, whoever runs the test.
     assert_eq!(tokens(&files[0]), first);
 }
+
+#[test]
+fn a_check_whose_reader_has_gone_does_not_pass() {
+    for (flags, passes) in [("selftest --device cpu", false), ("doctor", true)] {
+        let (_, writer) = std::io::pipe().unwrap();
+        let ran = crate::support::On::Cpu.portfire(flags).stdout(writer).output().unwrap();
+        assert_eq!(ran.status.success(), passes, "{ran:?}");
+    }
+}

@@ -23,7 +23,7 @@ fn load(on: On, change: impl FnOnce(&mut Options)) -> Engine {
 /// Different kernels round differently, so `tolerance` is zero only where the same ones run.
 #[track_caller]
 pub fn assert_same(got: &Completion, want: &Completion, tolerance: f32) {
-    assert_eq!(got.tokens, want.tokens);
+    assert_eq!((&got.tokens, got.logprobs.len()), (&want.tokens, want.logprobs.len()));
     for (got, want) in got.logprobs.iter().zip(&want.logprobs) {
         let difference = difference(got, want[..5].iter().map(|want| (want.token, want.logprob)));
         assert!(difference <= tolerance, "off by {difference}");

@@ -233,8 +233,8 @@ pub fn exactly(tokens: usize) -> Settings {
     settings
 }
 
-/// The largest difference over the tokens of `want`.
+/// The largest difference over the tokens of `want`, or NaN if one is.
 pub fn difference(got: &[LogProb], want: impl IntoIterator<Item = (u32, f32)>) -> f32 {
     let logprob = |token| got.iter().find(|got| got.token == token).map_or(f32::INFINITY, |got| got.logprob);
-    want.into_iter().map(|(token, want)| (logprob(token) - want).abs()).fold(0.0, f32::max)
+    want.into_iter().map(|(token, want)| (logprob(token) - want).abs()).max_by(f32::total_cmp).unwrap()
 }

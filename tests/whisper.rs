@@ -110,7 +110,9 @@ fn assert_random_model_agrees(options: &Options, tolerance: f32) {
         logprobs: Vec<(u32, f32)>,
     }
     let probed = Bench::load(&data("tiny-whisper"), options).unwrap().probe().unwrap();
-    for (got, want) in probed.iter().zip(cases::<Position>("tiny-whisper-logprobs")) {
+    let positions = cases::<Position>("tiny-whisper-logprobs");
+    assert_eq!(probed.len(), positions.len());
+    for (got, want) in probed.iter().zip(positions) {
         for (token, want) in want.logprobs {
             let got = got.iter().find(|(other, _)| *other == token).unwrap().1;
             assert!((got - want).abs() <= tolerance, "token {token}: {got}, not {want}");

@@ -45,6 +45,8 @@ def test_threads_share_a_model(llm):
 
 
 def test_ctrl_c_ends_a_call_and_leaves_the_model_usable(llm):
+    # A background job inherits it as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer needs the GIL, and the prompts would take hours.
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
@@ -73,7 +75,7 @@ def test_a_forked_process_is_refused(llm):
         (lambda _: portfire.Llm("a", device="tpu"), ValueError, "'device'"),
         (lambda llm: llm.generate("a", max_token=1), TypeError, "'max_token'"),
         (lambda llm: llm.generate("a", max_tokens=-1), ValueError, "'max_tokens'"),
-        (lambda llm: llm.generate("a", top_p=2), portfire.Error, "top.p"),
+        (lambda llm: llm.generate("a", top_p=2), ValueError, "top.p"),
         (lambda llm: llm.generate("a " * 9000), portfire.Error, "the context holds 8192"),
         (lambda llm: llm.generate([1]), TypeError, "a prompt must be a str"),
         (lambda llm: llm.generate(["a"], stream=True), ValueError, "streamed"),
@@ -84,6 +86,14 @@ def test_a_forked_process_is_refused(llm):
 def test_failures_are_exceptions(llm, call, kind, words):
     with pytest.raises(kind, match=words):
         call(llm)
+
+
+def test_an_unread_stream_ends_with_its_model():
+    llm = portfire.Llm(DATA / "smollm2", device="cpu")
+    job = llm._model.generate(["a"], {"max_tokens": 2000, "ignore_eos": True})
+    job.next()
+    del llm
+    assert json.loads(portfire._calls.result(job))[0]["finish_reason"] == "cancelled"
 
 
 def test_warnings_go_to_logging(caplog):

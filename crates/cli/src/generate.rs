@@ -64,7 +64,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 
     let (mut out, mut written) = (io::stdout(), Ok(()));
     let shows_text = engine.has_tokenizer() && arguments.token_ids.is_empty();
+    // After Llama 2's `[/INST]`, the first token brings a space that is no part of the reply.
+    let lead: &[char] = if arguments.chat.is_some() { &[' '] } else { &[] };
+    let mut has_begun = false;
     let completion = engine.stream(&prompt, &settings, |text| {
+        let text = if has_begun { text } else { text.trim_start_matches(lead) };
+        has_begun |= !text.is_empty();
         if shows_text && !arguments.json {
             written = write!(out, "{text}").and_then(|()| out.flush());
         }
@@ -79,7 +84,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     if arguments.json {
         let report = Report {
-            text: shows_text.then_some(&completion.text),
+            text: shows_text.then_some(completion.text.trim_start_matches(lead)),
             prompt_tokens: &prompt,
             tokens: &completion.tokens,
             finish_reason: completion.finish_reason,

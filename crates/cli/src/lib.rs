@@ -97,6 +97,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 fn dispatch(arguments: Vec<OsString>) -> u8 {
     let command = Cli::parse_from(arguments).command;
     logging::start();
+    let is_check = matches!(command, Command::Selftest(_) | Command::Compare(_) | Command::Bench(_));
     let outcome = catch_unwind(AssertUnwindSafe(|| match command {
         Command::Chat(arguments) => chat::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
@@ -114,13 +115,13 @@ fn dispatch(arguments: Vec<OsString>) -> u8 {
     }));
     match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("internal fault: {}", logging::last_panic()))) {
         Ok(()) => 0,
-        // The reader has all that it wants, as `head` does.
+        // The reader has all that it wants, as `head` does. A check that did not end has not passed.
         Err(error)
             if error
                 .downcast_ref::<io::Error>()
                 .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
         {
-            0
+            is_check.into()
         }
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{mem, process};
 
 use portfire_engine::Result;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
@@ -25,6 +26,8 @@ pub struct Worker<M> {
     /// `None` only while it is dropped.
     running: Option<(Sender<Task<M>>, JoinHandle<()>)>,
     process: u32,
+    /// Ends every call, since a stream that was never read may outlive its model.
+    is_closing: Arc<AtomicBool>,
 }
 
 impl<M: 'static> Worker<M> {
@@ -44,7 +47,10 @@ impl<M: 'static> Worker<M> {
             Err(error) => drop(report.send(Err(error))),
         })?;
         let device = wait(py, &Mutex::new(outcome))?;
-        Ok((Self { running: Some((tasks, thread)), process: process::id() }, device))
+        Ok((
+            Self { running: Some((tasks, thread)), process: process::id(), is_closing: Arc::default() },
+            device,
+        ))
     }
 
     /// Calls run one at a time, in order.
@@ -57,7 +63,8 @@ impl<M: 'static> Worker<M> {
                 Error::new_err("a model does not survive a fork: start processes with the `spawn` method")
             })?;
         let ((events, heard), is_cancelled) = (channel(), Arc::new(AtomicBool::new(false)));
-        let caller = Caller { events, is_cancelled: is_cancelled.clone() };
+        let caller =
+            Caller { events, is_cancelled: is_cancelled.clone(), is_closing: self.is_closing.clone() };
         let task = move |model: &mut M| {
             if caller.tell("").is_continue() {
                 caller.events.send(work(model, &caller).map(Event::Done)).ok();
@@ -74,6 +81,7 @@ impl<M> Drop for Worker<M> {
     fn drop(&mut self) {
         match self.running.take() {
             Some((tasks, thread)) if self.process == process::id() => {
+                self.is_closing.store(true, Ordering::Relaxed);
                 drop(tasks);
                 thread.join().ok();
             }
@@ -89,6 +97,7 @@ enum Event {
 
 pub struct Caller {
     events: Sender<Result<Event>>,
+    is_closing: Arc<AtomicBool>,
     is_cancelled: Arc<AtomicBool>,
 }
 
@@ -98,7 +107,7 @@ impl Caller {
         if !text.is_empty() {
             self.events.send(Ok(Event::Text(text.into()))).ok();
         }
-        if self.is_cancelled.load(Ordering::Relaxed) {
+        if self.is_cancelled.load(Ordering::Relaxed) || self.is_closing.load(Ordering::Relaxed) {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())
@@ -140,6 +149,7 @@ fn wait<T: Send>(py: Python, events: &Mutex<Receiver<Result<T>>>) -> PyResult<T>
             py.detach(|| events.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(PATIENCE));
         logs::deliver(py)?;
         match event {
+            Ok(Err(portfire_engine::Error::Input(message))) => return Err(PyValueError::new_err(message)),
             Ok(event) => return event.map_err(|error| Error::new_err(error.to_string())),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => {

@@ -57,8 +57,9 @@ fn cards_share_layers_by_their_memory_and_the_processor_gets_only_the_rest() {
         let rooms: Vec<_> = sizes.iter().map(|&(name, size)| room(name, size, 0)).collect();
         runs(&fit(&rooms, by_default(4096)).unwrap())
     };
-    assert_eq!(plan(&[("hip:0", 2100), ("hip:1", 6100)]), [(0, 3), (3, 11)]);
-    assert_eq!(plan(&[("hip:0", 700), ("hip:1", 700), ("cpu", 9000)]), [(0, 6), (6, 11)]);
+    // These fill 9.6 and 13.9% of the cards; one more layer on the first would fill 14.3% of it.
+    assert_eq!(plan(&[("hip:0", 2100), ("hip:1", 6100)]), [(0, 2), (2, 11)]);
+    assert_eq!(plan(&[("hip:0", 700), ("hip:1", 700), ("cpu", 9000)]), [(0, 5), (5, 11)]);
     assert_eq!(plan(&[("hip:0", 1065), ("cpu", 9000)]), [(0, 11)]);
     assert_eq!(plan(&[("hip:0", 700), ("cpu", 9000)]), [(0, 6), (6, 11)]);
 }
