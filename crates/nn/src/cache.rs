@@ -66,6 +66,7 @@ pub struct Layer {
     pub shape: AttentionShape,
     pub storage: Storage,
     /// Which of the model's devices it is on.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub(crate) site: usize,
     capacity: Capacity,
     page_bytes: usize,

@@ -66,6 +66,7 @@ impl Placement {
     }
 
     /// Runs `allocate` so that each buffer gets memory of just its size, which goes back when it is dropped.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub(crate) fn resident<T: Send>(&self, allocate: impl FnOnce() -> T + Send) -> T {
         match &self.runs {
             #[cfg(feature = "gpu")]
