@@ -1,7 +1,10 @@
 //! Bad input gets an error that names its cause. The crates' own tests have the many kinds of bad file.
 
 use portfire::{Engine, Error};
+use portfire_engine::serving::{Stepped, take_apart};
+use portfire_sched::{Sampling, Watch};
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::on_every_device;
 use crate::support::{On, Ran, data, edited, exactly, on_cpu, run, with_setting};
@@ -84,16 +87,21 @@ fn a_named_device_that_is_absent() {
     }
 }
 
-/// One token's embedding is NaN: it must be an error, and must not spoil the prompts that follow it.
-fn non_finite_logits(on: On) {
+/// The embedding of token 9 is NaN.
+fn damaged_model() -> TempDir {
     const WIDTH: usize = 192;
-    let damaged = edited("tiny-mistral", "model.safetensors", |bytes| {
+    edited("tiny-mistral", "model.safetensors", |bytes| {
         let length = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
         let header: serde_json::Value = serde_json::from_slice(&bytes[8..8 + length]).unwrap();
         let start =
             8 + length + header["model.embed_tokens.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
         bytes[start + 9 * 2 * WIDTH..][..2].fill(0xff);
-    });
+    })
+}
+
+/// They must be an error, and must not spoil the prompts that follow.
+fn non_finite_logits(on: On) {
+    let damaged = damaged_model();
     let mut engine = Engine::load(damaged.path().to_str().unwrap(), &on.options()).unwrap();
     let healthy = on.load("tiny-mistral").generate(&[1, 2, 3, 4, 5], &exactly(3)).unwrap();
     for prompt in [&[9][..], &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]] {
@@ -103,6 +111,42 @@ fn non_finite_logits(on: On) {
 }
 
 on_every_device!(non_finite_logits);
+
+fn outlive_a_non_finite_neighbour(on: On) {
+    let (damaged, mut options) = (damaged_model(), on.options());
+    (options.sequences, options.step_tokens, options.context) = (2, 4, Some(64));
+    let mut engine = Engine::load(damaged.path().to_str().unwrap(), &options).unwrap();
+    let prompts = [&[1, 2, 3, 4, 5][..], &[1, 2, 3, 9, 5, 6], &[6, 7]];
+    let [first, last] = [0, 2].map(|index| engine.generate(prompts[index], &exactly(6)).unwrap().tokens);
+
+    let mut runner = take_apart(engine).unwrap().runner;
+    let ids = prompts.map(|prompt| runner.submit(prompt, 6, Sampling::GREEDY, Watch::default()));
+    let (mut replies, mut failed) = ([const { Vec::new() }; 3], Vec::new());
+    for _ in 0..40 {
+        for Stepped { id, drawn, .. } in runner.step().unwrap() {
+            let reply = &mut replies[ids.iter().position(|&own| own == id).unwrap()];
+            match drawn {
+                Ok(drawn) => reply.push(drawn.token),
+                Err(error) => failed.push((id, matches!(error, Error::NonFinite))),
+            }
+            if reply.len() == 6 || failed.contains(&(id, true)) {
+                runner.finish(id);
+            }
+        }
+    }
+    assert_eq!((replies, failed), ([first, vec![], last], vec![(ids[1], true)]));
+    assert_eq!(runner.census().used_pages, 0);
+}
+
+#[test]
+fn replies_outlive_a_non_finite_neighbour_on_the_cpu() {
+    On::Cpu.test(outlive_a_non_finite_neighbour);
+}
+
+#[test]
+fn replies_outlive_a_non_finite_neighbour_with_a_step_queued_ahead() {
+    On::Lavapipe.test(outlive_a_non_finite_neighbour);
+}
 
 #[test]
 fn a_damaged_or_unwritable_kernel_cache_costs_only_time() {

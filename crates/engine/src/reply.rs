@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use portfire_text::TextStream;
 use serde::Serialize;
 
+use crate::Result;
 use crate::runner::Stepped;
-use crate::{Error, Result};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -124,7 +124,7 @@ impl Reply {
     }
 
     pub fn push(&mut self, Stepped { reused, drawn, .. }: Stepped, stop_tokens: &[u32]) -> Result<()> {
-        let (drawn, stats) = (drawn.map_err(Error::Input)?, &mut self.completion.stats);
+        let (drawn, stats) = (drawn?, &mut self.completion.stats);
         (stats.reused, stats.prefilled) = (reused, stats.reused + stats.prefilled - reused);
         self.note_time();
         if stop_tokens.contains(&drawn.token) {

@@ -14,8 +14,8 @@ pub struct Stepped {
     pub id: Id,
     /// Tokens of its prompt that were in the cache.
     pub reused: usize,
-    /// Or why its steering failed; it must then be finished.
-    pub drawn: std::result::Result<Drawn, String>,
+    /// After an error it must be finished. The others go on.
+    pub drawn: Result<Drawn>,
 }
 
 /// Every user of a model goes through this one loop: the library, `chat` and the server.
@@ -72,18 +72,22 @@ impl Runner {
             else {
                 continue;
             };
-            let token = outcome.tokens[row].ok_or(Error::NonFinite)?;
-            let drawn = match self.watches.get_mut(&id) {
-                Some(watch) => watch.draw(
-                    &outcome.logits[row * vocabulary..][..vocabulary],
-                    token,
-                    span.sampling,
-                    span.end(),
-                ),
-                None => Ok(Drawn { token, ..Drawn::default() }),
+            let drawn = match (outcome.tokens[row], self.watches.get_mut(&id)) {
+                (None, _) => Err(Error::NonFinite),
+                (Some(token), None) => Ok(Drawn { token, ..Drawn::default() }),
+                (Some(token), Some(watch)) => {
+                    let logits = &outcome.logits[row * vocabulary..][..vocabulary];
+                    watch.draw(logits, token, span.sampling, span.end()).map_err(Error::Input)
+                }
             };
             drawn.iter().for_each(|drawn| self.scheduler.accept(id, drawn.token));
             stepped.push(Stepped { id, reused, drawn });
+        }
+        // Its keys and values would spoil whichever sequence got its pages next.
+        if stepped.iter().any(|stepped| matches!(stepped.drawn, Err(Error::NonFinite))) {
+            self.settle()?;
+            self.scheduler.forget_cache();
+            self.executor.parts().cache.clear();
         }
         Ok(stepped)
     }

@@ -222,6 +222,15 @@ impl Scheduler {
         }
     }
 
+    /// Forgets all that is in the cache, and the steps whose tokens have not been accepted. The sequences go on, by
+    /// prefilling again.
+    pub fn forget_cache(&mut self) {
+        self.pages = Pages::new(self.limits);
+        for sequence in &mut self.sequences {
+            (sequence.held, sequence.cached, sequence.awaited) = (Held::default(), 0, 0);
+        }
+    }
+
     /// Stops what has finished from being reused beyond `length` tokens.
     pub fn cut_prefixes(&mut self, length: usize) {
         self.pages.cut_prefixes(length);

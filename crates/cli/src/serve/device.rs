@@ -128,7 +128,13 @@ fn generate(runner: &mut Runner, replies: &mut HashMap<Id, Generate>) -> Result<
         job.max_tokens -= 1;
         let goes_on =
             job.max_tokens > 0 && drawn.as_ref().is_ok_and(|drawn| !job.stop_tokens.contains(&drawn.token));
-        let _ = job.events.send(drawn.map(|drawn| Generated { drawn, reused }).map_err(Failure::Request));
+        match drawn {
+            Ok(drawn) => drop(job.events.send(Ok(Generated { drawn, reused }))),
+            Err(error) => {
+                let _ = job.events.send(Err(failure(&error)));
+                survive(error)?;
+            }
+        }
         if !goes_on {
             replies.remove(&id);
             runner.finish(id);

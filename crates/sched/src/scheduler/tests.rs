@@ -76,6 +76,7 @@ proptest! {
         requests in prop::collection::vec((0..70usize, prop::collection::vec(0..3u32, 1..20), 1..40usize, 0..45usize, any::<bool>()), 1..10),
         (pages, rows, sequences, depth) in (4..12usize, 1..80usize, 1..5usize, 1..=2usize),
         (ring_window, short_length) in (prop::option::of(1..50usize), prop::option::of(1..100usize)),
+        wipes in prop::collection::vec(0..100, 0..3),
     ) {
         let limits = Limits { pages, rows, sequences, ring_window, short_length };
         let (mut scheduler, mut card) = (Scheduler::new(limits), Card::new(limits));
@@ -109,6 +110,10 @@ proptest! {
                     running.remove(&id);
                     scheduler.finish(id);
                 }
+            }
+            if wipes.contains(&tick) {
+                scheduler.forget_cache();
+                (card, in_flight) = (Card::new(limits), VecDeque::new());
             }
             if running.is_empty() && waiting.len() == 0 {
                 break;
