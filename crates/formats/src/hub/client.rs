@@ -36,6 +36,8 @@ pub(super) struct Client {
 pub(super) struct Remote {
     url: String,
     pub etag: String,
+    /// In hexadecimal. Only large files have one.
+    pub sha256: Option<String>,
     pub len: u64,
 }
 
@@ -92,13 +94,15 @@ impl Client {
             Some(etag.trim_start_matches("W/").trim_matches('"').to_owned()).filter(|etag| is_hash(etag))
         };
         let mut known_etag = etag(&response);
+        // The hub's own ETag for a large file is its SHA-256. That of the storage behind it is some other hash.
+        let sha256 = known_etag.clone().filter(|etag| etag.len() == 64);
         if response.has("Location") && !response.has("X-Linked-Size") {
             response = head(self.request(&self.following, "HEAD", &url))?;
             known_etag = known_etag.or(etag(&response));
         }
         let len = response.header("X-Linked-Size").or(response.header("Content-Length"));
         match (known_etag, len.and_then(|len| len.parse().ok())) {
-            (Some(etag), Some(len)) => Ok(Remote { url, etag, len }),
+            (Some(etag), Some(len)) => Ok(Remote { url, etag, sha256, len }),
             _ => Err(self.odd_answer(name, &format!("the ETag and size of {file}"))),
         }
     }

@@ -1,11 +1,12 @@
 //! One file from the hub into the cache, going on from wherever an earlier attempt stopped.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use hf_hub::api::Progress;
 use indicatif::{DecimalBytes, ProgressBar};
+use ring::digest::{Context, Digest, SHA256};
 
 use super::client::{Client, Remote};
 use super::store::Store;
@@ -79,7 +80,32 @@ impl Download<'_> {
             furthest = furthest.max(have);
         }
         bar.finish_and_clear();
-        out.sync_all().map_err(&io)
+        out.sync_all().map_err(&io)?;
+        drop(out);
+        self.verify()
+    }
+
+    /// A power cut can leave zeros in what an earlier attempt wrote, and such weights would still load.
+    fn verify(&self) -> Result<()> {
+        let (Some(sha256), io) = (&self.remote.sha256, Error::io(self.partial)) else { return Ok(()) };
+        let mut file = BufReader::with_capacity(1 << 18, File::open(self.partial).map_err(&io)?);
+        let mut digest = Context::new(&SHA256);
+        while let chunk @ [_, ..] = file.fill_buf().map_err(&io)? {
+            digest.update(chunk);
+            let len = chunk.len();
+            file.consume(len);
+        }
+        if hex(digest.finish()).eq_ignore_ascii_case(sha256) {
+            return Ok(());
+        }
+        drop(file);
+        fs::remove_file(self.partial).map_err(&io)?;
+        let problem = format!(
+            "cannot be fetched: the download of {} is damaged, since its SHA-256 is not the hub's\n  \
+             run the command again, which starts it afresh",
+            self.file
+        );
+        Err(Error::model(self.name, problem))
     }
 
     /// Writes what one connection delivers, and gives the file's new length.
@@ -101,4 +127,8 @@ impl Download<'_> {
         }
         Ok(at)
     }
+}
+
+pub(super) fn hex(digest: Digest) -> String {
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

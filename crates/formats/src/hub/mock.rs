@@ -1,13 +1,15 @@
 //! A hub on localhost with one repository, `owner/model`.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
+use ring::digest::{SHA256, digest};
 use serde_json::json;
+
+use super::download::hex;
 
 pub const NAME: &str = "owner/model";
 pub const TOKEN: &str = "hf_right";
@@ -82,10 +84,8 @@ impl Drop for Mock {
     }
 }
 
-pub fn hash(value: impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:040x}", hasher.finish())
+pub fn hash(bytes: impl AsRef<[u8]>) -> String {
+    hex(digest(&SHA256, bytes.as_ref()))
 }
 
 fn read_request(stream: &TcpStream) -> Request {
@@ -103,7 +103,7 @@ fn read_request(stream: &TcpStream) -> Request {
 
 impl State {
     pub fn commit(&self) -> String {
-        hash(&self.files)
+        hash(format!("{:?}", self.files))
     }
 
     fn answer(&mut self, request: Request, port: u16) -> Vec<u8> {

@@ -215,6 +215,22 @@ fn the_next_run_resumes_or_starts_again_as_the_server_allows() {
 }
 
 #[test]
+fn a_damaged_download_is_refused_and_then_fetched_afresh() {
+    // The example in FIPS 180-2.
+    assert_eq!(hash("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    for redirects in [false, true] {
+        let world = World::new();
+        world.mock.state().redirects = redirects;
+        let blobs = world.repository().join("blobs");
+        fs::create_dir_all(&blobs).unwrap();
+        fs::write(blobs.join(hash(weights("w")) + ".incomplete"), [0; 1500]).unwrap();
+        world.refuses(NAME, &[], &["model.safetensors is damaged", "SHA-256"]);
+        world.open(&[]);
+        assert_eq!(world.downloads("/model.safetensors").last(), Some(&0));
+    }
+}
+
+#[test]
 fn redirects_are_followed_and_storage_never_sees_the_token() {
     let world = World::new();
     world.mock.state().redirects = true;
