@@ -86,7 +86,7 @@ pub(crate) fn write_whole(path: &Path, write: impl FnOnce(File, &Path) -> Result
     written
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let file = ModelFile::open(path)?;
     if file.len > MAX_JSON_BYTES {
         return Err(Error::file(path, format!("has {} bytes; the limit is {MAX_JSON_BYTES}", file.len)));

@@ -30,6 +30,7 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use experts::MAX_EXPERTS;
 pub use export::{Role, TRANSPOSED_SUFFIX};
+pub use file::read_json;
 pub use mix::Mix;
 pub use nonlinearity::Activation;
 pub use pooling::{Pooling, PoolingMode};

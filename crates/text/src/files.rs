@@ -4,17 +4,17 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
+use portfire_formats::read_json;
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
-/// The largest published tokenizers take about 35 MiB.
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_TEMPLATE_BYTES: u64 = 16 << 20;
 
 pub type JsonObject = Map<String, Value>;
 
-/// The file's text without its byte-order mark, or `None` if there is no such file.
-pub fn read_text(path: &Path) -> Result<Option<String>> {
+/// The text without its byte-order mark, or `None` if there is no such file.
+pub fn read_template(path: &Path) -> Result<Option<String>> {
     let text = match read_bounded(path) {
         Ok(text) => text,
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -28,29 +28,24 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
 }
 
 fn read_bounded(path: &Path) -> io::Result<String> {
-    let too_large = || io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20));
+    let too_large = || io::Error::other(format!("it is larger than {} MiB", MAX_TEMPLATE_BYTES >> 20));
     let file = File::open(path)?;
-    if file.metadata()?.len() > MAX_BYTES {
+    if file.metadata()?.len() > MAX_TEMPLATE_BYTES {
         return Err(too_large());
     }
     // A pipe has no length to check beforehand.
-    let mut file = file.take(MAX_BYTES + 1);
+    let mut file = file.take(MAX_TEMPLATE_BYTES + 1);
     let text = io::read_to_string(&mut file)?;
     if file.limit() == 0 { Err(too_large()) } else { Ok(text) }
 }
 
 /// The file's entries other than nulls; none if there is no such file.
 pub fn read_object(path: &Path) -> Result<JsonObject> {
-    let Some(text) = read_text(path)? else { return Ok(JsonObject::new()) };
-    let mut object: JsonObject = parse_json(path, &text)?;
+    let mut object = if is_present(path)? { read_json(path)? } else { JsonObject::new() };
     object.retain(|_, value| !value.is_null());
     Ok(object)
 }
 
-pub fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| {
-        let state = if error.is_eof() { "truncated" } else { "malformed" };
-        let reason = format!("it is {state} ({error})\n  repair it, or download it again");
-        Error::File { path: path.into(), reason }
-    })
+pub fn is_present(path: &Path) -> Result<bool> {
+    path.try_exists().map_err(|error| Error::File { path: path.into(), reason: error.to_string() })
 }

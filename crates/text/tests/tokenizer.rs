@@ -211,7 +211,7 @@ fn a_bad_file_is_refused_by_name() {
         let model = Model::folder().with("tokenizer.json", content);
         assert_error(Tokenizer::load(&model.open()), &["tokenizer.json", cause]);
     };
-    refused("<!DOCTYPE html>", "malformed");
+    refused("<!DOCTYPE html>", "an HTML page");
     refused("version https://git-lfs.github.com/spec/v1\n", "git lfs pull");
     refused("", "truncated");
     let whole = data("tokenizer.json");
@@ -221,7 +221,7 @@ fn a_bad_file_is_refused_by_name() {
     for part in ["decoder", "model", "post_processor", "pre_tokenizer"] {
         let mut file = data_json("tokenizer.json");
         file[part] = json!({"type": "Novel"});
-        refused(&Value::to_string(&file), "malformed");
+        refused(&Value::to_string(&file), "not the JSON that was expected");
     }
 }
 

@@ -10,7 +10,7 @@ use portfire_formats::Checkpoint;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::files::{read_object, read_text};
+use crate::files::{read_object, read_template};
 use crate::named_tokens::{self, NamedTokens};
 use crate::{Error, Result, Tokenizer};
 
@@ -160,7 +160,7 @@ impl Source {
         if let Some(text) = built_in(choice) {
             return Ok(Self { origin: format!("Portfire ({choice})"), text: text.into() });
         }
-        let text = read_text(Path::new(choice))?.ok_or_else(|| Error::UnknownTemplate {
+        let text = read_template(Path::new(choice))?.ok_or_else(|| Error::UnknownTemplate {
             choice: choice.into(),
             built_in: BUILT_IN.map(|(name, _)| name).join(", "),
         })?;
@@ -173,7 +173,7 @@ impl Source {
     }
 
     fn in_folder(folder: &Path) -> Result<Option<Self>> {
-        if let Some(text) = read_text(&folder.join("chat_template.jinja"))? {
+        if let Some(text) = read_template(&folder.join("chat_template.jinja"))? {
             return Ok(Some(Self { origin: "chat_template.jinja".into(), text }));
         }
         for file in ["tokenizer_config.json", "chat_template.json"] {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use portfire_formats::read_json;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokenizers::{AddedToken, Decoder, DecoderWrapper, Encoding, Token};
 
 use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
-use crate::files::{parse_json, read_object, read_text};
+use crate::files::{is_present, read_object};
 use crate::{Error, Result, named_tokens};
 
 struct JsonVocabulary {
@@ -21,7 +22,7 @@ struct JsonVocabulary {
 
 pub fn read(folder: &Path) -> Result<Option<tokenizers::Tokenizer>> {
     let path = folder.join("tokenizer.json");
-    let Some(text) = read_text(&path)? else {
+    if !is_present(&path)? {
         if let Some(name) = ["tokenizer.model", "vocab.json"].iter().find(|name| folder.join(name).exists()) {
             log::warn!(
                 "{} has {name} but no tokenizer.json, which `save_pretrained` in transformers writes",
@@ -29,10 +30,10 @@ pub fn read(folder: &Path) -> Result<Option<tokenizers::Tokenizer>> {
             );
         }
         return Ok(None);
-    };
+    }
     // `tokenizers` panics on some syntax errors, so those are looked for first.
-    parse_json::<IgnoredAny>(&path, &text)?;
-    let mut tokenizer: tokenizers::Tokenizer = parse_json(&path, &text)?;
+    read_json::<IgnoredAny>(&path)?;
+    let mut tokenizer: tokenizers::Tokenizer = read_json(&path)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
     add_configured_tokens(&mut tokenizer, folder)?;
     Ok(Some(tokenizer))
