@@ -86,7 +86,7 @@ impl AttentionShape {
 }
 
 /// A layer's experts, and how each token chooses among them. Start from [`new`](Self::new).
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ExpertsShape {
     /// Up to 1,024.

@@ -181,8 +181,8 @@ impl<'a> Weights<'a> {
     }
 
     /// The `gate_proj`, `up_proj` and `down_proj` under each expert's number.
-    pub(crate) fn experts(&self, width: usize, shape: ExpertsShape) -> Result<ExpertWeights> {
-        let ExpertsShape { count, active, inner, .. } = shape;
+    pub(crate) fn experts(&self, width: usize, shape: &ExpertsShape) -> Result<ExpertWeights> {
+        let ExpertsShape { count, active, inner, .. } = *shape;
         let matrices = [("gate_proj", inner, width), ("up_proj", inner, width), ("down_proj", width, inner)];
         let (mut stored, mut dtypes) = (Vec::new(), [DType::F16; 3]);
         for index in 0..3 * count {

@@ -18,7 +18,7 @@ impl Experts {
     pub fn load(weights: &Weights, width: usize, shape: ExpertsShape) -> Result<Self> {
         shape.check()?;
         let router = Linear::load_unquantized(&weights.at("gate"), width, shape.count)?;
-        Ok(Self { router, weights: weights.at("experts").experts(width, shape)?, shape })
+        Ok(Self { router, weights: weights.at("experts").experts(width, &shape)?, shape })
     }
 
     /// `experts(norm(x))`. The norm may be `None`.
@@ -37,7 +37,7 @@ impl Experts {
         }
         let logits = self.router.after(x.clone(), norm);
         let mixture =
-            Mixture { weights: &self.weights, shape: self.shape, is_decode: step.batch.is_decode() };
+            Mixture { weights: &self.weights, shape: &self.shape, is_decode: step.batch.is_decode() };
         ops::mix(x, norm.map_or(Before::Nothing, Norm::before), logits, &mixture, residual)
     }
 }

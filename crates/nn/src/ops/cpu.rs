@@ -61,7 +61,7 @@ impl Fused for Flex {
         let ExpertWeights::Cpu(experts) = mixture.weights else {
             panic!("the experts are on another device than their input")
         };
-        let ExpertsShape { count, active, normalizes, scale, activation, .. } = mixture.shape;
+        let ExpertsShape { count, active, normalizes, scale, activation, .. } = *mixture.shape;
         let picks = portfire_cpu::route(values(&contiguous(logits)), count, active, normalizes, scale);
         let x = Self::transform(x, transform, Addend::Absent);
         filled(x.shape().dims(), |out| {

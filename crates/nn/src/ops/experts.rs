@@ -32,7 +32,7 @@ pub enum ExpertWeights {
 /// One call of a layer.
 pub struct Mixture<'a> {
     pub weights: &'a ExpertWeights,
-    pub shape: ExpertsShape,
+    pub shape: &'a ExpertsShape,
     /// Whether each sequence has one new token, so that the step may be recorded.
     pub is_decode: bool,
 }

@@ -40,7 +40,7 @@ impl Fused for CubeBackend {
         mixture: &Mixture,
         residual: Addend<Self>,
     ) -> CubeTensor {
-        let ExpertsShape { count: experts, active, normalizes, scale, activation, .. } = mixture.shape;
+        let ExpertsShape { count: experts, active, normalizes, scale, activation, .. } = *mixture.shape;
         let routing = Routing { experts, active, normalizes };
         let route = |gpu| Routes::choose(gpu, &floats(&logits), x.shape()[0], routing, scale);
         let residual = residual.into_option().map(|tensor| floats(&tensor));

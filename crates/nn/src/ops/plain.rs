@@ -63,7 +63,7 @@ pub fn stack(tensors: &[RawTensor], device: &Device) -> Tensor<2> {
 }
 
 /// Runs every expert on every token, and gives most of them a weight of zero.
-pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: ExpertsShape) -> Tensor<2> {
+pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: &ExpertsShape) -> Tensor<2> {
     let numbers =
         Tensor::<1, Int>::arange(0..shape.count as i64, &x.device()).unsqueeze::<2>().expand(logits.dims());
     let mut rest = logits.clone();

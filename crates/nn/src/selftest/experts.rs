@@ -13,7 +13,6 @@ use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, ExpertWeights, Matrix, Mixture};
 use crate::{Activation, ExpertLayer, ExpertsShape, Misses, Offload, Placement, Site};
 
-#[derive(Clone, Copy)]
 struct Layers {
     form: ExpertForm,
     shape: ExpertsShape,
@@ -34,7 +33,7 @@ impl Layers {
         Self { form: ExpertForm { dtypes, width, inner }, shape, store: None }
     }
 
-    fn stored(self, layer: usize, expert: usize) -> StoredExpert {
+    fn stored(&self, layer: usize, expert: usize) -> StoredExpert {
         let ExpertForm { dtypes, width, inner } = self.form;
         [0, 1, 2].map(|matrix| -> Deferred {
             let (rows, columns) = if matrix < 2 { (inner, width) } else { (width, inner) };
@@ -43,8 +42,8 @@ impl Layers {
         })
     }
 
-    fn load(self, placement: &Placement, card: &Card) -> (Site, [ExpertWeights; LAYERS]) {
-        let (form, ExpertsShape { count, active, .. }) = (self.form, self.shape);
+    fn load(&self, placement: &Placement, card: &Card) -> (Site, [ExpertWeights; LAYERS]) {
+        let (form, &ExpertsShape { count, active, .. }) = (self.form, &self.shape);
         let size =
             |matrix: &Deferred| matrix().map(|m| Matrix::bytes(placement, m.dtype(), m.rows(), m.columns()));
         let bytes = self.stored(0, 0).iter().flat_map(size).sum();
@@ -66,7 +65,7 @@ impl Layers {
     }
 
     /// The experts that a token uses, with their weights.
-    fn choose(self, logits: &[f32]) -> Vec<(usize, f64)> {
+    fn choose(&self, logits: &[f32]) -> Vec<(usize, f64)> {
         let mut shares: Vec<_> = widen(logits).into_iter().map(f64::exp).enumerate().collect();
         shares.sort_by(|a, b| b.1.total_cmp(&a.1));
         let ExpertsShape { count, active, normalizes, scale, .. } = self.shape;
@@ -75,7 +74,7 @@ impl Layers {
     }
 
     /// Adds the layer's output for the rows of `x` to `sums`.
-    fn reference(self, layer: usize, x: &[f64], logits: &[f32], sums: &mut [f64]) {
+    fn reference(&self, layer: usize, x: &[f64], logits: &[f32], sums: &mut [f64]) {
         let ExpertForm { width, inner, .. } = self.form;
         let choices: Vec<_> = logits.chunks(self.shape.count).map(|logits| self.choose(logits)).collect();
         for expert in 0..self.shape.count {
@@ -93,7 +92,7 @@ impl Layers {
     }
 
     /// Some logits are equal, and expert 1 is never chosen.
-    fn logits(self, tokens: usize, seed: u64) -> Vec<f32> {
+    fn logits(&self, tokens: usize, seed: u64) -> Vec<f32> {
         let coarse = |(at, logit): (usize, f32)| {
             if at % self.shape.count == 1 { -9.0 } else { (8.0 * logit + 20.0).round() / 8.0 }
         };
@@ -101,7 +100,7 @@ impl Layers {
     }
 
     fn run(
-        self,
+        &self,
         placement: &Placement,
         weights: &ExpertWeights,
         input: &Input,
@@ -113,11 +112,11 @@ impl Layers {
             tensor(logits, [tokens, self.shape.count], placement),
             tensor(residual, [tokens, width], placement),
         );
-        let mixture = Mixture { weights, shape: self.shape, is_decode: tokens == 1 };
+        let mixture = Mixture { weights, shape: &self.shape, is_decode: tokens == 1 };
         ops::mix(input.x.clone(), input.before(), logits, &mixture, Some(residual))
     }
 
-    fn worst_step(self, placement: &Placement, card: &Card, steps: &[usize]) -> f64 {
+    fn worst_step(&self, placement: &Placement, card: &Card, steps: &[usize]) -> f64 {
         let (layers, mut worst) = (self.load(placement, card).1, 0f64);
         let layers = &layers[..if self.store.is_some() { LAYERS } else { 1 }];
         for (seed, &tokens) in (0..).zip(steps) {
@@ -138,7 +137,7 @@ impl Layers {
     }
 
     /// By how many the store's hits, or its misses, ever differ from those of a list in the order of use.
-    fn miscounts(self, placement: &Placement, card: &Card) -> f64 {
+    fn miscounts(&self, placement: &Placement, card: &Card) -> f64 {
         let (site, layers) = self.load(placement, card);
         let (spread, slots) =
             (crate::Spread { sites: vec![site], carries: true }, self.store.map_or(0, |store| store.0));
@@ -171,7 +170,7 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
     let mut add = |layers: Layers, steps: &'static [usize]| {
-        let ([gate, up, down], ExpertsShape { count, active, .. }) = (layers.form.dtypes, layers.shape);
+        let ([gate, up, down], &ExpertsShape { count, active, .. }) = (layers.form.dtypes, &layers.shape);
         let store =
             layers.store.map(|(slots, misses)| format!(", {slots} slots, {misses:?}")).unwrap_or_default();
         let name = format!("experts, {gate}/{up}/{down}, {active} of {count}, {steps:?} tokens{store}");
