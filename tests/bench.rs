@@ -81,3 +81,11 @@ fn a_synthetic_model_beside_llama_cpp_saved_merged_and_drawn() {
         assert!(table.contains(part) && plot.contains(part), "no {part} in:\n{table}");
     }
 }
+
+#[test]
+fn a_device_is_timed_once() {
+    let mut command = On::Cpu.portfire("bench --json --runs 1 --prefill 0 --decode 2 --devices cpu,cpu");
+    let ran = run(command.args(["-m", &data("tiny-llama3")]), "");
+    assert_eq!(column(&ran.json(), &["device"]), json!([["cpu"]]));
+    assert!(!ran.err.contains("measured twice"), "{}", ran.err);
+}

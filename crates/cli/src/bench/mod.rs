@@ -127,23 +127,23 @@ fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<S
     };
     ensure!(!job.rows.is_empty(), "--prefill and --decode are both 0, so there is nothing to time");
 
-    let (mut rows, mut reference) = (Vec::<Row>::new(), None);
+    let (mut rows, mut timed, mut reference) = (Vec::<Row>::new(), Vec::new(), None);
     for (device, &kernels) in
         arguments.devices.iter().flat_map(|device| arguments.kernels.iter().map(move |k| (device, k)))
     {
-        let mut results = match (Job {
-            device: device.to_string(),
-            is_plain: kernels == KernelsFlag::Plain,
-            ..job.clone()
-        })
-        .run()
-        {
+        // `auto` may have turned out to be this device.
+        if timed.contains(&(device.to_string(), kernels)) {
+            continue;
+        }
+        let own = Job { device: device.to_string(), is_plain: kernels == KernelsFlag::Plain, ..job.clone() };
+        let mut results = match own.run() {
             Ok(results) => results,
             Err(error) => {
                 failures.push(format!("{device}: {error:#}"));
                 continue;
             }
         };
+        timed.push((results.rows[0].device.clone(), kernels));
         if results.rows[0].device == "cpu" && kernels == KernelsFlag::Fused {
             reference = Some(Some(results.clone()));
         } else if !arguments.no_check
