@@ -126,7 +126,7 @@ DECODERS = [
             "sliding_window": None,
             "rope_theta": 1000000.0,
         },
-        gains={"q_norm": 1.3, "k_norm": 1.3},
+        gains={"q_norm": 1.1, "k_norm": 1.1},
     ),
     Tiny(
         "tiny-phi3",
