@@ -5,6 +5,7 @@ mod cross;
 mod experts;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod matmul;
 mod matrix;
 mod plain;
 
@@ -18,6 +19,7 @@ pub use cross::remember;
 pub(crate) use experts::{ExpertWeights, Mixture};
 #[cfg(feature = "gpu")]
 pub(crate) use gpu::contiguous;
+pub(crate) use matmul::matmul_f32;
 pub use matrix::Matrix;
 pub(crate) use plain::PlainCache;
 

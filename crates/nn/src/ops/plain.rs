@@ -7,7 +7,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 use portfire_formats::RawTensor;
 use portfire_sched::{Batch, PAGE, Span};
 
-use super::{Before, HeadNorms};
+use super::{Before, HeadNorms, matmul_f32};
 use crate::cache::Layer;
 use crate::{Activation, AttentionShape, ExpertsShape};
 
@@ -51,7 +51,7 @@ pub fn product(
     bias: Option<Tensor<1>>,
     residual: Option<Tensor<2>>,
 ) -> Tensor<2> {
-    let product = transform(x, before).matmul(weights.clone().transpose());
+    let product = matmul_f32(transform(x, before), weights.clone().transpose());
     bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(product, |sum, addend| sum + addend)
 }
 
@@ -75,7 +75,7 @@ pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: &
 
     let gate = Before::Gate { activation: shape.activation, is_large: false };
     experts.iter().enumerate().fold(x.zeros_like(), |sum, (number, [up, down])| {
-        let output = product(x.clone().matmul(up.clone().transpose()), gate, down, None, None);
+        let output = product(matmul_f32(x.clone(), up.clone().transpose()), gate, down, None, None);
         sum + output * weights.clone().narrow(1, number, 1)
     })
 }
@@ -144,7 +144,8 @@ pub fn attend(
         let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
 
         let queries = queries.swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
-        let mut scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, length]);
+        let mut scores =
+            (matmul_f32(queries, keys.transpose()) * shape.scale).reshape([heads, tokens, length]);
         if let Some(cap) = shape.soft_cap {
             scores = (scores / cap).tanh() * cap;
         }
@@ -152,7 +153,7 @@ pub fn attend(
             scores = scores + mask(span, shape.window, &joined.device());
         }
         let weights = softmax(scores, 2);
-        let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, length]).matmul(values);
+        let mixed = matmul_f32(weights.reshape([kv_heads, heads / kv_heads * tokens, length]), values);
         mixed.reshape([heads, tokens, dim]).swap_dims(0, 1).reshape([tokens, heads * dim])
     });
     Tensor::cat(outputs.collect(), 0)
