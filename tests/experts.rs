@@ -96,6 +96,16 @@ fn memory_that_cannot_be_pinned() {
 }
 
 #[test]
+fn a_context_that_is_short_by_default_is_not_blamed_on_the_card() {
+    let model = with_setting(QWEN, "config.json", "max_position_embeddings", json!(32768));
+    let mut command =
+        On::Amd("gfx1201").portfire("generate --max-tokens 1 --expert-share 0.5 --token-ids 1 -m");
+    let ran = run(command.arg(model.path()), "");
+    ran.ok();
+    ran.says(&["the context is 8192 tokens, not 32768, since some weights are in host memory"]);
+}
+
+#[test]
 fn impossible_settings() {
     let generate =
         |model: &str, flags: &str| run(&mut on_cpu(&format!("generate --token-ids 1 {flags}"), model), "");

@@ -10,7 +10,7 @@ use portfire_sched::PAGE;
 /// A default context is shrunk to the first of these before weights leave the cards, and never below the second.
 const SHORTEST_DEFAULTS: [usize; 2] = [2048, 512];
 /// The longest default context where the cache takes its memory from the weights.
-const CRAMPED_DEFAULT: usize = 8192;
+pub const CRAMPED_DEFAULT: usize = 8192;
 
 /// What a device has, and what the model would need of it, in bytes. Block 0 is all that lies outside the layers.
 pub struct Room<'a> {

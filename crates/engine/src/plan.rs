@@ -75,11 +75,12 @@ impl Loader<'_> {
                 .iter()
                 .map(|room| format!("{} on {}", HumanBytes(room.available), room.name))
                 .collect();
-            log::warn!(
-                "the context is {} tokens, not {context}, to fit in {}",
-                fit.context,
-                names.join(" and ")
-            );
+            let cause = if fit.reach != Reach::Cards && fit.context == memory::CRAMPED_DEFAULT {
+                "since some weights are in host memory".into()
+            } else {
+                format!("to fit in {}", names.join(" and "))
+            };
+            log::warn!("the context is {} tokens, not {context}, {cause}", fit.context);
         }
         let (sites, cards) = self.sites(&candidates, &blocks, &fit);
         Ok(Plan {
