@@ -16,8 +16,8 @@ use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
 use worker::Job;
 pub use worker::{restart_with, serve as work};
 
-/// Log-probabilities of quantised weights differ between devices by up to about 0.35, since each rounds
-/// its activations its own way. A fault moves them by several units.
+/// Log-probabilities of quantised weights differ between devices by up to about 0.35, since each rounds its
+/// activations its own way; those of a large random model by a little more. A fault moves them by several units.
 const AGREEMENT: f64 = 0.5;
 
 #[derive(Args)]
