@@ -1,9 +1,10 @@
 //! A matrix product that is f32 on every device.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 /// `left.matmul(right)`, which on NVIDIA cards would round both factors to TF32.
 pub fn matmul_f32<const D: usize>(left: Tensor<D>, right: Tensor<D>) -> Tensor<D> {
+    assert_eq!([left.dtype(), right.dtype()], [DType::F32; 2], "layers take f32 activations");
     #[cfg(feature = "gpu")]
     if let Some(product) = without_matrix_cores(&left, &right) {
         return product;
@@ -14,7 +15,6 @@ pub fn matmul_f32<const D: usize>(left: Tensor<D>, right: Tensor<D>) -> Tensor<D
 /// Runs the kernel that Burn itself takes where a card has no TF32. `None` on the CPU.
 #[cfg(feature = "gpu")]
 fn without_matrix_cores<const D: usize>(left: &Tensor<D>, right: &Tensor<D>) -> Option<Tensor<D>> {
-    use burn::tensor::DType;
     use burn_cubecl::CubeBackend;
     use burn_cubecl::kernel::matmul::init_matmul_output;
     use cubecl::prelude::Scalar;
@@ -33,4 +33,18 @@ fn without_matrix_cores<const D: usize>(left: &Tensor<D>, right: &Tensor<D>) -> 
     launch_ref(&strategy, &product.client, left, right, product.clone().binding(), &mut types)
         .expect("this kernel needs no feature of the card");
     Some(Tensor::from_primitive::<CubeBackend>(product))
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::tensor::Device;
+
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "layers take f32 activations")]
+    fn another_type_is_refused_and_not_read_as_f32() {
+        let ones = Tensor::<2>::ones([2, 2], &Device::flex());
+        matmul_f32(ones.clone().cast(DType::F16), ones);
+    }
 }
