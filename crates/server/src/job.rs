@@ -1,7 +1,7 @@
 //! What the device's thread is asked to do. A job whose channel has closed is to be dropped.
 
 use portfire_audio::{Audio, Segment};
-use portfire_sched::{Census, Drawn, Sampling, Watch};
+use portfire_sched::{Census, Drawn, Sampling, Scope, Watch};
 use portfire_speech::TranscribeSettings;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -35,6 +35,7 @@ pub struct Generate {
     pub stop_tokens: Vec<u32>,
     pub sampling: Sampling,
     pub watch: Watch,
+    pub scope: Scope,
     pub events: UnboundedSender<Result<Generated, Failure>>,
     /// Its place in the queue, which a client that stops reading thus cannot keep.
     pub place: OwnedSemaphorePermit,

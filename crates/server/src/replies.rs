@@ -124,6 +124,7 @@ pub async fn start(
                 stop_tokens: if goes_on { Vec::new() } else { model.inner.defaults.stop_tokens.clone() },
                 sampling: Sampling { seed: sampling.seed.wrapping_add((choice % n) as u64), ..sampling },
                 watch: watch(&options, prompt),
+                scope: portfire_sched::Scope::default(),
                 events,
                 place: places.split(1).expect("there is a place for each choice"),
             };
