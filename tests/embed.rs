@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use portfire::Embedder;
+use portfire::{Embedder, Error};
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::on_every_device;
-use crate::support::{On, data, edited, on_cpu, recorded, run};
+use crate::support::{On, data, edited, on_cpu, recorded, run, with_setting};
 
 #[derive(Deserialize)]
 struct Expected {
@@ -91,4 +91,38 @@ fn the_command() {
         .fails(&["text 2 has 302 tokens", "256"]);
     run(&mut on_cpu("embed text", "smollm2"), "").fails(&["cannot embed", "`generate`"]);
     run(&mut on_cpu("generate --prompt text", "minilm"), "").fails(&["for `embed`"]);
+}
+
+/// With one more tensor, of a single value.
+fn with_tensor(model: &str, name: &str) -> tempfile::TempDir {
+    edited(model, "model.safetensors", |bytes| {
+        let length = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let (header, values) = bytes[8..].split_at(length);
+        let mut header: serde_json::Value = serde_json::from_slice(header).unwrap();
+        header[name] =
+            json!({"dtype": "F32", "shape": [1], "data_offsets": [values.len(), values.len() + 4]});
+        let header = header.to_string();
+        *bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), values, &[0; 4]].concat();
+    })
+}
+
+#[test]
+fn a_model_is_never_run_without_its_task_head() {
+    let saved_from = |model, class: &str| with_setting(model, "config.json", "architectures", json!([class]));
+    let classes = ["BertForSequenceClassification", "BertForTokenClassification"];
+    let tensors = ["classifier.weight", "qa_outputs.bias"];
+    let by_class = classes.map(|class| (saved_from("tiny-bert", class), class));
+    for (model, head) in
+        by_class.into_iter().chain(tensors.map(|name| (with_tensor("tiny-bert", name), name)))
+    {
+        let loaded = Embedder::load(&data(&model), &On::Cpu.options());
+        assert!(matches!(loaded, Err(Error::Model(message)) if message.contains(head)), "{head}");
+        for command in ["embed text", "serve --port 0"] {
+            run(&mut on_cpu(command, &model), "").fails(&["reranker", head]);
+        }
+    }
+    let generate = |model| run(&mut on_cpu("generate --max-tokens 1 --token-ids 1", &model), "");
+    generate(saved_from("tiny-llama3", "LlamaForSequenceClassification")).fails(&["LlamaForSequence"]);
+    generate(with_tensor("tiny-mistral", "score.weight")).fails(&["`score.weight`"]);
+    run(&mut on_cpu("embed text", saved_from("tiny-bert", "BertForMaskedLM")), "").ok();
 }

@@ -13,6 +13,7 @@ mod perplexity;
 mod quantize;
 mod selftest;
 mod serve;
+mod signals;
 mod transcribe;
 
 use std::ffi::OsString;

@@ -1,12 +1,13 @@
 //! `portfire quantize`.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::HumanBytes;
 use portfire_formats::Mix;
+
+use crate::signals;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -22,22 +23,15 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { model, quant, output }: Arguments) -> Result<()> {
-    static IS_WRITING: AtomicBool = AtomicBool::new(false);
-    static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
     let name = output.display();
-    ensure!(!output.exists(), "{name} exists already\n  remove it, or choose another --output");
+    ensure!(
+        output.symlink_metadata().is_err(),
+        "{name} exists already\n  remove it, or choose another --output"
+    );
     ensure!(output.extension().is_some_and(|ending| ending == "gguf"), "{name} must end in .gguf");
 
-    // Once there is an unfinished file, Ctrl-C leaves time to remove it.
-    ctrlc::set_handler(|| {
-        if IS_INTERRUPTED.swap(true, Ordering::Relaxed) || !IS_WRITING.load(Ordering::Relaxed) {
-            std::process::exit(130);
-        }
-    })?;
-    portfire_engine::quantize::write(&model, quant, &output, || {
-        IS_WRITING.store(true, Ordering::Relaxed);
-        !IS_INTERRUPTED.load(Ordering::Relaxed)
-    })?;
+    signals::remove_drafts_on_exit(|| ())?;
+    portfire_engine::quantize::write(&model, quant, &output)?;
     log::info!("wrote {name}: {} in {quant}", HumanBytes(output.metadata()?.len()));
     Ok(())
 }

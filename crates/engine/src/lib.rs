@@ -14,7 +14,7 @@ mod memory;
 mod options;
 pub mod perplexity;
 mod plan;
-mod progress;
+pub mod progress;
 pub mod quantize;
 mod registry;
 mod reply;

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::rc::Rc;
 
 use portfire_devices::Card;
-use portfire_formats::Checkpoint;
+use portfire_formats::{Checkpoint, is_task_head};
 use portfire_nn::{Cache, Capacity, Kernels, KvCache, Ledger, Placement, Source, Spread};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
@@ -52,6 +52,9 @@ impl<'a> Loader<'a> {
         }
         let unused: Vec<&str> =
             self.checkpoint.names().filter(|name| !ledger.used.contains_key(*name)).collect();
+        if let Some(head) = unused.iter().find(|name| is_task_head(name)) {
+            return Err(registry::headless(head));
+        }
         if !unused.is_empty() {
             log::warn!(
                 "the `{}` model has no use for {} of the checkpoint's tensors, such as {}\n  \

@@ -1,6 +1,5 @@
 //! Writing a model as a quantised GGUF file.
 
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use portfire_formats::Mix;
@@ -11,8 +10,8 @@ use crate::load::Loader;
 use crate::registry::{self, Family};
 use crate::{Options, Result, progress};
 
-/// `goes_on` is asked between tensors. Nothing is left at `output` unless the whole file is.
-pub fn write(model: &str, mix: Mix, output: &Path, goes_on: impl Fn() -> bool) -> Result<()> {
+/// Nothing is left at `output` unless the whole file is, and no file is replaced.
+pub fn write(model: &str, mix: Mix, output: &Path) -> Result<()> {
     guarded(|| {
         let options = Options { device: "cpu".parse()?, ..Options::default() };
         let loader = Loader::open(model, &options)?;
@@ -33,7 +32,6 @@ pub fn write(model: &str, mix: Mix, output: &Path, goes_on: impl Fn() -> bool) -
         Ok(export.write(output, |done, size| {
             bar.set_length(size);
             bar.set_position(done);
-            if goes_on() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?)
     })
 }

@@ -29,15 +29,22 @@ impl Family {
     }
 }
 
-fn families() -> MutexGuard<'static, BTreeMap<String, Family>> {
-    static FAMILIES: LazyLock<Mutex<BTreeMap<String, Family>>> = LazyLock::new(|| {
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    BuiltIn,
+    Registered,
+}
+
+fn families() -> MutexGuard<'static, BTreeMap<String, (Family, Origin)>> {
+    static FAMILIES: LazyLock<Mutex<BTreeMap<String, (Family, Origin)>>> = LazyLock::new(|| {
         let decoders =
             portfire_models::DECODERS.map(|(name, load)| (name.into(), Family::Decoder(Arc::new(load))));
         let encoders =
             portfire_models::ENCODERS.map(|(name, load)| (name.into(), Family::Encoder(Arc::new(load))));
         let speech =
             portfire_models::SPEECH.map(|(name, load)| (name.into(), Family::Speech(Arc::new(load))));
-        Mutex::new(decoders.into_iter().chain(encoders).chain(speech).collect())
+        let all = decoders.into_iter().chain(encoders).chain(speech);
+        Mutex::new(all.map(|(name, family)| (name, (family, Origin::BuiltIn))).collect())
     });
     FAMILIES.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -46,8 +53,8 @@ fn families() -> MutexGuard<'static, BTreeMap<String, Family>> {
 ///
 /// It is called twice for each model: first with no matrices read, to learn what memory the model needs.
 pub fn register<M: Model + 'static>(model_type: &str, load: fn(&Weights) -> portfire_nn::Result<M>) {
-    families()
-        .insert(model_type.into(), Family::Decoder(Arc::new(move |weights| Ok(Box::new(load(weights)?)))));
+    let family = Family::Decoder(Arc::new(move |weights| Ok(Box::new(load(weights)?))));
+    families().insert(model_type.into(), (family, Origin::Registered));
 }
 
 /// As [`register`], for a model that embeds texts.
@@ -55,19 +62,31 @@ pub fn register_encoder<E: Encoder + 'static>(
     model_type: &str,
     load: fn(&Weights) -> portfire_nn::Result<E>,
 ) {
-    families()
-        .insert(model_type.into(), Family::Encoder(Arc::new(move |weights| Ok(Box::new(load(weights)?)))));
+    let family = Family::Encoder(Arc::new(move |weights| Ok(Box::new(load(weights)?))));
+    families().insert(model_type.into(), (family, Origin::Registered));
 }
 
 pub fn family(checkpoint: &Checkpoint) -> Result<Family> {
     let (families, model_type) = (families(), checkpoint.config().model_type());
-    families.get(model_type).cloned().ok_or_else(|| {
+    let (family, origin) = families.get(model_type).cloned().ok_or_else(|| {
         let known = families.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         Error::Model(format!(
             "the model type `{model_type}` is not supported; the supported types are {known}\n  \
              docs/custom-models.md shows how to add one"
         ))
-    })
+    })?;
+    // A user's own family may well run the head.
+    match checkpoint.config().task_head() {
+        Some(class) if origin == Origin::BuiltIn => Err(headless(class)),
+        _ => Ok(family),
+    }
+}
+
+pub fn headless(head: &str) -> Error {
+    Error::Model(format!(
+        "this checkpoint is a reranker or a classifier (`{head}`), and its head is not supported\n  \
+         without the head its answers would mean nothing: use a model that was trained to embed or to generate"
+    ))
 }
 
 pub fn decoder(checkpoint: &Checkpoint) -> Result<Build<dyn Model>> {

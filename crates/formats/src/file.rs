@@ -1,9 +1,8 @@
-//! Opening and writing a model's files, and recognising what is often found in their place.
+//! Opening a model's files, and recognising what is often found in their place.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::process;
 
 use memmap2::{Mmap, MmapOptions};
 use serde::de::DeserializeOwned;
@@ -17,7 +16,8 @@ const MAX_JSON_BYTES: usize = 256 << 20;
 pub(crate) struct ModelFile {
     pub path: PathBuf,
     pub len: usize,
-    file: File,
+    /// None while only the header has been downloaded.
+    file: Option<File>,
 }
 
 impl ModelFile {
@@ -31,9 +31,17 @@ impl ModelFile {
             return Err(Error::file(path, "is not a regular file"));
         }
         let file = File::open(path).map_err(Error::io(path))?;
-        let file = Self { path: path.into(), len: metadata.len() as usize, file };
+        let file = Self { path: path.into(), len: metadata.len() as usize, file: Some(file) };
         file.refuse_stand_ins()?;
         Ok(file)
+    }
+
+    pub fn remote(name: &Path, len: usize) -> Self {
+        Self { path: name.into(), len, file: None }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.file.is_some()
     }
 
     pub fn map_all(&self) -> Result<Mmap> {
@@ -41,15 +49,15 @@ impl ModelFile {
     }
 
     pub fn map(&self, start: usize, len: usize) -> Result<Mmap> {
+        let file = self.file.as_ref().ok_or_else(|| Error::file(&self.path, "has not been downloaded"))?;
         // Touching a mapped page past the end would kill the process.
-        let now = self.file.metadata().map_err(Error::io(&self.path))?.len();
+        let now = file.metadata().map_err(Error::io(&self.path))?.len();
         if now < self.len as u64 {
             return Err(Error::truncated(&self.path, format!("it shrank from {} bytes to {now}", self.len)));
         }
         // SAFETY: the mapping is read-only and inside the file. As with any mapped file, nobody may
         // rewrite it in place meanwhile; downloads replace a file by renaming.
-        unsafe { MmapOptions::new().offset(start as u64).len(len).map(&self.file) }
-            .map_err(Error::io(&self.path))
+        unsafe { MmapOptions::new().offset(start as u64).len(len).map(file) }.map_err(Error::io(&self.path))
     }
 
     fn refuse_stand_ins(&self) -> Result<()> {
@@ -73,17 +81,6 @@ impl ModelFile {
         };
         Err(Error::file(path, problem))
     }
-}
-
-/// Has `write` fill a file of another name, which takes the place of `path` only if that succeeds.
-pub(crate) fn write_whole(path: &Path, write: impl FnOnce(File, &Path) -> Result<()>) -> Result<()> {
-    let draft = path.with_added_extension(format!("{}.partial", process::id()));
-    let file = File::create(&draft).map_err(Error::io(path))?;
-    let written = write(file, &draft).and_then(|()| fs::rename(&draft, path).map_err(Error::io(path)));
-    if written.is_err() {
-        fs::remove_file(&draft).ok();
-    }
-    written
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

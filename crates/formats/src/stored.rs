@@ -30,14 +30,15 @@ pub(crate) struct Stored {
 
 pub(crate) type Tensors = BTreeMap<String, Stored>;
 
-/// Records a tensor whose bytes begin at `start`, once it is known to lie inside `file`.
+/// Records a tensor whose bytes begin at `start`, once it is known to lie inside `file`, and gives
+/// their number.
 pub(crate) fn add(
     tensors: &mut Tensors,
     file: &Arc<ModelFile>,
     name: String,
     info: TensorInfo,
     start: usize,
-) -> Result<()> {
+) -> Result<usize> {
     let TensorInfo { dtype, shape } = &info;
     let damaged = |detail: &str| Error::damaged(&file.path, format!("{name}, {dtype} {shape:?}, {detail}"));
     if !shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()) {
@@ -60,7 +61,7 @@ pub(crate) fn add(
         name,
         Stored { info, interleaved_head: None, plus_one: false, file: file.clone(), start, len },
     );
-    Ok(())
+    Ok(len)
 }
 
 impl Stored {
@@ -69,6 +70,10 @@ impl Stored {
         let (dtype, columns) = (self.info.dtype, self.info.shape.last().copied().unwrap_or(1));
         let (info, len) = (TensorInfo { dtype, shape: vec![rows, columns] }, rows * dtype.row_bytes(columns));
         Self { info, start: self.start + index * len, len, ..self.clone() }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.file.is_local()
     }
 
     pub fn load(&self) -> Result<RawTensor> {

@@ -100,6 +100,18 @@ fn another_kind_of_model_under_a_familys_name_is_refused() {
 }
 
 #[test]
+fn a_class_with_a_task_head_is_told_from_one_without() {
+    let head = |class: &str| llama(json!({ "architectures": [class] })).task_head().map(String::from);
+    for class in ["BertForSequenceClassification", "BertForTokenClassification", "Qwen2ForQuestionAnswering"]
+    {
+        assert_eq!(head(class).as_deref(), Some(class));
+    }
+    for class in ["BertModel", "BertForMaskedLM", "LlamaForCausalLM", "WhisperForConditionalGeneration"] {
+        assert_eq!(head(class), None);
+    }
+}
+
+#[test]
 fn a_null_is_a_missing_key() {
     let text = json!({ "hidden_size": 8, "mlp_bias": null, "eos_token_id": null, "head_dim": null });
     let config = llama(json!({ "eos_token_id": [2], "text_config": text }));

@@ -1,6 +1,8 @@
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
+use portfire_formats::gguf::{self, Part};
 use portfire_formats::{Checkpoint, Result};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -114,7 +116,8 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
     let settings = [
         ("llama.expert_shared_count", integer(8)),
         ("llama.rope.dimension_count", integer(2)),
-        ("llama.rope.scaling.attn_factor", float(1.5)),
+        ("llama.rope.dimension_count_swa", integer(2)),
+        ("llama.rope.scaling.attn_factor", float(0.0)),
         ("llama.rope.freq_base", float(f32::NAN)),
         ("llama.attention.value_length", integer(8)),
         ("llama.attention.causal", (7, vec![0])),
@@ -166,7 +169,9 @@ fn absurd_counts_and_sizes_are_refused() {
     let endless = (9, [&8u32.to_le_bytes()[..], &huge].concat());
     assert_refused(load(Gguf::llama().key("list", endless)), &["claims", "list"]);
     assert_refused(load(Gguf::llama().key("list", list(&[list(&[integer(1)])]))), &["list of lists"]);
-    assert_refused(load(Gguf::llama().key("general.alignment", integer(0))), &["alignment"]);
+    for alignment in [integer(0), integer(48), float(64.0), string("64")] {
+        assert_refused(load(Gguf::llama().key("general.alignment", alignment)), &["alignment"]);
+    }
 
     let with = |name, kind, dimensions: &[u64]| load(Gguf::llama().tensor(name, kind, dimensions, &[0.0; 6]));
     assert_refused(with("t", 0, &[1 << 40, 1 << 40]), &["impossible size"]);
@@ -176,6 +181,45 @@ fn absurd_counts_and_sizes_are_refused() {
     assert_refused(with("t", 2, &[16, 2]), &["inside a block"]);
     assert_refused(with("token_embd.weight", 0, &[6]), &["twice"]);
     assert_refused(with("blk.0.attn_q.weight", 0, &[1, 6]), &["heads of 4"]);
+}
+
+#[test]
+fn tensors_must_fill_the_file_in_their_order() {
+    let (f32, f16, q8_0) = (0, 1, 8);
+    let with = |first: (u32, usize), last: (u32, usize)| {
+        let tensor = |file: Gguf, name, (kind, len)| file.tensor(name, kind, &[64], &vec![1.0; len]);
+        tensor(tensor(Gguf::llama(), "first", first), "last", last).bytes()
+    };
+    let sound = with((f32, 64), (f32, 64));
+    assert_eq!(open_gguf(&sound).unwrap().names().count(), 3);
+    assert_refused(open_gguf(&with((f32, 32), (f32, 64))), &["damaged", "last", "overlaps first, F32 [64]"]);
+    assert_refused(open_gguf(&with((f16, 64), (f32, 64))), &["last", "does not follow first, F16 [64]"]);
+    assert_refused(open_gguf(&with((f32, 64), (q8_0, 64))), &["last, Q8_0 [64] comes last"]);
+
+    // After the name: one dimension, its size and the type.
+    let offset = sound.windows(4).rposition(|name| name == b"last").unwrap() + 4 + 4 + 8 + 4;
+    for place in [0u64, 96, 348, 356] {
+        let mut bytes = sound.clone();
+        bytes[offset..offset + 8].copy_from_slice(&place.to_le_bytes());
+        assert_refused(open_gguf(&bytes), &["model.gguf is damaged", "last, at byte"]);
+    }
+}
+
+#[test]
+fn the_start_of_a_file_gives_its_settings_or_its_fault() {
+    let preview = |bytes: &[u8]| {
+        let name = Path::new("far.gguf");
+        let start = |len| Part::from_start(name, &bytes[..len], bytes.len()).transpose();
+        let (len, part) = (0..=bytes.len()).find_map(|len| Some((len, start(len)?))).unwrap();
+        gguf::preview(name, vec![part?]).map(|config| (len, config))
+    };
+    let (len, config) = preview(&fs::read(data("tiny-phi3.gguf")).unwrap()).unwrap();
+    assert!(len < 4096 && config.model_type() == "phi3", "{len}: {config:?}");
+    let sound = Gguf::llama().bytes();
+    assert_refused(preview(&sound[..100]), &["far.gguf is truncated"]);
+    assert_refused(preview(&sound[..sound.len() - 1]), &["far.gguf is truncated"]);
+    assert_refused(preview(&Gguf::of("mamba").bytes()), &["far.gguf", "`mamba`"]);
+    assert_refused(preview(&Gguf::llama().tensor("t", 16, &[256], &[]).bytes()), &["far.gguf", "IQ2_XXS"]);
 }
 
 #[test]

@@ -158,6 +158,22 @@ fn absurd_sizes_are_refused() {
 }
 
 #[test]
+fn tensors_must_fill_the_file_and_agree_with_their_types() {
+    let model = folder(json!({ "model_type": "llama" }), &[("w", Dtype::F32, 1.0)]);
+    let with = |dtype: &str, second: [u64; 2]| {
+        let entry = |dtype, offsets| json!({ "dtype": dtype, "shape": [2], "data_offsets": offsets });
+        let header = json!({ "a": entry("F32", [0, 8]), "b": entry(dtype, second) }).to_string();
+        let (len, data) = ((header.len() as u64).to_le_bytes(), vec![0; second[1] as usize]);
+        fs::write(model.path().join("model.safetensors"), [&len, header.as_bytes(), &data].concat()).unwrap();
+        open(&model)
+    };
+    assert_eq!(with("F32", [8, 16]).unwrap().names().count(), 2);
+    for (dtype, second) in [("F32", [0, 8]), ("F32", [4, 12]), ("F32", [12, 20]), ("F16", [8, 16])] {
+        assert_refused(with(dtype, second), &["model.safetensors is damaged"]);
+    }
+}
+
+#[test]
 fn a_file_that_shrinks_after_opening_is_an_error() {
     let model = copy("tiny-llama2");
     let checkpoint = open(&model).unwrap();

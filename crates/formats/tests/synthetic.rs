@@ -31,7 +31,7 @@ fn every_mix_has_llama_quantizes_types_and_centred_weights_of_a_trained_size() {
     let expected = [[DType::F16; 2], [DType::Q8_0; 2], [DType::Q4_0; 2], [DType::Q6K, DType::Q4K]];
     for (quant, dtypes) in TYPES.into_iter().zip(expected) {
         let spec = format!("smollm2-135m:{quant}");
-        synthetic::write(&spec, &path).unwrap();
+        synthetic::write(&spec, &path, |_, _| ()).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().len(), synthetic::size(&spec).unwrap());
         let (model, real) = (open(&path).unwrap(), open(data(&format!("smollm2-{quant}.gguf"))).unwrap());
         assert_eq!(model.names().collect::<Vec<_>>(), real.names().collect::<Vec<_>>());
@@ -57,9 +57,9 @@ fn every_mix_has_llama_quantizes_types_and_centred_weights_of_a_trained_size() {
 fn a_spec_always_gives_the_same_file_and_llama_cpp_runs_it() {
     let folder = TempDir::new().unwrap();
     let [first, second] = ["first.gguf", "second.gguf"].map(|name| folder.path().join(name));
-    synthetic::write("smollm2-135m:q4_k_m", &first).unwrap();
+    synthetic::write("smollm2-135m:q4_k_m", &first, |_, _| ()).unwrap();
     let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    one_thread.install(|| synthetic::write("SmolLM2-135M:Q4_K_M", &second)).unwrap();
+    one_thread.install(|| synthetic::write("SmolLM2-135M:Q4_K_M", &second, |_, _| ())).unwrap();
     assert!(fs::read(&first).unwrap() == fs::read(second).unwrap());
     let mut bench = Command::new(data("../llama/bin/llama-bench"));
     bench.args(["-p", "0", "-n", "1", "-r", "1", "-t", "1", "-m"]).arg(first);
@@ -73,5 +73,8 @@ fn a_bad_spec_lists_the_known_ones_and_a_bad_path_is_named() {
         assert_refused(synthetic::size(spec), &[spec, "llama-2-13b", "q4_k_m"]);
     }
     let folder = TempDir::new().unwrap();
-    assert_refused(synthetic::write("smollm2-135m:q4_0", &folder.path().join("no/m.gguf")), &["no/m.gguf"]);
+    assert_refused(
+        synthetic::write("smollm2-135m:q4_0", &folder.path().join("no/m.gguf"), |_, _| ()),
+        &["no/m.gguf"],
+    );
 }

@@ -11,5 +11,5 @@ mod text;
 pub use error::{Error, Result};
 pub use plot::svg;
 pub use row::{Row, Test};
-pub use saved::{json, merge, read, write};
+pub use saved::{json, merge, read};
 pub use table::markdown;

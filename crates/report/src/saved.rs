@@ -1,10 +1,9 @@
 //! Results in files.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::process;
 
 use crate::text::printable;
 use crate::{Error, Result, Row};
@@ -91,14 +90,4 @@ pub fn merge(lists: impl IntoIterator<Item = Vec<Row>>) -> Vec<Row> {
         merged[place] = row;
     }
     merged
-}
-
-/// Leaves `path` either as it was or complete.
-pub fn write(path: impl AsRef<Path>, text: &str) -> Result<()> {
-    let path = path.as_ref();
-    let partial = path.with_added_extension(format!("{}.partial", process::id()));
-    fs::write(&partial, text).and_then(|()| fs::rename(&partial, path)).map_err(|cause| {
-        fs::remove_file(&partial).ok();
-        Error::io(path)(cause)
-    })
 }

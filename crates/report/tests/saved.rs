@@ -1,6 +1,6 @@
 use std::fs;
 
-use portfire_report::{Result, Row, json, markdown, merge, read, svg, write};
+use portfire_report::{Result, Row, json, markdown, merge, read, svg};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
@@ -58,18 +58,6 @@ fn the_later_of_two_equal_measurements_wins() {
     ];
     let merged = merge([vec![ours(1.0)], others.clone(), vec![ours(8.0)]]);
     assert_eq!(merged, [vec![ours(8.0)], others].concat());
-}
-
-#[test]
-fn writing_leaves_only_the_whole_file() {
-    let folder = TempDir::new().unwrap();
-    let (file, taken) = (folder.path().join("plot.svg"), folder.path().join("taken"));
-    write(&file, "old").unwrap();
-    write(&file, "new").unwrap();
-    assert_eq!(fs::read_to_string(file).unwrap(), "new");
-    fs::create_dir(&taken).unwrap();
-    assert_refused(write(taken, "text"), &["taken"]);
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
 }
 
 proptest! {

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use portfire_engine::speech::bench::is_speech;
-use portfire_engine::{DeviceChoice, Quant};
-use portfire_formats::{Checkpoint, synthetic};
+use portfire_engine::{DeviceChoice, Quant, progress};
+use portfire_formats::{Checkpoint, Draft, synthetic};
 use portfire_report::{self as report, Row, peer};
 
 use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
+use crate::signals;
 use worker::Job;
 pub use worker::{restart_with, serve as work};
 
@@ -77,14 +78,18 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut lists = arguments.merge.iter().map(report::read).collect::<Result<Vec<_>, _>>()?;
     let mut failures = Vec::new();
-    if let Some(spec) = &arguments.synthetic {
-        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-        let (path, to_remove) = (folder.path().join("model.gguf"), folder.path().to_owned());
-        ctrlc::set_handler(move || {
-            let _ = std::fs::remove_dir_all(&to_remove);
-            std::process::exit(130);
+    let scratch = arguments.synthetic.as_ref().map(|_| tempfile::tempdir());
+    let scratch = scratch.transpose().context("cannot make a temporary folder")?;
+    let to_remove = scratch.as_ref().map(|folder| folder.path().to_owned());
+    signals::remove_drafts_on_exit(move || drop(to_remove.as_ref().map(std::fs::remove_dir_all)))?;
+    if let Some((spec, folder)) = arguments.synthetic.as_ref().zip(scratch) {
+        let path = folder.path().join("model.gguf");
+        let bar = progress::bytes("writing", 0);
+        synthetic::write(spec, &path, |done, size| {
+            bar.set_length(size);
+            bar.set_position(done);
         })?;
-        synthetic::write(spec, &path)?;
+        drop(bar);
         lists.push(measure(&arguments, &path.to_string_lossy(), spec, &mut failures)?);
     } else if let Some(model) = &arguments.model {
         let file_name = Path::new(model).file_name().filter(|_| Path::new(model).exists());
@@ -101,11 +106,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
             if arguments.json { report::json(&rows) } else { report::markdown(&rows) }
         )?;
         if let Some(path) = &arguments.plot {
-            report::write(path, &report::svg(&rows))?;
+            save(path, &report::svg(&rows)).with_context(|| path.display().to_string())?;
         }
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n  "));
     Ok(())
+}
+
+fn save(path: &Path, text: &str) -> io::Result<()> {
+    let draft = Draft::beside(path)?;
+    draft.file().write_all(text.as_bytes())?;
+    draft.replace()
 }
 
 /// What fails on one device goes to `failures`, so that the others' results are not lost.

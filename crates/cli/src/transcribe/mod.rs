@@ -65,6 +65,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         "--word-timestamps needs --format json, srt or vtt"
     );
     let destinations = destinations(&arguments)?;
+    crate::signals::remove_drafts_on_exit(|| ())?;
 
     let mut options = arguments.weights.options();
     options.beam_size = arguments.beam_size;

@@ -1,12 +1,12 @@
 //! One recording's transcript, written as it comes.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::ValueEnum;
 use portfire_audio::subtitles::{VTT_HEADER, one_line, srt, vtt};
 use portfire_engine::{Segment, Transcript};
-use tempfile::NamedTempFile;
+use portfire_formats::Draft;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -29,8 +29,8 @@ impl Format {
 
 pub struct Output {
     format: Format,
-    /// A draft and the name that it gets when it is whole. Without, standard output.
-    file: Option<(NamedTempFile, PathBuf)>,
+    /// Without, standard output.
+    file: Option<Draft>,
     /// What is yet to be written before the first segment.
     heading: String,
     cues: usize,
@@ -40,7 +40,7 @@ pub struct Output {
 
 impl Output {
     pub fn new(format: Format, path: Option<&Path>, title: Option<&Path>) -> io::Result<Self> {
-        let file = path.map(|path| io::Result::Ok((draft_beside(path)?, path.into()))).transpose()?;
+        let file = path.map(Draft::beside).transpose()?;
         let heading = match (format, title) {
             (Format::Vtt, _) => VTT_HEADER.into(),
             (Format::Text, Some(title)) => format!("==> {} <==\n", one_line(&title.to_string_lossy())),
@@ -67,24 +67,15 @@ impl Output {
         let json =
             (self.format == Format::Json).then(|| serde_json::to_string(&self.transcript)).transpose()?;
         self.write(&json.map_or(String::new(), |json| json + "\n"))?;
-        self.file.map(|(draft, path)| draft.persist(path)).transpose()?;
+        self.file.map(Draft::replace).transpose()?;
         Ok(())
     }
 
     fn write(&mut self, text: &str) -> io::Result<()> {
         let text = std::mem::take(&mut self.heading) + text;
         match &mut self.file {
-            Some((draft, _)) => draft.write_all(text.as_bytes()),
+            Some(draft) => draft.file().write_all(text.as_bytes()),
             None => io::stdout().write_all(text.as_bytes()),
         }
     }
-}
-
-/// With the permissions of any new file, and not a temporary one's.
-fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let (name, folder) = (path.file_name().unwrap_or_default(), path.parent().unwrap_or(Path::new(".")));
-    tempfile::Builder::new()
-        .prefix(name)
-        .suffix(".partial")
-        .make_in(folder, |path| std::fs::File::create_new(path))
 }

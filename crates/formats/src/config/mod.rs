@@ -26,6 +26,8 @@ pub struct Config {
     pub(crate) values: Value,
     /// What each rotary frequency is divided by: GGUF's form of Llama 3's scaling.
     pub(crate) rope_divisors: Option<Vec<f32>>,
+    /// Multiplies every layer's cosines and sines, on top of what its scaling does: GGUF's `attn_factor`.
+    pub(crate) rope_gain: f32,
 }
 
 impl Config {
@@ -55,7 +57,7 @@ impl Config {
         };
         Family::of(&model_type).complete(&mut values).map_err(|problem| Error::setting(path, problem))?;
         drop_nulls(&mut values);
-        Ok(Self { path: path.into(), model_type, values: values.into(), rope_divisors: None })
+        Ok(Self { path: path.into(), model_type, values: values.into(), rope_divisors: None, rope_gain: 1.0 })
     }
 
     pub fn model_type(&self) -> &str {

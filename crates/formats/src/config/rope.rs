@@ -57,6 +57,7 @@ impl Config {
             let divisors: Vec<_> = divisors.iter().copied().map(f64::from).collect();
             rotary.frequencies = rope.divided(&rotary.frequencies, &divisors, "rope_freqs")?;
         }
+        rotary.factor *= self.rope_gain;
         Ok(rotary)
     }
 

@@ -49,12 +49,16 @@ impl Rope<'_> {
             *frequency *= 1.0 - slowed + slowed / factor;
         }
 
-        let sharpening = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
         let usual = match (self.unless_zero("mscale")?, self.unless_zero("mscale_all_dim")?) {
-            (Some(rotated), Some(all)) => sharpening(rotated) / sharpening(all),
-            _ => sharpening(1.0),
+            (Some(rotated), Some(all)) => self.sharpening(rotated)? / self.sharpening(all)?,
+            _ => self.sharpening(1.0)?,
         };
         self.set_factor(rotary, usual)
+    }
+
+    /// YaRN's `mscale`. The paper's `weight` is one.
+    pub fn sharpening(&self, weight: f64) -> Result<f64> {
+        Ok(1.0 + 0.1 * weight * self.stretch()?.max(1.0).ln())
     }
 
     /// Each wave is slowed by a factor of its own, from one list within the trained context and from

@@ -5,13 +5,11 @@ mod tensors;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
-use std::ops::ControlFlow;
+use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use crate::file::write_whole;
 use crate::gguf::{self, Architecture, CUSTOM, CUSTOM_CONFIG, Contents, Fields};
-use crate::{Checkpoint, Error, Mix, RawTensor, Result};
+use crate::{Checkpoint, Draft, Error, Mix, RawTensor, Result};
 use tensors::Planned;
 
 /// What a model does with a tensor.
@@ -41,8 +39,8 @@ pub struct Export<'a> {
 }
 
 impl Export<'_> {
-    /// `progress` is told the bytes written and the file's size, and can break off.
-    pub fn write(&self, path: &Path, mut progress: impl FnMut(u64, u64) -> ControlFlow<()>) -> Result<()> {
+    /// `progress` is told the bytes written and the file's size. No file is ever replaced.
+    pub fn write(&self, path: &Path, mut progress: impl FnMut(u64, u64)) -> Result<()> {
         let config = self.checkpoint.config();
         let refuse = |reason: String| Error::Export { path: path.into(), reason };
         let architecture = Architecture::for_model_type(config.model_type());
@@ -53,33 +51,34 @@ impl Export<'_> {
         let entries: Vec<_> = factor_entries.chain(planned.iter().map(Planned::entry)).collect();
         let Contents { header, starts, size } = fields.contents(&entries);
         let (factor_starts, starts) = starts.split_at(factors.len());
-        write_whole(path, |file, draft| {
-            let put = |start, bytes: &[u8]| put(&file, start, bytes).map_err(Error::io(path));
-            put(0, &header)?;
-            factors
-                .iter()
-                .zip(factor_starts)
-                .try_for_each(|((_, factors), &start)| put(start, factors.bytes()))?;
-            file.set_len(size).map_err(Error::io(path))?;
-            // The settings are all there now, so a loss shows before any time is spent.
-            if architecture.is_some()
-                && let Some(lost) = settings::first_difference(config, &gguf::open(draft)?.0)?
-            {
-                return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
+        let draft = Draft::beside(path).map_err(Error::io(path))?;
+        let put = |start, bytes: &[u8]| put(draft.file(), start, bytes).map_err(Error::io(path));
+        put(0, &header)?;
+        factors
+            .iter()
+            .zip(factor_starts)
+            .try_for_each(|((_, factors), &start)| put(start, factors.bytes()))?;
+        draft.file().set_len(size).map_err(Error::io(path))?;
+        // The settings are all there now, so a loss shows before any time is spent.
+        if architecture.is_some()
+            && let Some(lost) = settings::first_difference(config, &gguf::open(draft.path())?.0)?
+        {
+            return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
+        }
+        for (tensor, &start) in planned.iter().zip(starts) {
+            let mut at = start;
+            for source in &tensor.sources {
+                progress(at, size);
+                let stored = tensor.convert(self.checkpoint, source);
+                let stored = stored.map_err(|cause| refuse(format!("{source}: {cause}")))?;
+                put(at, stored.bytes())?;
+                at += stored.bytes().len() as u64;
             }
-            for (tensor, &start) in planned.iter().zip(starts) {
-                let mut at = start;
-                for source in &tensor.sources {
-                    if progress(at, size).is_break() {
-                        return Err(refuse("the work was interrupted".into()));
-                    }
-                    let stored = tensor.convert(self.checkpoint, source);
-                    let stored = stored.map_err(|cause| refuse(format!("{source}: {cause}")))?;
-                    put(at, stored.bytes())?;
-                    at += stored.bytes().len() as u64;
-                }
-            }
-            file.sync_all().map_err(Error::io(path))
+        }
+        draft.file().sync_all().map_err(Error::io(path))?;
+        draft.create_new().map_err(|cause| match cause.kind() {
+            ErrorKind::AlreadyExists => refuse("a file of that name exists already".into()),
+            _ => Error::io(path)(cause),
         })
     }
 

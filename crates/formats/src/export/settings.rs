@@ -77,6 +77,10 @@ fn rope(
     // llama.cpp refuses these tensors in other architectures. Left out, they show as a difference.
     let (is_llama, is_phi) = (architecture.name == "llama", architecture.model_type == PHI3);
     if let Some((length, long)) = rotary.long.as_ref().filter(|_| is_llama || is_phi) {
+        // Only in Phi does llama.cpp look for the tensors without being told.
+        if is_llama {
+            fields.set(&key("scaling.type"), "longrope");
+        }
         fields.set(&key("scaling.original_context_length"), *length as u32);
         fields.set(&key("scaling.attn_factor"), rotary.factor);
         let short = divisors(&rotary.frequencies);
@@ -90,6 +94,12 @@ fn rope(
     if kind == "yarn" {
         fields.set(&key("scaling.original_context_length"), rope.trained_context()? as u32);
     }
+    let gain = rotary.factor / if kind == "yarn" { rope.sharpening(1.0)? as f32 } else { 1.0 };
+    if gain != 1.0 {
+        fields.set(&key("scaling.attn_factor"), gain);
+    }
+    // YaRN's `beta_fast`, `beta_slow` and `truncate` have keys, but llama.cpp would run another model: it
+    // does not read them.
     let mut tensors = Vec::new();
     if let Some(stored) = &config.rope_divisors {
         tensors.push(("rope_freqs.weight", RawTensor::of_f32(vec![stored.len()], stored.iter().copied())));

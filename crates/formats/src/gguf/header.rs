@@ -15,6 +15,7 @@ const MAX_ITEMS: u64 = 1 << 25;
 const MAX_ENTRIES: u64 = 1 << 20;
 
 pub(crate) const MAX_DIMENSIONS: u32 = 4;
+const ALIGNMENT: &str = "general.alignment";
 pub(super) const DEFAULT_ALIGNMENT: usize = 32;
 
 // The numbers of the value types.
@@ -37,6 +38,8 @@ pub(super) struct Header {
     /// Where each key's value lies in the file.
     pub values: Vec<(String, Range<usize>)>,
     pub entries: Vec<Entry>,
+    /// Each tensor is padded to a multiple of this.
+    pub alignment: usize,
     pub data_start: usize,
 }
 
@@ -48,7 +51,7 @@ pub(super) struct Entry {
 }
 
 impl Header {
-    /// `bytes` is the whole file.
+    /// `bytes` is the file, or as much of it as holds the header.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader { path, bytes, at: 0, items_left: MAX_ITEMS };
         reader.signature()?;
@@ -65,15 +68,18 @@ impl Header {
             values.push((key, start..reader.at));
         }
         let entries: Vec<_> = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-        let alignment = metadata.integer("general.alignment").unwrap_or(DEFAULT_ALIGNMENT as i64);
-        let Some(alignment) = u32::try_from(alignment).ok().filter(|bytes| bytes.is_power_of_two()) else {
-            return Err(Error::damaged(path, format!("its alignment, {alignment}, is no power of two")));
-        };
-        if let Some(entry) = entries.iter().find(|entry| !entry.offset.is_multiple_of(alignment as usize)) {
-            return Err(Error::damaged(path, format!("{} is not aligned to {alignment} bytes", entry.name)));
-        }
-        Ok(Self { metadata, values, entries, data_start: reader.at.next_multiple_of(alignment as usize) })
+        let alignment = alignment(&metadata)
+            .ok_or_else(|| Error::damaged(path, format!("its `{ALIGNMENT}` is no power of two")))?;
+        Ok(Self { metadata, values, entries, alignment, data_start: reader.at.next_multiple_of(alignment) })
     }
+}
+
+fn alignment(metadata: &Metadata) -> Option<usize> {
+    if !metadata.contains(ALIGNMENT) {
+        return Some(DEFAULT_ALIGNMENT);
+    }
+    let bytes = u32::try_from(metadata.integer(ALIGNMENT)?).ok()?;
+    bytes.is_power_of_two().then_some(bytes as usize)
 }
 
 struct Reader<'a> {

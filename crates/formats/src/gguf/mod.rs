@@ -4,23 +4,24 @@ mod architecture;
 mod fields;
 mod header;
 mod metadata;
+mod part;
 mod rope;
 mod settings;
 pub(crate) mod split;
 mod types;
 
 use std::path::Path;
-use std::sync::Arc;
 
 pub(crate) use architecture::{Architecture, layer_parts};
 pub(crate) use fields::Contents;
 pub use fields::{Field, Fields};
 pub(crate) use header::MAX_DIMENSIONS;
 pub use metadata::Metadata;
+pub use part::Part;
 pub(crate) use settings::GRANITE_SCALES;
 
 use crate::file::ModelFile;
-use crate::stored::{self, Tensors};
+use crate::stored::Tensors;
 use crate::{Config, Error, Result};
 use header::Header;
 
@@ -31,11 +32,24 @@ pub(crate) const CUSTOM_CONFIG: &str = "portfire.config";
 
 /// `path` is a whole file, or any part of a split one.
 pub(crate) fn open(path: &Path) -> Result<(Config, Tensors, Metadata)> {
-    let (mut metadata, mut tensors) = (Metadata::default(), Tensors::new());
-    let parts = split::paths(path);
-    for (index, part) in parts.iter().enumerate() {
-        let own = read(part, &mut tensors)?;
-        split::check_place(part, &own, index, parts.len())?;
+    assemble(path, split::paths(path).iter().map(|path| Part::open(path)))
+}
+
+/// The settings of a model that is yet to be downloaded, refused as they would be afterwards. They lack the
+/// rotary factors, which GGUF keeps among the tensors.
+pub fn preview(name: &Path, parts: Vec<Part>) -> Result<Config> {
+    Ok(assemble(name, parts.into_iter().map(Ok))?.0)
+}
+
+fn assemble(
+    path: &Path,
+    parts: impl ExactSizeIterator<Item = Result<Part>>,
+) -> Result<(Config, Tensors, Metadata)> {
+    let (mut metadata, mut tensors, count) = (Metadata::default(), Tensors::new(), parts.len());
+    for (index, part) in parts.enumerate() {
+        let part = part?;
+        split::check_place(part.path(), part.metadata(), index, count)?;
+        let own = part.add_tensors(&mut tensors)?;
         if index == 0 {
             metadata = own;
         }
@@ -60,13 +74,4 @@ pub(crate) fn fields(path: &Path) -> Result<Fields> {
     let bytes = ModelFile::open(path)?.map_all()?;
     let values = Header::parse(path, &bytes)?.values;
     Ok(Fields(values.into_iter().map(|(key, place)| (key, bytes[place].into())).collect()))
-}
-
-fn read(path: &Path, tensors: &mut Tensors) -> Result<Metadata> {
-    let file = Arc::new(ModelFile::open(path)?);
-    let header = Header::parse(path, &file.map_all()?)?;
-    for entry in header.entries {
-        stored::add(tensors, &file, entry.name, entry.info, header.data_start.saturating_add(entry.offset))?;
-    }
-    Ok(header.metadata)
 }

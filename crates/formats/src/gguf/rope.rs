@@ -10,19 +10,32 @@ use crate::config::MAX_HEAD_DIM;
 use crate::stored::Tensors;
 use crate::{Error, Result};
 
+/// llama.cpp's, whatever the family's own.
+const DEFAULT_BASE: f64 = 10_000.0;
+
 pub(super) fn settings(settings: &Settings, head_dim: u32, tensors: &mut Tensors) -> Result<Entries> {
     let width = settings.optional("rope.dimension_count", count)?.filter(|&width| width != head_dim);
-    let trained_context = match settings.optional("rope.scaling.original_context_length", count)? {
-        Some(length) => length,
-        None => settings.required("context_length", count)?,
-    };
+    settings.refuse(&[("rope.dimension_count_swa", &[width.unwrap_or(head_dim).into()])])?;
+    let trained_context =
+        match settings.optional("rope.scaling.original_context_length", Metadata::integer)? {
+            None | Some(0) => settings.required("context_length", count)?,
+            Some(_) => settings.required("rope.scaling.original_context_length", count)?,
+        };
     let values = [
-        ("rope_theta", json!(settings.optional("rope.freq_base", finite)?)),
+        ("rope_theta", json!(settings.optional("rope.freq_base", finite)?.unwrap_or(DEFAULT_BASE))),
         ("partial_rotary_factor", json!(width.map(|width| share(width.into(), head_dim.into())))),
         ("original_max_position_embeddings", json!(trained_context)),
         ("rope_scaling", scaling(settings, tensors)?),
     ];
     Ok(values.map(|(key, value)| (key.into(), value)).into())
+}
+
+/// What the cosines and sines are multiplied by, under every kind of scaling and on top of YaRN's own factor.
+pub(super) fn gain(settings: &Settings) -> Result<f32> {
+    let positive = |metadata: &Metadata, key: &str| {
+        Some(metadata.float(key)? as f32).filter(|gain| gain.is_normal() && *gain > 0.0)
+    };
+    Ok(settings.optional("rope.scaling.attn_factor", positive)?.unwrap_or(1.0))
 }
 
 /// `part / whole`, such that its product with `whole` still gives `part` when it is rounded down.
@@ -43,18 +56,18 @@ fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
             "rope_type": "longrope",
             "short_factor": short,
             "long_factor": long,
-            "attention_factor": number("attn_factor")?.unwrap_or(1.0),
+            "attention_factor": 1.0,
         }));
     }
-    settings.refuse(&[("rope.scaling.attn_factor", &[1.0])])?;
     let factor = number("factor")?.or(settings.optional("rope.scale_linear", finite)?);
     let kind = settings.optional("rope.scaling.type", Metadata::string)?.unwrap_or("linear");
     Ok(match (kind, factor.filter(|&factor| factor != 0.0)) {
         ("none", _) | ("linear" | "yarn", None) => Value::Null,
+        // The converter copies `attn_factor` to `yarn_attn_factor`, and `extrapolation_factor` to
+        // `yarn_ext_factor`. Neither llama.cpp nor `transformers` gives them any effect.
         ("yarn", factor) => json!({
             "rope_type": kind,
             "factor": factor,
-            "attention_factor": number("yarn_attn_factor")?,
             "beta_fast": number("yarn_beta_fast")?,
             "beta_slow": number("yarn_beta_slow")?,
             "truncate": settings.optional("rope.scaling.yarn_truncate", Metadata::flag)?,
@@ -63,14 +76,15 @@ fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
     })
 }
 
-/// Takes out a tensor that holds a number for each rotated pair.
+/// Takes out a tensor that holds a number for each rotated pair. Ones stand in until it is downloaded.
 pub(super) fn take_factors(path: &Path, tensors: &mut Tensors, name: &str) -> Result<Option<Vec<f32>>> {
     let Some(stored) = tensors.remove(name) else { return Ok(None) };
-    if stored.info.shape.iter().product::<usize>() > MAX_HEAD_DIM {
+    let len = stored.info.shape.iter().product();
+    if len > MAX_HEAD_DIM {
         return Err(Error::damaged(
             path,
             format!("{name}, {:?}, is larger than any head", stored.info.shape),
         ));
     }
-    Ok(Some(stored.load()?.to_f32()))
+    Ok(Some(if stored.is_local() { stored.load()?.to_f32() } else { vec![1.0; len] }))
 }

@@ -21,7 +21,6 @@ const UNSUPPORTED: &[(&str, &[f64])] = &[
     ("attention.max_alibi_bias", &[0.0]),
     ("attention.temperature_scale", &[0.0]),
     ("attn_logit_softcapping", &[0.0]),
-    ("rope.scaling.yarn_ext_factor", &[1.0]),
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
 ];
 
@@ -87,6 +86,7 @@ pub(super) fn config(
     }
     let mut config = Config::new(path, values)?;
     config.rope_divisors = rope::take_factors(path, tensors, "rope_freqs.weight")?;
+    config.rope_gain = rope::gain(&settings)?;
     Ok(config)
 }
 

@@ -8,13 +8,10 @@ use std::path::Path;
 use std::sync::{LazyLock, Mutex};
 
 use half::f16;
-use hf_hub::api::Progress;
-use indicatif::ProgressBar;
 use rayon::prelude::*;
 
-use crate::file::write_whole;
 use crate::random::{Noise, typical_scales};
-use crate::{DType, Error, Result};
+use crate::{DType, Draft, Error, Result};
 use plan::Plan;
 
 /// The root mean square of the weights: about a trained model's, which keeps activations in range.
@@ -28,21 +25,17 @@ pub fn size(spec: &str) -> Result<u64> {
 }
 
 /// Writes a GGUF file with the shapes and block types of `spec`, such as `llama-2-7b:q4_0`. A spec
-/// always gives the same bytes.
-pub fn write(spec: &str, path: &Path) -> Result<()> {
+/// always gives the same bytes. `progress` is told the bytes written and the file's size.
+pub fn write(spec: &str, path: &Path, progress: impl Fn(u64, u64) + Sync) -> Result<()> {
     let plan = Plan::new(spec)?;
-    // Drawn on standard error, and only on a terminal.
-    let mut bar = ProgressBar::no_length();
-    bar.init(plan.contents.size as usize, spec);
-    let written = write_whole(path, |file, _| stream(&plan, file, &bar).map_err(Error::io(path)));
-    bar.finish_and_clear();
-    written
+    let draft = Draft::beside(path).map_err(Error::io(path))?;
+    stream(&plan, draft.file(), progress).and_then(|()| draft.replace()).map_err(Error::io(path))
 }
 
-fn stream(plan: &Plan, mut file: File, bar: &ProgressBar) -> io::Result<()> {
+fn stream(plan: &Plan, mut file: &File, progress: impl Fn(u64, u64) + Sync) -> io::Result<()> {
     file.write_all(&plan.contents.header)?;
     file.set_len(plan.contents.size)?;
-    let file = Mutex::new(file);
+    let output = Mutex::new((file, plan.contents.header.len() as u64));
     let pieces = plan.tensors.iter().zip(&plan.contents.starts).flat_map(|((_, tensor), &start)| {
         let (dtype, step) = (tensor.dtype, tensor.dtype.row_bytes(PIECE_LEN));
         let end = start + dtype.row_bytes(tensor.shape.iter().product()) as u64;
@@ -52,8 +45,9 @@ fn stream(plan: &Plan, mut file: File, bar: &ProgressBar) -> io::Result<()> {
     pieces.par_bridge().try_for_each_init(Vec::new, |piece, (dtype, at, len)| {
         piece.resize(len as usize, 0);
         fill(piece, dtype, Noise(Noise(at).bits()));
-        bar.inc(len);
-        let mut file = file.lock().expect("writing does not panic");
+        let (file, written) = &mut *output.lock().expect("writing does not panic");
+        *written += len;
+        progress(*written, plan.contents.size);
         file.seek(SeekFrom::Start(at))?;
         file.write_all(piece)
     })
