@@ -13,6 +13,7 @@ mod embed;
 mod experts;
 mod families;
 mod generate;
+mod hub;
 mod outputs;
 mod python;
 mod quantize;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use burn::tensor::{Int, Tensor};
-use portfire_formats::Activations;
+use portfire_formats::{Activations, Config};
 use portfire_nn::{Capacity, Rows, Step, trace};
 use portfire_sched::{Batch, Span};
 
@@ -33,8 +33,8 @@ pub fn compare(model: &str, saved: &Path, options: &Options) -> Result<Vec<Diffe
         )));
     }
     guarded(|| {
-        let loader = Loader::open(model, options)?;
-        let differences = match registry::family(&loader.checkpoint)? {
+        let loader = Loader::open(model, options, text_family)?;
+        let differences = match text_family(loader.checkpoint.config())? {
             Family::Decoder(build) => run(
                 &loader,
                 &build,
@@ -49,13 +49,20 @@ pub fn compare(model: &str, saved: &Path, options: &Options) -> Result<Vec<Diffe
                 |model| model.vocabulary(),
                 |model, ids, step| model.forward(ids, step),
             ),
-            speech @ Family::Speech(_) => Err(speech.refusal(&loader.checkpoint, "be compared on token ids")),
+            Family::Speech(_) => unreachable!("it is no text family"),
         }?;
         if differences.is_empty() {
             return Err(Error::Input("no saved module has the name of one of the model's layers".into()));
         }
         Ok(differences)
     })
+}
+
+fn text_family(config: &Config) -> Result<Family> {
+    match registry::family(config)? {
+        speech @ Family::Speech(_) => Err(speech.refusal(config, "be compared on token ids")),
+        family => Ok(family),
+    }
 }
 
 type Forward<M> = fn(&M, Tensor<1, Int>, &Step) -> Tensor<2>;

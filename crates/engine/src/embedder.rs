@@ -61,9 +61,9 @@ impl Embedder {
     /// Loads a hub name or a folder. Of the options, those for the device and the weights apply.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
         guarded(|| {
-            let loader = Loader::open(model, options)?;
+            let loader = Loader::open(model, options, registry::encoder)?;
             let (build, pooling) =
-                (registry::encoder(&loader.checkpoint)?, Pooling::load(&loader.checkpoint)?);
+                (registry::encoder(loader.checkpoint.config())?, Pooling::load(&loader.checkpoint)?);
             let tokenizer = Tokenizer::load(&loader.checkpoint)?;
             let tokenizer =
                 tokenizer.ok_or_else(|| Error::Text("this model has no tokenizer.json".into()))?;

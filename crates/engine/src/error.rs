@@ -53,6 +53,12 @@ impl From<portfire_formats::Error> for Error {
     }
 }
 
+impl From<portfire_hub::Error> for Error {
+    fn from(error: portfire_hub::Error) -> Self {
+        Self::Model(error.to_string())
+    }
+}
+
 impl From<portfire_nn::Error> for Error {
     fn from(error: portfire_nn::Error) -> Self {
         Self::Model(error.to_string())

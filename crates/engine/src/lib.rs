@@ -8,6 +8,7 @@ mod embedder;
 mod engine;
 mod error;
 mod executor;
+pub mod fetch;
 pub mod interruptible;
 mod load;
 mod memory;

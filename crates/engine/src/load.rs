@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::rc::Rc;
 
 use portfire_devices::Card;
-use portfire_formats::{Checkpoint, is_task_head};
+use portfire_formats::{Checkpoint, Config, is_task_head};
 use portfire_nn::{Cache, Capacity, Kernels, KvCache, Ledger, Placement, Source, Spread};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
@@ -13,7 +13,7 @@ use crate::executor::{self, Parts};
 use crate::plan::{Demands, Plan};
 use crate::registry::{self, Build};
 use crate::runner::Runner;
-use crate::{Error, Options, Quant, Result, device, progress};
+use crate::{Error, Options, Quant, Result, device, fetch, progress};
 
 /// What `transformers` assumes of a Llama that does not say.
 const ASSUMED_LENGTH: usize = 2048;
@@ -29,12 +29,17 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub fn open(name: &str, options: &'a Options) -> Result<Self> {
+    /// `accept` is as in [`fetch::open`].
+    pub fn open<T>(
+        name: &str,
+        options: &'a Options,
+        accept: impl FnOnce(&Config) -> Result<T>,
+    ) -> Result<Self> {
         options.check()?;
         let mut others = device::choose(&options.device)?;
         let card = others.remove(0);
         let placement = device::open(&card, options.kernels)?;
-        Ok(Self { card, placement, others, checkpoint: Checkpoint::open(name)?, options })
+        Ok(Self { card, placement, others, checkpoint: fetch::open(name, accept)?, options })
     }
 
     pub fn source(&'a self, spread: &'a Spread) -> Source<'a> {
@@ -120,8 +125,8 @@ impl<'a> Loader<'a> {
 }
 
 pub fn engine(name: &str, options: &Options) -> Result<Engine> {
-    let loader = Loader::open(name, options)?;
-    let (checkpoint, build) = (&loader.checkpoint, registry::decoder(&loader.checkpoint)?);
+    let loader = Loader::open(name, options, registry::decoder)?;
+    let (checkpoint, build) = (&loader.checkpoint, registry::decoder(loader.checkpoint.config())?);
     // Token ids need no tokenizer, so a broken one is an error only where it is used.
     let tokenizer = match Tokenizer::load(checkpoint) {
         Ok(tokenizer) => tokenizer

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use portfire_formats::Mix;
 use portfire_formats::export::Export;
+use portfire_formats::{Config, Mix};
 
 use crate::error::guarded;
 use crate::load::Loader;
@@ -14,16 +14,12 @@ use crate::{Options, Result, progress};
 pub fn write(model: &str, mix: Mix, output: &Path) -> Result<()> {
     guarded(|| {
         let options = Options { device: "cpu".parse()?, ..Options::default() };
-        let loader = Loader::open(model, &options)?;
-        let checkpoint = &loader.checkpoint;
-        let build = match registry::family(checkpoint)? {
-            Family::Decoder(build) => build,
-            other => {
-                return Err(
-                    other.refusal(checkpoint, "be written as GGUF, though --quant works while it loads")
-                );
-            }
+        let decoder = |config: &Config| match registry::family(config)? {
+            Family::Decoder(build) => Ok(build),
+            other => Err(other.refusal(config, "be written as GGUF, though --quant works while it loads")),
         };
+        let loader = Loader::open(model, &options, decoder)?;
+        let (checkpoint, build) = (&loader.checkpoint, decoder(loader.checkpoint.config())?);
         // Only the model knows which of its tensors are matrices.
         let (ledger, _) = loader.measure(&build)?;
         let export =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use portfire_formats::Checkpoint;
+use portfire_formats::Config;
 use portfire_nn::{Encoder, Model, SpeechModel, Weights};
 
 use crate::{Error, Result};
@@ -19,13 +19,13 @@ pub enum Family {
 
 impl Family {
     /// For a model that was asked to do `wanted`, which is another family's work.
-    pub fn refusal(&self, checkpoint: &Checkpoint, wanted: &str) -> Error {
+    pub fn refusal(&self, config: &Config, wanted: &str) -> Error {
         let work = match self {
             Self::Decoder(_) => "generates text, with `chat` or `generate`",
             Self::Encoder(_) => "is a sentence encoder, for `embed`",
             Self::Speech(_) => "hears speech, with `transcribe`",
         };
-        Error::Model(format!("a `{}` model cannot {wanted}\n  it {work}", checkpoint.config().model_type()))
+        Error::Model(format!("a `{}` model cannot {wanted}\n  it {work}", config.model_type()))
     }
 }
 
@@ -66,8 +66,8 @@ pub fn register_encoder<E: Encoder + 'static>(
     families().insert(model_type.into(), (family, Origin::Registered));
 }
 
-pub fn family(checkpoint: &Checkpoint) -> Result<Family> {
-    let (families, model_type) = (families(), checkpoint.config().model_type());
+pub fn family(config: &Config) -> Result<Family> {
+    let (families, model_type) = (families(), config.model_type());
     let (family, origin) = families.get(model_type).cloned().ok_or_else(|| {
         let known = families.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         Error::Model(format!(
@@ -76,10 +76,14 @@ pub fn family(checkpoint: &Checkpoint) -> Result<Family> {
         ))
     })?;
     // A user's own family may well run the head.
-    match checkpoint.config().task_head() {
+    match config.task_head() {
         Some(class) if origin == Origin::BuiltIn => Err(headless(class)),
         _ => Ok(family),
     }
+}
+
+pub fn is_built_in(config: &Config) -> bool {
+    matches!(families().get(config.model_type()), Some((_, Origin::BuiltIn)))
 }
 
 pub fn headless(head: &str) -> Error {
@@ -89,23 +93,23 @@ pub fn headless(head: &str) -> Error {
     ))
 }
 
-pub fn decoder(checkpoint: &Checkpoint) -> Result<Build<dyn Model>> {
-    match family(checkpoint)? {
+pub fn decoder(config: &Config) -> Result<Build<dyn Model>> {
+    match family(config)? {
         Family::Decoder(build) => Ok(build),
-        other => Err(other.refusal(checkpoint, "generate text")),
+        other => Err(other.refusal(config, "generate text")),
     }
 }
 
-pub fn encoder(checkpoint: &Checkpoint) -> Result<Build<dyn Encoder>> {
-    match family(checkpoint)? {
+pub fn encoder(config: &Config) -> Result<Build<dyn Encoder>> {
+    match family(config)? {
         Family::Encoder(build) => Ok(build),
-        other => Err(other.refusal(checkpoint, "embed texts")),
+        other => Err(other.refusal(config, "embed texts")),
     }
 }
 
-pub fn speech(checkpoint: &Checkpoint) -> Result<Build<dyn SpeechModel>> {
-    match family(checkpoint)? {
+pub fn speech(config: &Config) -> Result<Build<dyn SpeechModel>> {
+    match family(config)? {
         Family::Speech(build) => Ok(build),
-        other => Err(other.refusal(checkpoint, "transcribe")),
+        other => Err(other.refusal(config, "transcribe")),
     }
 }

@@ -2,14 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use portfire_formats::Checkpoint;
 use portfire_sched::{Batch, Span};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 use crate::error::guarded;
 use crate::registry::{self, Family};
 pub use crate::runner::{Runner, Stepped};
-use crate::{Embedder, Engine, Result, progress};
+use crate::{Embedder, Engine, Result, fetch, progress};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -19,7 +18,7 @@ pub enum Kind {
 }
 
 pub fn kind(model: &str) -> Result<Kind> {
-    Ok(match registry::family(&Checkpoint::open(model)?)? {
+    Ok(match registry::family(fetch::any(model)?.config())? {
         Family::Decoder(_) => Kind::Generator,
         Family::Encoder(_) => Kind::Embedder,
         Family::Speech(_) => Kind::Transcriber,

@@ -7,7 +7,6 @@ use serde::de::DeserializeOwned;
 
 use crate::file::read_json;
 use crate::gguf::{self, Metadata};
-use crate::hub::Hub;
 use crate::locate::{Location, locate};
 use crate::stored::Tensors;
 use crate::{Config, Deferred, Error, RawTensor, Result, TensorInfo, experts, safetensors};
@@ -22,13 +21,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a `.gguf` file, a folder or a hub name, which is downloaded if need be. After a folder or a
-    /// name, `:file.gguf` or `:Q4_K_M` picks one of its GGUF files. Weights stay in their files.
+    /// Opens a `.gguf` file or a folder. After a folder, `:file.gguf` or `:Q4_K_M` picks one of its GGUF
+    /// files. Weights stay in their files.
     pub fn open(model: &str) -> Result<Self> {
-        Self::at(locate(model, Hub::from_env)?)
+        Self::at(locate(model)?)
     }
 
-    pub(crate) fn at(location: Location) -> Result<Self> {
+    pub fn at(location: Location) -> Result<Self> {
         let ((config, tensors), metadata) = match &location {
             Location::Gguf(path) => {
                 let (config, tensors, metadata) = gguf::open(path)?;

@@ -5,21 +5,70 @@ use std::path::{Component, Path};
 
 use crate::error::list;
 use crate::gguf::split;
-use crate::{Error, Result};
+use crate::safetensors::Index;
+use crate::{Error, Result, pooling};
 
-pub(crate) const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
+/// Read beside safetensors weights, where a model has them.
+const COMPANIONS: [&str; 10] = [
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    pooling::MODULES,
+    pooling::ENCODER_SETTINGS,
+    pooling::MODEL_SETTINGS,
+];
+
 #[derive(Debug, PartialEq)]
-pub(crate) enum Layout {
+pub enum Layout {
     Safetensors,
     /// The file, or the first part of a split one.
     Gguf(String),
 }
 
+impl Layout {
+    /// Those of `files` that the model needs besides its weights.
+    pub fn companions<'a>(&self, files: &'a [String]) -> impl Iterator<Item = &'a str> + use<'a> {
+        let files = if *self == Self::Safetensors { files } else { &[] };
+        let is_sharded = is_sharded(files);
+        files
+            .iter()
+            .map(String::as_str)
+            .filter(move |&file| is_companion(file) || is_sharded && file == INDEX)
+    }
+
+    /// The files of the weights, whether or not they are among `files`. `folder` must hold the companions.
+    pub fn weights(&self, folder: &Path, files: &[String]) -> Result<Vec<String>> {
+        Ok(match self {
+            Self::Gguf(first) => split::parts(first),
+            Self::Safetensors if is_sharded(files) => {
+                Index::read(&folder.join(INDEX))?.shards().into_iter().map(String::from).collect()
+            }
+            Self::Safetensors => vec![WEIGHTS.into()],
+        })
+    }
+}
+
+fn is_sharded(files: &[String]) -> bool {
+    !files.iter().any(|file| file == WEIGHTS)
+}
+
+fn is_companion(file: &str) -> bool {
+    COMPANIONS.contains(&file)
+        || file.starts_with("additional_chat_templates/") && file.ends_with(".jinja")
+        // sentence-transformers names a module's folder after its place and its class, as in `1_Pooling`.
+        || file.strip_suffix("_Pooling/config.json").is_some_and(|place| place.parse::<u8>().is_ok())
+}
+
 /// `files` are relative paths. `wanted` is a GGUF file's name, or its type such as `Q4_K_M`.
-pub(crate) fn choose(model: &str, files: &[String], wanted: Option<&str>) -> Result<Layout> {
+pub fn choose(model: &str, files: &[String], wanted: Option<&str>) -> Result<Layout> {
     let is_safetensors = |file: &String| file == WEIGHTS || file == INDEX;
     if wanted.is_none() && files.iter().any(is_safetensors) {
         return Ok(Layout::Safetensors);
@@ -60,7 +109,7 @@ fn no_weights(files: &[String]) -> String {
     }
 }
 
-pub(crate) fn is_gguf(file: &str) -> bool {
+pub fn is_gguf(file: &str) -> bool {
     file.to_ascii_lowercase().ends_with(".gguf")
 }
 
@@ -73,12 +122,12 @@ fn has_type(file: &str, kind: &str) -> bool {
 }
 
 /// Whether a name that came from a file or a server can be joined to a folder.
-pub(crate) fn stays_inside(name: &str) -> bool {
+pub fn stays_inside(name: &str) -> bool {
     !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The files of `folder` and of the folders directly in it, where large GGUF files are kept by type.
-pub(crate) fn files_in(folder: &Path) -> Result<Vec<String>> {
+pub fn files_in(folder: &Path) -> Result<Vec<String>> {
     let names = |folder: &Path| -> std::io::Result<Vec<String>> {
         fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     };

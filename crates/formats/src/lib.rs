@@ -1,4 +1,4 @@
-//! GGUF, safetensors, model settings and the Hugging Face hub.
+//! GGUF, safetensors and model settings.
 
 mod activations;
 pub mod blocks;
@@ -13,8 +13,7 @@ mod family;
 mod file;
 pub mod gguf;
 mod heads;
-mod hub;
-mod layout;
+pub mod layout;
 mod locate;
 mod mix;
 mod nonlinearity;
@@ -35,6 +34,7 @@ pub use experts::MAX_EXPERTS;
 pub use export::{Role, TRANSPOSED_SUFFIX};
 pub use file::read_json;
 pub use heads::is_task_head;
+pub use locate::Location;
 pub use mix::Mix;
 pub use nonlinearity::Activation;
 pub use pooling::{Pooling, PoolingMode};

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::hub::Hub;
 use crate::layout::{self, INDEX, Layout, WEIGHTS};
 use crate::{Error, Result};
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Location {
+pub enum Location {
     /// A folder.
     Safetensors(PathBuf),
     Gguf(PathBuf),
@@ -22,8 +21,7 @@ impl Location {
     }
 }
 
-/// What exists on this machine comes before a hub name.
-pub(crate) fn locate(model: &str, hub: impl FnOnce() -> Result<Hub>) -> Result<Location> {
+pub(crate) fn locate(model: &str) -> Result<Location> {
     let path = Path::new(model);
     if path.exists() && !path.is_dir() {
         return file(path);
@@ -36,10 +34,9 @@ pub(crate) fn locate(model: &str, hub: impl FnOnce() -> Result<Hub>) -> Result<L
     let folder = Path::new(name);
     if folder.is_dir() {
         Ok(Location::new(folder, layout::choose(name, &layout::files_in(folder)?, wanted)?))
-    } else if is_hub_name(name) {
-        hub()?.fetch(name, wanted)
     } else {
-        let problem = "does not exist\n  give a folder, a .gguf file, or a hub name in the form owner/model";
+        let problem =
+            "does not exist\n  give a folder, a .gguf file, or a hub name in the form owner/model[@revision]";
         Err(Error::model(format!("`{model}`"), problem))
     }
 }
@@ -53,13 +50,4 @@ fn file(path: &Path) -> Result<Location> {
         // Whatever its name: Ollama keeps GGUF files under their hashes.
         Ok(Location::Gguf(path.into()))
     }
-}
-
-fn is_hub_name(name: &str) -> bool {
-    let is_word = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    // `models/tiny.gguf` is far more often a mistyped path than a repository.
-    !name.ends_with(".gguf") && name.split('/').count() <= 2 && name.split('/').all(is_word)
 }

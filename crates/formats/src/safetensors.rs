@@ -38,9 +38,17 @@ impl Index {
     }
 }
 
+impl Config {
+    /// The settings of a model in safetensors, whose weights need not be there yet.
+    pub fn of_folder(folder: &Path) -> Result<Self> {
+        let config = Self::read(&folder.join(CONFIG))?;
+        refuse_quantized(&config)?;
+        Ok(config)
+    }
+}
+
 pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
-    let mut config = Config::read(&folder.join(CONFIG))?;
-    refuse_quantized(&config)?;
+    let mut config = Config::of_folder(folder)?;
     let mut tensors = read_all(folder, config.family())?;
     settle_tied_head(&mut config, &mut tensors)?;
     Ok((config, tensors))

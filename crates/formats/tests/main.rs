@@ -1,4 +1,4 @@
-//! The crate as its users see it. The hub's tests are beside its code, where they can set variables.
+//! The crate as its users see it.
 
 mod activations;
 mod blocks;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use portfire_engine::speech::bench::is_speech;
-use portfire_engine::{DeviceChoice, Quant, progress};
-use portfire_formats::{Checkpoint, Draft, synthetic};
+use portfire_engine::{DeviceChoice, Quant, fetch, progress};
+use portfire_formats::{Draft, synthetic};
 use portfire_report::{self as report, Row, peer};
 
 use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
@@ -122,7 +122,7 @@ fn save(path: &Path, text: &str) -> io::Result<()> {
 /// What fails on one device goes to `failures`, so that the others' results are not lost.
 fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<String>) -> Result<Vec<Row>> {
     // Here, so that a download or a fault in the files happens once.
-    let checkpoint = Checkpoint::open(model)?;
+    let checkpoint = fetch::any(model)?;
     let (gguf, is_speech) = (checkpoint.gguf_path().map(Path::to_owned), is_speech(&checkpoint));
     ensure!(!is_speech || arguments.depth == [0], "--depth does not apply to a speech model");
     ensure!(arguments.peer.is_none() || gguf.is_some(), "--peer needs a GGUF file, which {model} is not");

@@ -14,7 +14,7 @@ use crate::load::Loader;
 use crate::{Error, Options, Result, registry};
 
 pub fn is_speech(checkpoint: &Checkpoint) -> bool {
-    registry::speech(checkpoint).is_ok()
+    registry::speech(checkpoint.config()).is_ok()
 }
 
 pub struct Bench {
@@ -32,7 +32,7 @@ impl Bench {
     pub fn load(model: &str, options: &Options) -> Result<Self> {
         guarded(|| {
             let options = Options { beam_size: 1, ..options.clone() };
-            let loader = Loader::open(model, &options)?;
+            let loader = Loader::open(model, &options, registry::speech)?;
             let measured = OnDevice::measure(&loader, &options)?;
             let Dimensions { frames, bands, .. } = measured.dimensions;
             let features = (0..frames * bands).map(|at| (at * 7919 % 1009) as f32 / 1009.0 - 0.5).collect();

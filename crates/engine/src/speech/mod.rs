@@ -41,7 +41,7 @@ impl Transcriber {
     /// Loads a hub name or a folder.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
         guarded(|| {
-            let loader = Loader::open(model, options)?;
+            let loader = Loader::open(model, options, crate::registry::speech)?;
             let measured = OnDevice::measure(&loader, options)?;
             let rules = Rules::load(&loader.checkpoint, measured.dimensions.vocabulary)?;
             Ok(Self { network: OnDevice::load(loader, measured, options)?, rules })

@@ -60,7 +60,7 @@ pub(super) fn in_slot(slot: usize) -> Batch {
 
 impl OnDevice {
     pub fn measure(loader: &Loader, options: &Options) -> Result<Measured> {
-        let build = registry::speech(&loader.checkpoint)?;
+        let build = registry::speech(loader.checkpoint.config())?;
         let (ledger, model) = loader.measure(&build)?;
         let ([frames, bands], context) = (model.window(), model.max_context().unwrap_or(0));
         if context < 16 || frames < 100 {

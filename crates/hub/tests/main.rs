@@ -1,15 +1,22 @@
-use std::collections::BTreeMap;
+//! The hub's client, against a mock on this machine.
+
+mod failures;
+mod mock;
+mod names;
+mod vetting;
+
 use std::fs;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
+use portfire_formats::layout::files_in;
+use portfire_formats::{Checkpoint, Config, Location, Pooling, PoolingMode};
+use portfire_hub::{Hub, Name, Result};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::Hub;
-use super::mock::{Mock, NAME, TOKEN, hash};
-use crate::locate::{Location, locate};
-use crate::{Checkpoint, Pooling, PoolingMode, Result};
+use mock::{Mock, NAME, TOKEN, commit, etag};
 
 const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
 const CONFIG: &[u8] = br#"{"model_type": "llama"}"#;
@@ -18,12 +25,13 @@ const CONFIG: &[u8] = br#"{"model_type": "llama"}"#;
 struct World {
     mock: Mock,
     home: TempDir,
+    pauses: Arc<Mutex<Vec<u64>>>,
 }
 
 impl World {
     fn with(files: &[(&str, &[u8])]) -> Self {
-        let files: BTreeMap<_, _> = files.iter().map(|&(name, bytes)| (name.into(), bytes.into())).collect();
-        Self { mock: Mock::start(files), home: TempDir::new().unwrap() }
+        let files = files.iter().map(|&(name, bytes)| (name.into(), bytes.into())).collect();
+        Self { mock: Mock::start(files), home: TempDir::new().unwrap(), pauses: Arc::default() }
     }
 
     fn new() -> Self {
@@ -32,15 +40,31 @@ impl World {
             ("model.safetensors", &weights("w")),
             ("tokenizer.json", b"{}"),
             ("chat_template.jinja", b"{{ messages }}"),
+            ("additional_chat_templates/tool_use.jinja", b"{{ tools }}"),
             ("pytorch_model.bin", b"unwanted"),
         ])
     }
 
-    fn locate(&self, model: &str, variables: &[(&str, &str)]) -> Result<Location> {
+    fn hub(&self, variables: &[(&str, &str)]) -> Result<Hub> {
         let endpoint = self.mock.endpoint() + "/";
         let usual = [("HF_ENDPOINT", &*endpoint), ("HF_HOME", self.home.path().to_str().unwrap())];
         let variable = |name: &str| variables.iter().chain(&usual).find(|pair| pair.0 == name);
-        locate(model, || Hub::from_variables(|name| Some(variable(name)?.1.into())))
+        let (hub, pauses) =
+            (Hub::from_variables(|name| Some(variable(name)?.1.into()))?, self.pauses.clone());
+        Ok(hub.sleeping_with(move |pause| pauses.lock().unwrap().push(pause.as_secs())))
+    }
+
+    fn locate(&self, model: &str, variables: &[(&str, &str)]) -> Result<Location> {
+        self.hub(variables)?.fetch(&Name::parse(model).unwrap(), |_: &Config| Ok(()), &|_| ())
+    }
+
+    /// The seconds of each pause since the last call.
+    fn pauses(&self) -> Vec<u64> {
+        std::mem::take(&mut self.pauses.lock().unwrap())
+    }
+
+    fn blob(&self, file: &str) -> PathBuf {
+        self.repository().join("blobs").join(etag(file, &self.mock.state().files[file]))
     }
 
     fn open(&self, variables: &[(&str, &str)]) -> Checkpoint {
@@ -82,17 +106,24 @@ fn weights(name: &str) -> Vec<u8> {
 fn downloads_what_the_model_needs_into_the_shared_layout() {
     let world = World::new();
     let checkpoint = world.open(&[]);
-    let commit = world.mock.state().commit();
+    let commit = commit(&world.mock.state().files);
     let snapshot = world.repository().join("snapshots").join(&commit);
     assert_eq!(checkpoint.folder(), Some(&*snapshot));
     assert_eq!(
-        crate::layout::files_in(&snapshot).unwrap(),
-        ["chat_template.jinja", "config.json", "model.safetensors", "tokenizer.json"]
+        files_in(&snapshot).unwrap(),
+        [
+            "additional_chat_templates",
+            "additional_chat_templates/tool_use.jinja",
+            "chat_template.jinja",
+            "config.json",
+            "model.safetensors",
+            "tokenizer.json"
+        ]
     );
     let link = fs::read_link(snapshot.join("config.json")).unwrap();
-    assert_eq!(link, PathBuf::from("../../blobs").join(hash(CONFIG)));
-    let cache = hf_hub::Cache::new(world.home.path().join("hub"));
-    assert_eq!(cache.model(NAME.into()).get("config.json"), Some(snapshot.join("config.json")));
+    // As `git hash-object` prints it.
+    assert_eq!(link, PathBuf::from("../../blobs/230d5f4da0da586aad26ead694ea67cd15bd6df1"));
+    assert_eq!(fs::read_to_string(world.repository().join("refs/main")).unwrap(), commit);
 }
 
 #[test]
@@ -126,20 +157,11 @@ fn a_new_commit_fetches_only_what_changed() {
 }
 
 #[test]
-fn an_interrupted_update_leaves_the_old_version_usable() {
-    let world = World::new();
-    world.open(&[]);
-    world.mock.state().files.insert("model.safetensors".into(), weights("other"));
-    world.mock.state().breaks_at = Some(100);
-    world.refuses(NAME, &[], &["truncated"]);
-    world.open(&[OFFLINE]);
-}
-
-#[test]
 fn a_deleted_blob_is_fetched_again() {
     let world = World::new();
     world.open(&[]);
-    fs::remove_file(world.repository().join("blobs").join(hash(weights("w")))).unwrap();
+    fs::remove_file(world.blob("model.safetensors")).unwrap();
+    world.refuses(NAME, &[OFFLINE], &["not in the cache"]);
     world.open(&[]);
     assert_eq!(world.downloads("model.safetensors"), [0, 0]);
 }
@@ -167,67 +189,30 @@ fn shards_come_from_the_index() {
     assert_eq!(world.open(&[]).names().collect::<Vec<_>>(), ["v", "w"]);
     assert!(world.downloads("consolidated.safetensors").is_empty());
     world.mock.state().files.remove("a.safetensors");
+    fs::remove_dir_all(world.repository()).unwrap();
     world.refuses(NAME, &[], &["a.safetensors is missing"]);
 }
 
 #[test]
 fn a_gguf_file_is_picked_by_type_or_name() {
+    let (small, [first, second]) = (vetting::gguf("llama", 0, 0), vetting::split_gguf(0));
     let world = World::with(&[
-        ("m-Q4_K_M.gguf", b"small"),
-        ("Q8_0/m-Q8_0-00001-of-00002.gguf", b"first"),
-        ("Q8_0/m-Q8_0-00002-of-00002.gguf", b"second"),
+        ("m-Q4_K_M.gguf", &small),
+        ("Q8_0/m-Q8_0-00001-of-00002.gguf", &first),
+        ("Q8_0/m-Q8_0-00002-of-00002.gguf", &second),
     ]);
     world.refuses(NAME, &[], &["several", "m-Q4_K_M.gguf"]);
     world.refuses("owner/model:Q5_0", &[], &["no GGUF file for `Q5_0`", "m-Q4_K_M.gguf"]);
     for variables in [&[][..], &[OFFLINE]] {
-        for (wanted, bytes) in [("q4_k_m", "small"), ("m-Q4_K_M.gguf", "small"), ("Q8_0", "first")] {
+        for (wanted, bytes) in [("q4_k_m", &small), ("m-Q4_K_M.gguf", &small), ("Q8_0", &first)] {
             let Location::Gguf(path) = world.locate(&format!("{NAME}:{wanted}"), variables).unwrap() else {
                 panic!("{wanted} is not GGUF");
             };
-            assert_eq!(fs::read_to_string(path).unwrap(), bytes);
+            assert!(fs::read(path).unwrap() == *bytes);
         }
     }
-    assert_eq!(world.downloads("00002-of-00002.gguf"), [0]);
+    assert!(world.blob("Q8_0/m-Q8_0-00002-of-00002.gguf").exists());
     world.refuses(NAME, &[OFFLINE], &["several"]);
-}
-
-#[test]
-fn a_broken_connection_is_resumed() {
-    let world = World::new();
-    world.mock.state().breaks_after = Some(1000);
-    world.open(&[]);
-    assert_eq!(world.downloads("model.safetensors"), [0, 1000, 2000, 3000, 4000]);
-}
-
-#[test]
-fn the_next_run_resumes_or_starts_again_as_the_server_allows() {
-    for ignores_ranges in [false, true] {
-        let world = World::new();
-        world.mock.state().ignores_ranges = ignores_ranges;
-        world.mock.state().breaks_at = Some(1500);
-        world.refuses(NAME, &[], &["model.safetensors", "truncated at byte 1500"]);
-        world.refuses(NAME, &[OFFLINE], &["not in the cache"]);
-        world.mock.state().breaks_at = None;
-        world.mock.state().requests.clear();
-        world.open(&[]);
-        assert_eq!(world.downloads("model.safetensors"), [1500]);
-    }
-}
-
-#[test]
-fn a_damaged_download_is_refused_and_then_fetched_afresh() {
-    // The example in FIPS 180-2.
-    assert_eq!(hash("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
-    for redirects in [false, true] {
-        let world = World::new();
-        world.mock.state().redirects = redirects;
-        let blobs = world.repository().join("blobs");
-        fs::create_dir_all(&blobs).unwrap();
-        fs::write(blobs.join(hash(weights("w")) + ".incomplete"), [0; 1500]).unwrap();
-        world.refuses(NAME, &[], &["model.safetensors is damaged", "SHA-256"]);
-        world.open(&[]);
-        assert_eq!(world.downloads("/model.safetensors").last(), Some(&0));
-    }
 }
 
 #[test]
@@ -237,9 +222,12 @@ fn redirects_are_followed_and_storage_never_sees_the_token() {
     world.mock.state().gated = true;
     world.mock.state().breaks_after = Some(3000);
     world.open(&[("HF_TOKEN", TOKEN)]);
-    assert!(world.repository().join("blobs").join(hash(weights("w"))).exists());
+    assert!(world.blob("model.safetensors").exists());
     let state = world.mock.state();
-    let storage = state.requests.iter().filter(|request| request.path == "/storage/model.safetensors");
+    let storage = state
+        .requests
+        .iter()
+        .filter(|request| request.path.starts_with("/storage/") && request.path.ends_with(".safetensors"));
     let seen: Vec<_> = storage.map(|request| (request.from, request.token.clone())).collect();
     assert_eq!(seen, [(None, None), (Some(3000), None)]);
 }
@@ -260,25 +248,6 @@ fn a_misspelt_name_is_called_not_found() {
     let world = World::new();
     world.refuses("owner/modle", &[], &["owner/modle was not found", "spelling"]);
     world.refuses("owner/modle", &[("HF_TOKEN", TOKEN)], &["owner/modle was not found", "spelling"]);
-}
-
-#[test]
-fn an_outage_is_named_unless_the_cache_serves() {
-    let outages = [
-        ((0, ""), "no connection"),
-        ((503, ""), "answered 503"),
-        ((403, ""), "refused access"),
-        ((200, "<html>Sign in to the guest network</html>"), "did not answer with a list of files"),
-    ];
-    for (outage, words) in outages {
-        let world = World::new();
-        world.mock.state().outage = Some(outage);
-        world.refuses(NAME, &[], &[NAME, words]);
-        world.mock.state().outage = None;
-        world.open(&[]);
-        world.mock.state().outage = Some(outage);
-        world.open(&[]);
-    }
 }
 
 #[test]
@@ -307,12 +276,54 @@ fn the_cache_is_where_the_variables_say() {
 fn a_malformed_variable_is_named_and_a_token_is_not_shown() {
     let world = World::new();
     world.refuses(NAME, &[("HF_HUB_DOWNLOAD_TIMEOUT", "soon")], &["HF_HUB_DOWNLOAD_TIMEOUT", "seconds"]);
-    let message = world.locate(NAME, &[("HF_TOKEN", "“hf_secret”")]).unwrap_err().to_string();
-    assert!(message.contains("HF_TOKEN") && !message.contains("secret"), "{message}");
+    for (name, value) in [("HF_TOKEN", "“hf_secret”"), ("https_proxy", "gopher://me:secret@localhost")] {
+        let message = world.locate(NAME, &[(name, value)]).unwrap_err().to_string();
+        assert!(message.contains(name) && !message.contains("secret"), "{message}");
+    }
 }
 
 #[test]
 fn a_listed_name_cannot_leave_the_cache() {
     let world = World::with(&[("../m.gguf", b"stray")]);
     world.refuses(NAME, &[], &["../m.gguf", "outside"]);
+}
+
+#[test]
+fn progress_runs_from_what_is_there_to_the_whole_file() {
+    let world = World::new();
+    world.mock.state().breaks_at = Some(1500);
+    world.refuses(NAME, &[], &["truncated"]);
+    world.mock.state().breaks_at = None;
+    let seen = Mutex::new(Vec::new());
+    let note = |step: portfire_hub::Progress| {
+        seen.lock().unwrap().push((step.file.to_owned(), step.done, step.size))
+    };
+    world.hub(&[]).unwrap().fetch(&Name::parse(NAME).unwrap(), |_| Result::<()>::Ok(()), &note).unwrap();
+    let (seen, size) = (seen.into_inner().unwrap(), weights("w").len() as u64);
+    assert_eq!(
+        [&seen[0], seen.last().unwrap()],
+        [1500, size].map(|done| ("model.safetensors".into(), done, size)).each_ref()
+    );
+}
+
+#[test]
+fn a_proxy_is_used_for_all_but_the_hosts_in_no_proxy() {
+    let cases = [
+        ("NO_PROXY", "", true),
+        ("NO_PROXY", "example.org,27.0.0.1", true),
+        ("NO_PROXY", "example.org, 127.0.0.1", false),
+        ("no_proxy", "127.0.0.1:80", false),
+        ("no_proxy", "*", false),
+        // Only an address is sure to lead to this machine, so one stands in for a host in a domain.
+        ("NO_PROXY", "0.0.1", false),
+        ("NO_PROXY", ".0.0.1", false),
+    ];
+    for (name, exempt, is_proxied) in cases {
+        let world = World::new();
+        world.open(&[("HTTP_PROXY", &world.mock.endpoint()), (name, exempt)]);
+        assert!(
+            world.mock.state().requests.iter().all(|request| request.is_proxied == is_proxied),
+            "{exempt}"
+        );
+    }
 }

@@ -1,0 +1,45 @@
+//! From a model's name to its files, with no download of weights that could not be run.
+
+use std::cell::RefCell;
+
+use indicatif::DecimalBytes;
+use portfire_formats::{Activation, Checkpoint, Config};
+use portfire_hub::Progress;
+
+use crate::registry::{self, Family};
+use crate::{Result, progress};
+
+/// Opens a model of any kind that is supported.
+pub fn any(model: &str) -> Result<Checkpoint> {
+    open(model, registry::family)
+}
+
+/// `accept` is asked only before a download, and refuses a model of the wrong kind.
+pub(crate) fn open<T>(model: &str, accept: impl FnOnce(&Config) -> Result<T>) -> Result<Checkpoint> {
+    let bar = RefCell::new(None);
+    let show = |Progress { file, done, size }: Progress| {
+        let mut bar = bar.borrow_mut();
+        bar.take_if(|(shown, _)| shown != file);
+        let (_, shown) = bar.get_or_insert_with(|| {
+            let bar = progress::download(file, done, size);
+            if bar.is_hidden() {
+                log::info!("downloading {file} of {model} ({})", DecimalBytes(size));
+            }
+            (file.to_owned(), bar)
+        });
+        shown.set_position(done);
+    };
+    portfire_hub::open(model, |config| accept(config).and_then(|_| check_settings(config)), &show)
+}
+
+/// What a built-in model would refuse as it loads. A user's own may read these settings its own way.
+fn check_settings(config: &Config) -> Result<()> {
+    if !registry::is_built_in(config) {
+        return Ok(());
+    }
+    config.get::<Activation>("hidden_act")?;
+    if let (Family::Decoder(_), Some(head_dim)) = (registry::family(config)?, config.get("head_dim")?) {
+        config.rotary(head_dim, 0)?;
+    }
+    Ok(())
+}
