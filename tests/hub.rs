@@ -41,7 +41,10 @@ fn a_model_from_the_hub_answers_as_its_files_do() {
     for model in ["tiny-llama3", "tiny-phi3.gguf"] {
         let (ran, has_weights) = from_hub(GENERATE, model);
         let local = run(On::Cpu.portfire(GENERATE).args(["-m", &data(model)]), "");
-        assert!(has_weights && ran.json()["tokens"] == local.json()["tokens"]);
+        assert!(
+            has_weights
+                && ran.json()["tokens"].as_array().unwrap() == local.json()["tokens"].as_array().unwrap()
+        );
         ran.says(&["downloading"]);
     }
 }

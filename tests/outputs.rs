@@ -1,8 +1,9 @@
 //! A command leaves a whole file or none, whatever ends it and whoever else writes there.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -31,11 +32,11 @@ fn caught_writing(command: &mut Command, folder: &TempDir) -> Child {
     child
 }
 
-fn status_after(signal: &str, command: &mut Command, folder: &TempDir) -> Option<i32> {
+fn status_after(signal: &str, command: &mut Command, folder: &TempDir) -> ExitStatus {
     let child = caught_writing(command, folder);
     send(signal, &child);
     send("CONT", &child);
-    child.wait_with_output().unwrap().status.code()
+    child.wait_with_output().unwrap().status
 }
 
 /// `launcher` becomes the command.
@@ -57,14 +58,14 @@ fn a_signal_leaves_no_draft() {
     let mut transcribe = on_cpu("transcribe", "whisper-tiny");
     transcribe.args([&data("speech/long.wav"), "--output-dir", &data(&folder)]);
     let cases = [
-        ("INT", quantize("env", &folder), 130),
-        ("TERM", quantize("env", &folder), 143),
-        ("HUP", hearing, 129),
-        ("TERM", bench, 143),
-        ("TERM", transcribe, 143),
+        ("INT", quantize("env", &folder), libc::SIGINT),
+        ("TERM", quantize("env", &folder), libc::SIGTERM),
+        ("HUP", hearing, libc::SIGHUP),
+        ("TERM", bench, libc::SIGTERM),
+        ("TERM", transcribe, libc::SIGTERM),
     ];
-    for (signal, mut command, status) in cases {
-        assert_eq!(status_after(signal, &mut command, &folder), Some(status), "{command:?}");
+    for (signal, mut command, number) in cases {
+        assert_eq!(status_after(signal, &mut command, &folder).signal(), Some(number), "{command:?}");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 0, "{command:?}");
     }
 }
@@ -72,7 +73,7 @@ fn a_signal_leaves_no_draft() {
 #[test]
 fn nohup_outlives_its_terminal() {
     let folder = TempDir::new().unwrap();
-    assert_eq!(status_after("HUP", &mut quantize("nohup", &folder), &folder), Some(0));
+    assert!(status_after("HUP", &mut quantize("nohup", &folder), &folder).success());
     assert_eq!(files_under(folder.path()), ["model.gguf"]);
 }
 

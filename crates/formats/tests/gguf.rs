@@ -3,7 +3,7 @@ use std::path::Path;
 use std::process::Command;
 
 use portfire_formats::gguf::{self, Part};
-use portfire_formats::{Checkpoint, Result};
+use portfire_formats::{Checkpoint, Result, is_task_head};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -203,6 +203,13 @@ fn tensors_must_fill_the_file_in_their_order() {
         bytes[offset..offset + 8].copy_from_slice(&place.to_le_bytes());
         assert_refused(open_gguf(&bytes), &["model.gguf is damaged", "last, at byte"]);
     }
+}
+
+#[test]
+fn a_rerankers_head_is_known_by_its_name() {
+    let file = Gguf::of("qwen3").tensor("cls.output.weight", 0, &[8, 2], &[1.0; 16]);
+    let reranker = open_gguf(&file.bytes()).unwrap();
+    assert_eq!(reranker.names().filter(|name| is_task_head(name)).collect::<Vec<_>>(), ["cls.output.weight"]);
 }
 
 #[test]

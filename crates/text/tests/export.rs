@@ -1,7 +1,6 @@
 //! A `tokenizer.json` that is written into a GGUF file gives the same tokens in llama.cpp.
 
 use std::fs;
-use std::ops::ControlFlow;
 
 use portfire_formats::export::Export;
 use portfire_formats::{Checkpoint, Role};
@@ -29,7 +28,7 @@ fn exported(folder: &Model, vocabulary: usize) -> Result<Model> {
         (&Checkpoint::open(folder.path.to_str().unwrap())?, folder.path.join("model.gguf"));
     let roles = &[(TABLE.into(), Role::Values)].into();
     let export = Export { checkpoint, roles, mix: "f16".parse().unwrap(), text: gguf_fields(checkpoint)? };
-    export.write(&path, |_, _| ControlFlow::Continue(()))?;
+    export.write(&path, |_, _| ())?;
     Ok(Model::real(path.to_str().unwrap()))
 }
 

@@ -63,8 +63,9 @@ fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
     let kind = settings.optional("rope.scaling.type", Metadata::string)?.unwrap_or("linear");
     Ok(match (kind, factor.filter(|&factor| factor != 0.0)) {
         ("none", _) | ("linear" | "yarn", None) => Value::Null,
-        // The converter copies `attn_factor` to `yarn_attn_factor`, and `extrapolation_factor` to
-        // `yarn_ext_factor`. Neither llama.cpp nor `transformers` gives them any effect.
+        // llama.cpp gives `yarn_attn_factor` and `yarn_ext_factor` no effect. The converter fills them from
+        // `attn_factor` and `extrapolation_factor`, which have none in `transformers`. It may fill the first
+        // from `attention_factor` too, which has, but the file does not say which it was.
         ("yarn", factor) => json!({
             "rope_type": kind,
             "factor": factor,
