@@ -124,5 +124,6 @@ fn a_model_is_never_run_without_its_task_head() {
     let generate = |model| run(&mut on_cpu("generate --max-tokens 1 --token-ids 1", &model), "");
     generate(saved_from("tiny-llama3", "LlamaForSequenceClassification")).fails(&["LlamaForSequence"]);
     generate(with_tensor("tiny-mistral", "score.weight")).fails(&["`score.weight`"]);
-    run(&mut on_cpu("embed text", saved_from("tiny-bert", "BertForMaskedLM")), "").ok();
+    let masked = saved_from("tiny-bert", "BertForMaskedLM");
+    run(&mut on_cpu("embed text", &masked), "").ok();
 }

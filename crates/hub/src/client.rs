@@ -76,9 +76,14 @@ impl Client {
             let problem = "or the saved token has characters that no token has";
             return Err(Error::Variable { name: "HF_TOKEN", problem });
         }
+        #[allow(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, but AWS-LC is a far larger C build"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+            .unversioned_rustls_crypto_provider(provider);
         let config = Agent::config_builder()
             .user_agent(concat!("portfire/", env!("CARGO_PKG_VERSION")))
             // Sizes and ranges must be those of the file itself.
