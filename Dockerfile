@@ -1,5 +1,5 @@
 # docker build --target rocm -t portfire:rocm .    (or cuda, or vulkan)
-# docs/install.md has the lines that run them.
+# docs/install.md has the lines that run them. To be reached, `serve` needs --host 0.0.0.0 and PORTFIRE_API_KEY.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /source

@@ -1,5 +1,6 @@
-# Two replicas, each on a GPU of its own. First:
+# Two replicas, each on a GPU of its own. They do not start without a key, so first:
 #   kubectl create secret generic portfire --from-literal=api-key=YOUR_KEY
+# The secret may also hold `api-keys`, one for each further client.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -27,6 +28,9 @@ spec:
             - name: PORTFIRE_API_KEY
               valueFrom:
                 secretKeyRef: {name: portfire, key: api-key}
+            - name: PORTFIRE_API_KEYS
+              valueFrom:
+                secretKeyRef: {name: portfire, key: api-keys, optional: true}
           ports:
             - {name: http, containerPort: 8080}
           resources:

@@ -27,6 +27,15 @@ fn a_port_that_is_taken() {
     run(&mut on_cpu(&format!("serve --port {port}"), "tiny-mistral"), "").fails(&["cannot listen", &port]);
 }
 
+/// The model does not exist, so the refusal comes before loading.
+#[test]
+fn an_open_address_needs_a_key() {
+    let serve = |flags: &str| run(&mut on_cpu(&format!("serve --port 0 {flags}"), "no-such-model"), "");
+    serve("--host 0.0.0.0").fails(&["anyone", "--api-key", "--no-api-key"]);
+    serve("--host 0.0.0.0 --api-keys ,").fails(&["no key"]);
+    serve("--host localhost").fails(&["no-such-model"]);
+}
+
 /// Burn reports a device's failure by panicking, as this model does on a prompt of 13 tokens.
 fn serve_until_the_device_fails(on: On) {
     fn unlucky(x: Tensor<2>) -> Tensor<2> {

@@ -7,6 +7,7 @@ import re
 import subprocess
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 
 import anthropic
@@ -49,10 +50,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(models, flags=""):
+def serve(models: list[str], flags: str = "", **variables: str) -> Iterator[Server]:
     command = [os.environ["PORTFIRE"], "serve", "--device", "cpu", "--port", "0", *flags.split()]
     command += [f"--model={DATA / model}" for model in models]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = os.environ | variables
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             yield Server(process)
         finally:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
-from conftest import DATA, expected, serve
+from conftest import DATA, Server, expected, serve
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -105,6 +105,24 @@ def test_bias_and_penalties(server):
         for penalty in [0, 2]
     )
     assert free.count(",") > penalised.count(",") > 0
+
+
+FAR_APART = "Paris is the capital of France. " + "la " * 70 + "\nThe capital of France is"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "want"),
+    [
+        (FAR_APART, {"repeat_penalty": 2}, " Paris. The"),
+        (FAR_APART, {"repetition_penalty": 2}, " Paris, which"),
+        ("red green blue " * 2 + "red green", {"repeat_penalty": 2, "repeat_last_n": 2}, " blue red green"),
+    ],
+)
+def test_repetition_penalties_are_those_of_llama_cpp(
+    server: Server, prompt: str, fields: dict[str, int], want: str
+) -> None:
+    """The texts are llama-server's on the same file; the second, with a window of all the prompt."""
+    assert complete(server, prompt, max_tokens=3, extra_body=fields).choices[0].text == want
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

@@ -1,9 +1,12 @@
 """Many clients, rude ones, and the server's own end."""
 
 import json
+import re
+import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from conftest import KEY, expected, serve
@@ -90,11 +93,22 @@ def test_sigterm_finishes_what_runs_and_the_log_keeps_secrets():
         assert len(list(stream)) == 149
         assert server.process.wait(60) == 0
         log = server.log + server.process.stderr.read()
-    assert "127.0.0.1" in log and not any(text in log for text in [KEY, "secret", "anyone"])
+    assert "127.0.0.1" in log and not any(text in log for text in [KEY, "secret"])
 
 
-def test_an_open_server_warns():
-    with serve(["tiny-mistral"], "--host 0.0.0.0") as server:
-        assert "--api-key" in server.log
+def test_a_server_may_be_opened_with_no_key() -> None:
+    with serve(["tiny-mistral"], "--host 0.0.0.0 --no-api-key") as server:
         assert "token ids" in server.call("/v1/completions", {"prompt": "a"})[1]
         assert server.call("/v1/completions", {"prompt": [1, 2]})[0] == 200
+
+
+def test_a_dense_body_under_a_cap_on_memory() -> None:
+    tool = {"function": {"name": "f", "parameters": {"enum": "DENSE"}}}
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]})
+    body = body.replace('"DENSE"', "[" + "[0]," * 8_000_000 + "[0]]").encode()
+    with serve(["smollm2-q4_0.gguf"], "--context 256 --cache-tokens 256") as server:
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        cap = int(re.search(r"VmData:\s*(\d+)", status)[1]) * 1024 + 8 * len(body)
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        assert "JSON values" in server.call("/v1/chat/completions", body)[1]
+        assert server.call("/health")[0] == 200

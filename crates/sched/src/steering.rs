@@ -1,6 +1,7 @@
 //! What the host does with a sequence's logits, where it needs them at all.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use crate::{Sampling, log_sum_exp, most_likely};
 
@@ -61,33 +62,86 @@ pub fn keep_only(mask: &[u32], logits: &mut [f32]) {
     }
 }
 
-/// OpenAI's penalties on the reply's own tokens, and its bias.
-#[derive(Clone, Default)]
+/// They act in the order of vLLM and llama.cpp: the bias, the repetition penalty, and then OpenAI's two.
+#[derive(Clone)]
 pub struct Penalties {
+    /// Each token must be in the vocabulary.
+    pub bias: Arc<[(u32, f32)]>,
+    /// Divides a positive logit and multiplies a negative one, for the last `window` tokens of prompt and reply.
+    pub repetition: f32,
+    pub window: usize,
+    /// These two count only the reply's own tokens.
     pub presence: f32,
     pub frequency: f32,
-    /// Each token must be in the vocabulary.
-    pub bias: Vec<(u32, f32)>,
-    counts: HashMap<u32, f32>,
+}
+
+impl Default for Penalties {
+    fn default() -> Self {
+        Self { bias: Arc::default(), repetition: 1.0, window: usize::MAX, presence: 0.0, frequency: 0.0 }
+    }
 }
 
 impl Penalties {
     pub fn is_empty(&self) -> bool {
-        self.presence == 0.0 && self.frequency == 0.0 && self.bias.is_empty()
+        self.presence == 0.0 && self.frequency == 0.0 && self.bias.is_empty() && self.reach() == 0
+    }
+
+    /// For a reply to `prompt`.
+    pub fn after(&self, prompt: &[u32]) -> impl Steer + use<> {
+        let mut recent = Recent { length: self.reach(), ..Recent::default() };
+        prompt[prompt.len().saturating_sub(self.reach())..].iter().for_each(|&token| recent.push(token));
+        Penalised { penalties: self.clone(), recent, replied: HashMap::new() }
+    }
+
+    fn reach(&self) -> usize {
+        if self.repetition == 1.0 { 0 } else { self.window }
     }
 }
 
-impl Steer for Penalties {
+/// The last `length` tokens, and how often each is among them.
+#[derive(Default)]
+struct Recent {
+    length: usize,
+    tokens: VecDeque<u32>,
+    counts: HashMap<u32, u32>,
+}
+
+impl Recent {
+    fn push(&mut self, token: u32) {
+        self.tokens.push_back(token);
+        *self.counts.entry(token).or_default() += 1;
+        if self.tokens.len() > self.length
+            && let Some(oldest) = self.tokens.pop_front()
+            && let Some(count @ 2..) = self.counts.remove(&oldest)
+        {
+            self.counts.insert(oldest, count - 1);
+        }
+    }
+}
+
+struct Penalised {
+    penalties: Penalties,
+    recent: Recent,
+    replied: HashMap<u32, f32>,
+}
+
+impl Steer for Penalised {
     fn adjust(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        self.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
-        for (&token, count) in &self.counts {
-            logits[token as usize] -= self.presence + self.frequency * count;
+        let Penalties { bias, repetition, presence, frequency, .. } = &self.penalties;
+        bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        for &token in self.recent.counts.keys() {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
+        }
+        for (&token, count) in &self.replied {
+            logits[token as usize] -= presence + frequency * count;
         }
         Ok(())
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        *self.counts.entry(token).or_default() += 1.0;
+        self.recent.push(token);
+        *self.replied.entry(token).or_default() += 1.0;
         Ok(())
     }
 }
@@ -99,11 +153,26 @@ mod tests {
     #[test]
     fn penalties_change_the_draw_and_not_the_log_probabilities() {
         let penalties =
-            Penalties { presence: 0.5, frequency: 0.4, bias: vec![(2, 0.8)], ..Default::default() };
-        let mut watch = Watch { logprobs: Some(1), steers: vec![Box::new(penalties)] };
+            Penalties { presence: 0.5, frequency: 0.4, bias: [(2, 0.8)].into(), ..Default::default() };
+        let mut watch = Watch { logprobs: Some(1), steers: vec![Box::new(penalties.after(&[0, 1]))] };
         let drawn = [0; 5].map(|_| watch.draw(&[2.0, 1.0, 0.0], 0, Sampling::GREEDY, 0).unwrap());
         // Token 0 falls from 2 to 1.1 and 0.7, token 1 from 1 to 0.1, and token 2 from 0.8 to -0.1.
         assert_eq!(drawn.each_ref().map(|drawn| drawn.token), [0, 0, 1, 2, 0]);
         assert!((drawn[3].logprob.unwrap() + 2.407_606).abs() < 1e-5 && drawn[3].most_likely[0].0 == 0);
+    }
+
+    #[test]
+    fn the_repetition_penalty_counts_each_token_in_its_window_once() {
+        let adjusted = |window| {
+            let mut steer = Penalties { repetition: 2.0, window, ..Default::default() }.after(&[3, 0, 1, 0]);
+            steer.accept(2).unwrap();
+            let mut logits = [4.0, -1.0, 3.0, 1.0, 5.0];
+            steer.adjust(&mut logits).unwrap();
+            logits
+        };
+        assert_eq!(adjusted(usize::MAX), [2.0, -2.0, 1.5, 0.5, 5.0]);
+        assert_eq!(adjusted(3), [2.0, -2.0, 1.5, 1.0, 5.0]);
+        assert_eq!(adjusted(2), [2.0, -1.0, 1.5, 1.0, 5.0]);
+        assert_eq!(adjusted(0), [4.0, -1.0, 3.0, 1.0, 5.0]);
     }
 }

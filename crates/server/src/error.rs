@@ -1,11 +1,16 @@
 //! A refusal or a failure, in each API's own shape.
 
+use std::fmt::{self, Display, Write};
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::Failure;
+
+/// A message may quote the request, and is cut here.
+const MAX_MESSAGE_BYTES: usize = 2048;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -28,15 +33,19 @@ macro_rules! require {
 pub(crate) use require;
 
 impl Error {
-    pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), code: None }
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        let mut text = Cut(String::new());
+        if write!(text, "{message}").is_err() {
+            text.0.push('…');
+        }
+        Self { status, message: text.0, code: None }
     }
 
-    pub fn bad(message: impl ToString) -> Self {
+    pub fn bad(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub fn internal(message: impl ToString) -> Self {
+    pub fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
@@ -78,6 +87,16 @@ impl Error {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
         }
         response
+    }
+}
+
+struct Cut(String);
+
+impl Write for Cut {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let end = text.floor_char_boundary(MAX_MESSAGE_BYTES - self.0.len());
+        self.0 += &text[..end];
+        if end == text.len() { Ok(()) } else { Err(fmt::Error) }
     }
 }
 

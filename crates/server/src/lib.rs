@@ -6,12 +6,15 @@ mod chat;
 mod error;
 mod guard;
 mod job;
+mod json;
+mod keys;
 mod limits;
 mod listen;
 mod metrics;
 mod models;
 mod openai;
 mod replies;
+mod request;
 mod state;
 
 use std::sync::Arc;
@@ -21,7 +24,6 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
-use tower_http::timeout::RequestBodyTimeoutLayer;
 
 use error::Error;
 pub use job::{Counts, Embed, Failure, Generate, Generated, Job, Transcribe, Transcribed};
@@ -50,7 +52,6 @@ fn routes(server: &Arc<Server>) -> Router {
             Error::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(DefaultBodyLimit::max(limits::MAX_JSON_BYTES))
-        .layer(RequestBodyTimeoutLayer::new(limits::PATIENCE))
         .layer(from_fn_with_state(server.clone(), guard::admit))
         .layer(guard::cors(&server.settings.origins))
         .with_state(server.clone())

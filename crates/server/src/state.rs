@@ -10,12 +10,14 @@ use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::Job;
+use crate::bodies::Bodies;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::models::Models;
 
 pub struct Settings {
-    pub api_key: Option<String>,
+    /// Each is one client's. With none, anyone may call.
+    pub keys: Vec<String>,
     /// Of the web pages that may call, or `*`.
     pub origins: Vec<String>,
     /// Replies, lists of texts and recordings that may run or wait.
@@ -28,8 +30,7 @@ pub struct Server {
     pub metrics: Metrics,
     pub jobs: mpsc::Sender<Job>,
     pub places: Arc<Semaphore>,
-    /// In bytes.
-    pub body_room: Arc<Semaphore>,
+    pub bodies: Bodies,
     pub has_failed: watch::Receiver<bool>,
 }
 

@@ -2,7 +2,7 @@
 
 mod device;
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -21,15 +21,14 @@ pub struct Arguments {
     /// A chat, embedding or speech model, named as for the other commands; may be repeated
     #[arg(short, long, required = true)]
     model: Vec<String>,
-    /// The address to listen on; 0.0.0.0 is every one
+    /// The address to listen on; 0.0.0.0 is every one, and needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes any free one
     #[arg(long, default_value = "8080")]
     port: u16,
-    /// What clients must send, as a bearer token or as x-api-key
-    #[arg(long, value_name = "KEY", env = "PORTFIRE_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    #[command(flatten)]
+    keys: KeyFlags,
     /// Let web pages from here call the server, such as http://localhost:3000, or *; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
@@ -48,23 +47,48 @@ pub struct Arguments {
     text: TextFlags,
 }
 
+#[derive(Args)]
+struct KeyFlags {
+    /// What a client must send, as a bearer token or as x-api-key; may be repeated, and no two keys share prompts
+    #[arg(long, value_name = "KEY", env = "PORTFIRE_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    api_key: Vec<String>,
+    /// More such keys, with commas or white space between them
+    #[arg(long, value_name = "KEYS", env = "PORTFIRE_API_KEYS", hide_env_values = true)]
+    api_keys: Option<String>,
+    /// Serve other machines with no key, so that anyone who can reach the port may use it
+    #[arg(long, conflicts_with_all = ["api_key", "api_keys"])]
+    no_api_key: bool,
+}
+
+impl KeyFlags {
+    fn keys(&self, addresses: &[SocketAddr]) -> Result<Vec<String>> {
+        let listed = self.api_keys.iter().flat_map(|keys| keys.split(',').flat_map(str::split_whitespace));
+        let mut keys: Vec<String> = listed.map(String::from).collect();
+        ensure!(self.api_keys.is_none() || !keys.is_empty(), "--api-keys or PORTFIRE_API_KEYS holds no key");
+        keys.extend(self.api_key.iter().cloned());
+        if let Some(open) = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback()) {
+            ensure!(
+                !keys.is_empty() || self.no_api_key,
+                "anyone who can reach {open} could use this server\n  \
+                 give --api-key or set PORTFIRE_API_KEY, or pass --no-api-key if something else keeps others out"
+            );
+        }
+        Ok(keys)
+    }
+}
+
 pub fn run(arguments: Arguments) -> Result<()> {
     let (host, port) = (arguments.host.trim_matches(['[', ']']), arguments.port);
-    let bind =
-        || TcpListener::bind((host, port)).with_context(|| format!("cannot listen on {host}, port {port}"));
+    let failure = || format!("cannot listen on {host}, port {port}");
+    let addresses: Vec<SocketAddr> = (host, port).to_socket_addrs().with_context(failure)?.collect();
+    let keys = arguments.keys.keys(&addresses)?;
+    let bind = || TcpListener::bind(&addresses[..]).with_context(failure);
     // Tried before the models load, but not held: a probe must find the port closed until then.
     bind()?;
     let (models, loaded) = load(&arguments)?;
     let listener = bind()?;
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && arguments.api_key.is_none() {
-        log::warn!("anyone who can reach {address} can use this server\n  --api-key keeps others out");
-    }
-    let settings = Settings {
-        api_key: arguments.api_key,
-        origins: arguments.allow_origin,
-        queue: arguments.queue.into(),
-    };
+    let settings = Settings { keys, origins: arguments.allow_origin, queue: arguments.queue.into() };
     let (server, jobs) = portfire_server::start(listener, models, settings)?;
     log::info!("listening on http://{address}");
     let outcome = device::work(loaded, jobs);

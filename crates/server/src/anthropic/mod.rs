@@ -12,40 +12,57 @@ use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::chat::{Call, Part};
 use crate::error::{Result, require};
-use crate::guard::Body;
+use crate::json::RawJson;
 use crate::replies::{self, End, Replies, Usage};
+use crate::request::{Body, Common, Delivery};
 use crate::state::{Server, new_id, off_thread};
-use request::Request;
 
-pub async fn count_tokens(
-    State(server): State<Arc<Server>>,
-    Body(request, _): Body<Request>,
-) -> Result<Json<Value>> {
-    let (model, _place) = (server.models.generator(request.model.as_deref())?, server.places(1)?);
-    let (tokens, _) = off_thread(move || request.chat()?.encode(&model.inner)).await?;
-    Ok(Json(json!({"input_tokens": tokens.len()})))
+/// Not a `Value`, which would round the numbers in a call.
+#[derive(Serialize)]
+struct Message<'a> {
+    #[serde(flatten)]
+    head: Value,
+    content: Vec<Block<'a>>,
 }
 
-pub async fn answer(
-    State(server): State<Arc<Server>>,
-    Body(mut request, _): Body<Request>,
-) -> Result<Response> {
-    require!(request.max_tokens.is_some(), "`max_tokens` is required");
-    let model = server.models.generator(request.model.as_deref())?;
-    let (is_streamed, options) = (request.stream == Some(true), request.options());
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Block<'a> {
+    Thinking { thinking: &'a str, signature: &'a str },
+    Text { text: &'a str },
+    ToolUse { id: &'a str, name: &'a str, input: &'a RawJson },
+}
+
+pub async fn count_tokens(State(server): State<Arc<Server>>, body: Body) -> Result<Json<Value>> {
+    let place = server.places(1)?;
+    off_thread(move || {
+        let ((mut chat, common), _place) = (request::read(body)?, place);
+        let model = server.models.generator(common.model.as_deref())?;
+        common.template_arguments.check(&model.inner)?;
+        Ok(Json(json!({"input_tokens": chat.encode(&model.inner)?.0.len()})))
+    })
+    .await
+}
+
+pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
+    let (chat, Common { model, delivery, options, template_arguments, .. }) =
+        off_thread(|| request::read(body)).await?;
+    require!(options.max_tokens.is_some(), "`max_tokens` is required");
+    let model = server.models.generator(model.as_deref())?;
+    template_arguments.check(&model.inner)?;
     let replies =
-        replies::start(server, model.clone(), options, 1, |model| Ok(vec![request.chat()?.prompt(model)?]))
-            .await?;
+        replies::start(server, model.clone(), options, 1, |model| Ok(vec![chat.prompt(model)?])).await?;
     let mut message = json!({
-        "id": new_id("msg_"), "type": "message", "role": "assistant", "model": model.name, "content": [],
+        "id": new_id("msg_"), "type": "message", "role": "assistant", "model": model.name,
         "stop_reason": null, "stop_sequence": null,
         "usage": describe(Usage { prompt: replies.prompt_tokens, ..Usage::default() }),
     });
-    if is_streamed {
+    if delivery != Delivery::Whole {
         let events = events(message, replies).map(|data| {
             let data = data.unwrap_or_else(|error| error.for_anthropic());
             Ok::<_, Infallible>(
@@ -70,13 +87,12 @@ pub async fn answer(
         }
         _ => false,
     });
-    message["content"] = parts.iter().map(block).collect();
-    Ok(Json(message).into_response())
+    Ok(Json(Message { head: message, content: parts.iter().map(block).collect() }).into_response())
 }
 
 fn events(message: Value, mut replies: Replies) -> impl Stream<Item = Result<Value>> {
     try_stream! {
-        yield json!({"type": "message_start", "message": message});
+        yield json!({"type": "message_start", "message": Message { head: message, content: Vec::new() }});
         // The block that is open, by its first part.
         let (mut index, mut open) = (0, None::<Part>);
         while let Some(update) = replies.updates.next().await.transpose()? {
@@ -106,13 +122,11 @@ fn events(message: Value, mut replies: Replies) -> impl Stream<Item = Result<Val
     }
 }
 
-fn block(part: &Part) -> Value {
+fn block(part: &Part) -> Block<'_> {
     match part {
-        Part::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": ""}),
-        Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Call(Call { id, name, arguments }) => {
-            json!({"type": "tool_use", "id": id, "name": name, "input": arguments})
-        }
+        Part::Reasoning(thinking) => Block::Thinking { thinking, signature: "" },
+        Part::Text(text) => Block::Text { text },
+        Part::Call(Call { id, name, arguments }) => Block::ToolUse { id, name, input: arguments },
     }
 }
 
@@ -124,7 +138,7 @@ fn empty_and_delta(part: Part) -> (Part, Value) {
         Part::Text(text) => (Part::Text(String::new()), json!({"type": "text_delta", "text": text})),
         Part::Call(call) => {
             let delta = json!({"type": "input_json_delta", "partial_json": call.arguments.to_string()});
-            (Part::Call(Call { arguments: json!({}), ..call }), delta)
+            (Part::Call(Call { arguments: json!({}).into(), ..call }), delta)
         }
     }
 }

@@ -1,65 +1,43 @@
 //! The body of `/v1/messages`.
 
-use portfire_text::Wishes;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::json;
 
 use crate::chat::{Call, Chat, Choice, Role, Tool, Turn};
 use crate::error::{Error, Result, require};
-use crate::replies::Options;
+use crate::json::{RawJson, TextOrList};
+use crate::request::unsupported::{self, CHAT, GENERATION, MESSAGES};
+use crate::request::{Body, Common, drop_billing_header};
 
 #[derive(Deserialize)]
-pub struct Request {
-    pub model: Option<String>,
-    pub stream: Option<bool>,
-    pub max_tokens: Option<usize>,
+struct Request {
     messages: Vec<Message>,
-    system: Option<Content>,
-    stop_sequences: Option<Vec<String>>,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<usize>,
+    system: Option<TextOrList<Block>>,
     tools: Option<Vec<Tool>>,
     tool_choice: Option<ToolChoice>,
     thinking: Option<Thinking>,
-    output_config: Option<OutputConfig>,
+    context_management: Option<ContextManagement>,
 }
 
 #[derive(Deserialize)]
 struct Message {
     role: Role,
-    content: Content,
+    content: TextOrList<Block>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of well-formed blocks")]
-enum Content {
-    Text(String),
-    Blocks(Vec<Block>),
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum Block {
-    Text {
-        text: String,
-    },
-    Thinking {
-        thinking: String,
-    },
-    RedactedThinking,
-    ToolUse {
-        id: String,
-        name: String,
-        input: Value,
-    },
-    ToolResult {
-        tool_use_id: String,
-        content: Option<Content>,
-        is_error: Option<bool>,
-    },
-    #[serde(other)]
-    Other,
+/// The fields of every kind, since serde would read a tagged enum through a tree that rounds numbers.
+#[derive(Default, Deserialize)]
+struct Block {
+    #[serde(rename = "type")]
+    kind: String,
+    text: Option<String>,
+    thinking: Option<String>,
+    id: Option<String>,
+    name: Option<String>,
+    input: Option<RawJson>,
+    tool_use_id: Option<String>,
+    content: Option<TextOrList<Block>>,
+    is_error: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -74,89 +52,126 @@ struct ToolChoice {
 struct Thinking {
     #[serde(rename = "type")]
     kind: String,
+    budget_tokens: Option<usize>,
+    display: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct OutputConfig {
-    format: Option<OutputFormat>,
+struct ContextManagement {
+    edits: Option<Vec<Edit>>,
 }
 
 #[derive(Deserialize)]
-struct OutputFormat {
-    schema: Value,
+struct Edit {
+    #[serde(rename = "type")]
+    kind: String,
+    keep: Option<RawJson>,
 }
 
-impl Request {
-    pub fn options(&mut self) -> Options {
-        let Self { temperature, top_k, top_p, max_tokens, .. } = *self;
-        let wishes = Wishes { temperature, top_k, top_p, ..Wishes::default() };
-        Options {
-            max_tokens,
-            wishes,
-            stop: self.stop_sequences.take().unwrap_or_default(),
-            ..Options::default()
+pub fn read(mut body: Body) -> Result<(Chat, Common)> {
+    unsupported::check(&body, &[GENERATION, CHAT, MESSAGES])?;
+    let (request, mut common) = (body.read::<Request>()?, Common::read(&mut body)?);
+    drop(body);
+    require!(!request.messages.is_empty(), "`messages` is empty");
+    let mut chat = Chat {
+        tools: request.tools.unwrap_or_default(),
+        form: common.form.take(),
+        thinking: common.thinking,
+        usual_thinking: Some(false),
+        ..Chat::default()
+    };
+    require!(
+        chat.tools.iter().all(|tool| tool.parameters.is_some()),
+        "each tool needs an `input_schema`: tools that run on the server are not supported"
+    );
+    let system = request.system.map(|content| Message { role: Role::System, content });
+    for Message { role, content } in system.into_iter().chain(request.messages) {
+        chat.turns.extend(turns(content, role)?);
+    }
+    drop_billing_header(&mut chat.turns);
+    // The reply goes on from a last turn of the assistant's.
+    let begun = chat.turns.pop_if(|turn| turn.role == Role::Assistant && turn.calls.is_empty());
+    chat.opening = begun.map(|turn| turn.text).unwrap_or_default();
+    let edits = request.context_management.and_then(|management| management.edits);
+    edits.into_iter().flatten().try_for_each(|edit| edit.apply(&mut chat.turns))?;
+    if let Some(choice) = request.tool_choice {
+        chat.allows_one_call = choice.disable_parallel_tool_use == Some(true);
+        chat.choice = choice.choice()?;
+    }
+    if let Some(Thinking { kind, budget_tokens, display }) = request.thinking {
+        chat.thinking = Some(kind != "disabled");
+        common.options.reasoning_budget = budget_tokens.or(common.options.reasoning_budget);
+        common.options.hides_reasoning |= display.is_some_and(|display| display == "omitted");
+    }
+    Ok((chat, common))
+}
+
+impl ToolChoice {
+    fn choice(self) -> Result<Choice> {
+        match (self.kind.as_str(), self.name) {
+            ("auto", _) => Ok(Choice::Auto),
+            ("none", _) => Ok(Choice::None),
+            ("any", _) => Ok(Choice::Any),
+            ("tool", Some(name)) => Ok(Choice::Named(name)),
+            _ => Err(Error::bad("`tool_choice` must be auto, none, any, or a tool with its name")),
         }
     }
+}
 
-    pub fn chat(self) -> Result<Chat> {
-        require!(!self.messages.is_empty(), "`messages` is empty");
-        let mut chat = Chat { tools: self.tools.unwrap_or_default(), ..Chat::default() };
+impl Edit {
+    fn apply(self, turns: &mut [Turn]) -> Result<()> {
+        let kind = self.kind;
         require!(
-            chat.tools.iter().all(|tool| tool.parameters.is_some()),
-            "each tool needs an `input_schema`: tools that run on the server are not supported"
+            kind.starts_with("clear_thinking"),
+            "the `context_management` edit `{kind}` is not supported"
         );
-        let system = self.system.map(|content| Message { role: Role::System, content });
-        for Message { role, content } in system.into_iter().chain(self.messages) {
-            chat.turns.extend(content.turns(role)?);
-        }
-        // The reply goes on from a last turn of the assistant's.
-        let begun = chat.turns.pop_if(|turn| turn.role == Role::Assistant && turn.calls.is_empty());
-        chat.opening = begun.map(|turn| turn.text).unwrap_or_default();
-        if let Some(ToolChoice { kind, name, disable_parallel_tool_use }) = self.tool_choice {
-            chat.allows_one_call = disable_parallel_tool_use == Some(true);
-            chat.choice = match (kind.as_str(), name) {
-                ("auto", _) => Choice::Auto,
-                ("none", _) => Choice::None,
-                ("any", _) => Choice::Any,
-                ("tool", Some(name)) => Choice::Named(name),
-                _ => {
-                    return Err(Error::bad("`tool_choice` must be auto, none, any, or a tool with its name"));
-                }
-            };
-        }
-        chat.thinking = self.thinking.map(|thinking| thinking.kind != "disabled");
-        chat.usual_thinking = Some(false);
-        chat.schema = self.output_config.and_then(|config| Some(config.format?.schema));
-        Ok(chat)
+        let kept = self.keep.map_or(Ok(1), |keep| kept_turns(&keep))?;
+        // A turn of the assistant's takes in all its rounds of calls.
+        let own = turns.split_mut(|turn| turn.role == Role::User).rev();
+        let reasoned = own.filter(|rounds| rounds.iter().any(|turn| turn.reasoning.is_some()));
+        reasoned.skip(kept).flatten().for_each(|turn| turn.reasoning = None);
+        Ok(())
     }
 }
 
-impl Content {
-    /// A turn for each tool's result, and then one for all else.
-    fn turns(self, role: Role) -> Result<Vec<Turn>> {
-        let blocks = match self {
-            Self::Text(text) => vec![Block::Text { text }],
-            Self::Blocks(blocks) => blocks,
-        };
-        let (mut turns, mut texts, mut own) = (Vec::new(), Vec::new(), Turn { role, ..Turn::default() });
-        for block in blocks {
-            match block {
-                Block::Text { text } => texts.push(text),
-                Block::Thinking { thinking } => own.reasoning = Some(thinking),
-                Block::RedactedThinking => {}
-                Block::ToolUse { id, name, input } => own.calls.push(Call { id, name, arguments: input }),
-                Block::ToolResult { tool_use_id, content, is_error } => {
-                    let parts = content.map_or(Ok(Vec::new()), |content| content.turns(Role::Tool))?;
-                    let mut text = String::from(if is_error == Some(true) { "Error: " } else { "" });
-                    text.extend(parts.into_iter().map(|part| part.text));
-                    turns.push(Turn { role: Role::Tool, text, call_id: tool_use_id, ..Turn::default() });
-                }
-                Block::Other => return Err(Error::bad("only text, thinking and tool blocks are supported")),
+fn kept_turns(keep: &RawJson) -> Result<usize> {
+    let keep = json!(keep);
+    let all = (keep == "all" || keep["type"] == "all").then_some(usize::MAX);
+    all.or(keep["value"].as_u64().map(|turns| turns as usize))
+        .ok_or_else(|| Error::bad("`keep` in `context_management` must be \"all\" or a number of turns"))
+}
+
+/// A turn for each tool's result, and then one for all else.
+fn turns(content: TextOrList<Block>, role: Role) -> Result<Vec<Turn>> {
+    let (mut results, mut texts, mut own) = (Vec::new(), Vec::new(), Turn { role, ..Turn::default() });
+    for block in content.into_list(|text| Block { kind: "text".into(), text: Some(text), ..Block::default() })
+    {
+        let lacks = |field| Error::bad(format!("a `{}` block has no `{field}`", block.kind));
+        match block.kind.as_str() {
+            "text" => texts.push(block.text.ok_or_else(|| lacks("text"))?),
+            "thinking" => own.reasoning = Some(block.thinking.ok_or_else(|| lacks("thinking"))?),
+            "redacted_thinking" => {}
+            "tool_use" => own.calls.push(Call {
+                id: block.id.ok_or_else(|| lacks("id"))?,
+                name: block.name.ok_or_else(|| lacks("name"))?,
+                arguments: block.input.ok_or_else(|| lacks("input"))?,
+            }),
+            "tool_result" => {
+                let call_id = block.tool_use_id.ok_or_else(|| lacks("tool_use_id"))?;
+                let parts = block.content.map_or(Ok(Vec::new()), |content| turns(content, Role::Tool))?;
+                let mut text = String::from(if block.is_error == Some(true) { "Error: " } else { "" });
+                text.extend(parts.into_iter().map(|part| part.text));
+                results.push(Turn { role: Role::Tool, text, call_id, ..Turn::default() });
+            }
+            kind => {
+                return Err(Error::bad(format!(
+                    "only text, thinking and tool blocks are supported, not `{kind}`"
+                )));
             }
         }
-        if !texts.is_empty() || !own.calls.is_empty() {
-            turns.push(Turn { text: texts.join("\n"), ..own });
-        }
-        Ok(turns)
     }
+    if !texts.is_empty() || !own.calls.is_empty() {
+        results.push(Turn { text: texts.join("\n"), ..own });
+    }
+    Ok(results)
 }

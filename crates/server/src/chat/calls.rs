@@ -1,8 +1,12 @@
 //! How each family writes a call to a tool.
 
-use serde_json::{Value, json};
+use std::collections::HashMap;
+
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::Call;
+use crate::json::RawJson;
 use crate::state::new_id;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,30 +95,33 @@ impl Format {
             let (head, rest) = text.split_once("[ARGS]")?;
             let name = head.split("[CALL_ID]").next().filter(|name| !name.contains('['))?;
             let (arguments, rest) = first_value(rest)?;
-            return Some((vec![call(&json!({"name": name.trim(), "arguments": arguments}))?], rest));
+            return Some((vec![call(name.trim().into(), Some(arguments))?], rest));
         }
         let (value, rest) = first_value(text)?;
-        let objects = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-        // Nothing marks Llama's calls, so other JSON is only an answer.
-        let has_arguments = |object: &Value| object.get("parameters").or(object.get("arguments")).is_some();
-        if self == Self::Llama && !objects.iter().all(has_arguments) {
-            return None;
-        }
-        Some((objects.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())?, rest))
+        let is_list = value.get().starts_with('[');
+        let objects = if is_list { serde_json::from_str(value.get()).ok()? } else { vec![value] };
+        let read = |object: &RawValue| {
+            let fields: HashMap<String, &RawValue> = serde_json::from_str(object.get()).ok()?;
+            let arguments = fields.get("arguments").or(fields.get("parameters")).copied();
+            // Nothing marks Llama's calls, so other JSON is only an answer.
+            let name = fields.get("name").filter(|_| self != Self::Llama || arguments.is_some())?;
+            call(serde_json::from_str(name.get()).ok()?, arguments)
+        };
+        Some((
+            objects.into_iter().map(read).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())?,
+            rest,
+        ))
     }
 }
 
-fn first_value(text: &str) -> Option<(Value, &str)> {
+fn first_value(text: &str) -> Option<(&RawValue, &str)> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
     Some((values.next()?.ok()?, &text[values.byte_offset()..]))
 }
 
-fn call(object: &Value) -> Option<Call> {
-    let arguments = match object.get("arguments").or(object.get("parameters")) {
-        None | Some(Value::Null) => json!({}),
-        Some(Value::String(text)) => serde_json::from_str(text).ok()?,
-        Some(arguments) => arguments.clone(),
-    };
-    let name = object["name"].as_str().filter(|name| !name.is_empty() && arguments.is_object())?;
-    Some(Call { id: new_id("call_"), name: name.into(), arguments })
+fn call(name: String, arguments: Option<&RawValue>) -> Option<Call> {
+    let arguments =
+        RawJson::parse(arguments.map(RawValue::get).filter(|&json| json != "null").unwrap_or("{}")).ok()?;
+    let arguments = arguments.string().map_or(Ok(arguments), |text| RawJson::parse(&text)).ok()?;
+    (!name.is_empty() && arguments.is_object()).then(|| Call { id: new_id("call_"), name, arguments })
 }

@@ -115,7 +115,8 @@ impl Dialect {
 }
 
 fn describe(tool: &Tool) -> Value {
-    let parameters = tool.parameters.clone().unwrap_or_else(|| json!({"type": "object", "properties": {}}));
+    let parameters =
+        tool.parameters.clone().unwrap_or_else(|| json!({"type": "object", "properties": {}}).into());
     let description = tool.description.as_deref().unwrap_or_default();
     json!({"type": "function", "function": {"name": tool.name, "description": description, "parameters": parameters}})
 }

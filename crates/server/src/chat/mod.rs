@@ -5,14 +5,13 @@ mod dialect;
 mod grammar;
 mod parser;
 
-use serde_json::Value;
-
 pub use dialect::Dialect;
-pub use grammar::{Constraint, Masks};
+pub use grammar::{Constraint, Form, Masks};
 pub use parser::{Parser, Part};
 
 use crate::Generator;
 use crate::error::{Result, require};
+use crate::json::RawJson;
 use crate::replies::Prompt;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -40,7 +39,7 @@ pub struct Turn {
 pub struct Call {
     pub id: String,
     pub name: String,
-    pub arguments: Value,
+    pub arguments: RawJson,
 }
 
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -48,7 +47,7 @@ pub struct Tool {
     pub name: String,
     pub description: Option<String>,
     #[serde(alias = "input_schema")]
-    pub parameters: Option<Value>,
+    pub parameters: Option<RawJson>,
     pub strict: Option<bool>,
 }
 
@@ -70,7 +69,7 @@ pub struct Chat {
     pub choice: Choice,
     pub allows_one_call: bool,
     /// What a reply that calls no tool must be.
-    pub schema: Option<Value>,
+    pub form: Option<Form>,
     pub thinking: Option<bool>,
     /// The API's own default, where neither the request nor `--thinking` says.
     pub usual_thinking: Option<bool>,

@@ -67,7 +67,12 @@ impl Parser {
         Self { state: State::Text, thinking: None, ..self }
     }
 
-    pub(super) fn is_reasoning(&self) -> bool {
+    /// The tag that ends reasoning, if the reply may reason.
+    pub fn end_of_reasoning(&self) -> Option<&'static str> {
+        self.thinking.map(|[_, close]| close)
+    }
+
+    pub fn is_reasoning(&self) -> bool {
         matches!(self.state, State::StartOfReasoning | State::Reasoning)
     }
 

@@ -6,29 +6,56 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::chat_request::Request;
-use super::{Common, Shape, finish_reason, spell};
+use super::{Shape, chat_request, finish_reason, respond, spell};
 use crate::Generator;
 use crate::chat::{Call, Part};
 use crate::error::Result;
-use crate::guard::Body;
 use crate::models::Named;
 use crate::replies::{self, Update};
-use crate::state::Server;
+use crate::request::{Body, Common};
+use crate::state::{Server, off_thread};
 
-pub async fn answer(
-    State(server): State<Arc<Server>>,
-    Body(request, mut common): Body<Request, Common>,
-) -> Result<Response> {
-    let (chat, options) = request.split(common.options()?)?;
-    let model = server.models.generator(common.model.as_deref())?;
+pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
+    let (chat, Common { model, delivery, options, template_arguments, .. }) =
+        off_thread(|| chat_request::read(body)).await?;
+    let model = server.models.generator(model.as_deref())?;
+    template_arguments.check(&model.inner)?;
     let shape =
         Choices { model: model.clone(), has_logprobs: options.logprobs.is_some(), begun: HashSet::new() };
     let replies =
         replies::start(server, model.clone(), options, 1, |model| Ok(vec![chat.prompt(model)?])).await?;
-    common.respond(&model.name, replies, shape).await
+    respond(delivery, &model.name, replies, shape).await
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    message: Value,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Logprobs {
+    content: Vec<Ranked>,
+    refusal: (),
+}
+
+#[derive(Serialize)]
+struct Ranked {
+    #[serde(flatten)]
+    drawn: Logprob,
+    top_logprobs: Vec<Logprob>,
+}
+
+#[derive(Serialize)]
+struct Logprob {
+    token: String,
+    logprob: f64,
+    bytes: Vec<u8>,
 }
 
 struct Choices {
@@ -38,19 +65,17 @@ struct Choices {
 }
 
 impl Choices {
-    fn logprobs(&self, updates: &[Update]) -> Option<Value> {
-        let entry = |token, logprob| {
-            let (text, bytes) = spell(&self.model.inner, token);
-            json!({"token": text, "logprob": logprob, "bytes": bytes})
+    fn logprobs(&self, updates: &[Update]) -> Option<Logprobs> {
+        let entry = |&(token, logprob): &(u32, f32)| {
+            let bytes = spell(&self.model.inner, token);
+            Logprob { token: String::from_utf8_lossy(&bytes).into(), logprob: logprob.into(), bytes }
         };
         let content = updates.iter().filter_map(|update| {
             let drawn = update.drawn.as_ref()?;
-            let mut own = entry(drawn.token, drawn.logprob?);
-            own["top_logprobs"] =
-                drawn.most_likely.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-            Some(own)
+            let top_logprobs = drawn.most_likely.iter().map(entry).collect();
+            Some(Ranked { drawn: entry(&(drawn.token, drawn.logprob?)), top_logprobs })
         });
-        self.has_logprobs.then(|| json!({"content": content.collect::<Value>(), "refusal": null}))
+        self.has_logprobs.then(|| Logprobs { content: content.collect(), refusal: () })
     }
 }
 
@@ -89,16 +114,20 @@ fn message(updates: &[Update], is_delta: bool) -> Value {
 impl Shape for Choices {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    type Whole = Choice;
+    type Chunk = Value;
 
-    fn whole(&mut self, updates: &[Update]) -> Value {
-        json!({
-            "index": updates[0].choice, "message": message(updates, false), "logprobs": self.logprobs(updates),
-            "finish_reason": finish_reason(updates),
-        })
+    fn whole(&mut self, updates: &[Update]) -> Choice {
+        Choice {
+            index: updates[0].choice,
+            message: message(updates, false),
+            logprobs: self.logprobs(updates),
+            finish_reason: finish_reason(updates),
+        }
     }
 
     fn chunks(&mut self, update: &Update) -> Vec<Value> {
-        let chunk = |delta: Value, logprobs: Option<Value>, end: Option<&str>| json!({"index": update.choice, "delta": delta, "logprobs": logprobs, "finish_reason": end});
+        let chunk = |delta: Value, logprobs: Option<Logprobs>, end: Option<&str>| json!({"index": update.choice, "delta": delta, "logprobs": logprobs, "finish_reason": end});
         let (updates, mut chunks) = (from_ref(update), Vec::new());
         if self.begun.insert(update.choice) {
             chunks.push(chunk(json!({"role": "assistant", "content": ""}), None, None));

@@ -2,42 +2,36 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::chat::{Call, Chat, Choice, Role, Tool, Turn};
 use crate::error::{Error, Result, require};
-use crate::replies::Options;
+use crate::json::{RawJson, TextOrList};
+use crate::request::unsupported::{self, CHAT, GENERATION};
+use crate::request::{Body, Common, drop_billing_header};
 
 #[derive(Deserialize)]
-pub struct Request {
+struct Request {
     messages: Vec<Message>,
-    max_completion_tokens: Option<usize>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
     tools: Option<Vec<Function<Tool>>>,
-    tool_choice: Option<Value>,
+    tool_choice: Option<RawJson>,
     parallel_tool_calls: Option<bool>,
-    response_format: Option<ResponseFormat>,
-    reasoning_effort: Option<String>,
-    chat_template_kwargs: Option<TemplateArguments>,
-    functions: Option<IgnoredAny>,
-    audio: Option<IgnoredAny>,
+    continue_final_message: Option<bool>,
+    add_generation_prompt: Option<bool>,
 }
 
 #[derive(Deserialize)]
 struct Message {
     role: Role,
-    content: Option<Content>,
+    content: Option<TextOrList<ContentPart>>,
     reasoning_content: Option<String>,
+    /// vLLM's name for it.
+    reasoning: Option<String>,
     tool_calls: Option<Vec<Function<Called>>>,
     tool_call_id: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of parts")]
-enum Content {
-    Text(String),
-    Parts(Vec<ContentPart>),
+    function_call: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -57,56 +51,44 @@ struct Function<T> {
 #[derive(Deserialize)]
 struct Called {
     name: String,
-    #[serde(default)]
-    arguments: Value,
+    arguments: Option<RawJson>,
 }
 
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum ResponseFormat {
-    Text,
-    JsonObject,
-    JsonSchema { json_schema: NamedSchema },
+pub fn read(mut body: Body) -> Result<(Chat, Common)> {
+    unsupported::check(&body, &[GENERATION, CHAT])?;
+    let (request, mut common) = (body.read::<Request>()?, Common::read(&mut body)?);
+    let (has_logprobs, top_logprobs) = (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
+    require!(has_logprobs || top_logprobs == 0, "`top_logprobs` needs `logprobs` to be true");
+    common.options.logprobs = has_logprobs.then_some(top_logprobs);
+    let continues = request.continue_final_message == Some(true);
+    require!(
+        request.add_generation_prompt != Some(continues),
+        "`add_generation_prompt` must be false with `continue_final_message`, and true without it"
+    );
+    let turns = request.messages.into_iter().map(|message| message.turn(&mut body));
+    let mut turns = turns.collect::<Result<Vec<_>>>()?;
+    drop_billing_header(&mut turns);
+    let chat = Chat {
+        opening: if continues { opening(&mut turns)? } else { String::new() },
+        turns,
+        tools: request.tools.into_iter().flatten().map(|tool| tool.function).collect(),
+        choice: request.tool_choice.as_ref().map_or(Ok(Choice::Auto), choice)?,
+        allows_one_call: request.parallel_tool_calls == Some(false),
+        form: common.form.take(),
+        thinking: common.thinking,
+        usual_thinking: None,
+    };
+    Ok((chat, common))
 }
 
-#[derive(Deserialize)]
-struct NamedSchema {
-    schema: Option<Value>,
+fn opening(turns: &mut Vec<Turn>) -> Result<String> {
+    let begun = turns.pop_if(|turn| turn.role == Role::Assistant && turn.calls.is_empty());
+    let refusal = "`continue_final_message` needs a last message that is the assistant's, with no calls";
+    begun.map(|turn| turn.text).ok_or_else(|| Error::bad(refusal))
 }
 
-#[derive(Deserialize)]
-struct TemplateArguments {
-    enable_thinking: Option<bool>,
-}
-
-impl Request {
-    pub fn split(self, mut options: Options) -> Result<(Chat, Options)> {
-        require!(self.functions.is_none(), "`functions` is not supported; use `tools`");
-        require!(self.audio.is_none(), "replies as audio are not supported");
-        options.max_tokens = self.max_completion_tokens.or(options.max_tokens);
-        options.logprobs = (self.logprobs == Some(true)).then_some(self.top_logprobs.unwrap_or(0));
-        let switch = self.chat_template_kwargs.and_then(|arguments| arguments.enable_thinking);
-        let chat = Chat {
-            turns: self.messages.into_iter().map(Message::turn).collect::<Result<_>>()?,
-            opening: String::new(),
-            tools: self.tools.into_iter().flatten().map(|tool| tool.function).collect(),
-            choice: self.tool_choice.as_ref().map_or(Ok(Choice::Auto), choice)?,
-            allows_one_call: self.parallel_tool_calls == Some(false),
-            schema: match self.response_format {
-                None | Some(ResponseFormat::Text) => None,
-                Some(ResponseFormat::JsonSchema { json_schema: NamedSchema { schema: Some(schema) } }) => {
-                    Some(schema)
-                }
-                Some(_) => Some(json!({"type": "object"})),
-            },
-            thinking: switch.or(self.reasoning_effort.map(|effort| effort != "none")),
-            usual_thinking: None,
-        };
-        Ok((chat, options))
-    }
-}
-
-fn choice(value: &Value) -> Result<Choice> {
+fn choice(value: &RawJson) -> Result<Choice> {
+    let value = json!(value);
     match (value.as_str(), value["function"]["name"].as_str()) {
         (Some("auto"), _) => Ok(Choice::Auto),
         (Some("none"), _) => Ok(Choice::None),
@@ -117,31 +99,37 @@ fn choice(value: &Value) -> Result<Choice> {
 }
 
 impl Message {
-    fn turn(self) -> Result<Turn> {
+    fn turn(self, body: &mut Body) -> Result<Turn> {
+        require!(
+            self.function_call.is_none(),
+            "a message's `function_call` is not supported; use `tool_calls`"
+        );
         let text_of = |ContentPart { kind, text }| {
             text.ok_or_else(|| Error::bad(format!("only text is supported in a message, not `{kind}`")))
         };
         let text = match self.content {
             None => String::new(),
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => {
+            Some(TextOrList::Text(text)) => text,
+            Some(TextOrList::List(parts)) => {
                 parts.into_iter().map(text_of).collect::<Result<Vec<_>>>()?.join("\n")
             }
         };
         let call = |Function { id, function: Called { name, arguments } }| {
+            let arguments =
+                arguments.filter(|json| json.get() != r#""""#).unwrap_or_else(|| json!({}).into());
             // Templates take an object. Text that is none reaches them as it is.
-            let arguments = match arguments.as_str() {
-                Some("") => json!({}),
-                Some(text) => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
-                None => arguments,
-            };
-            Call { id: id.unwrap_or_default(), name, arguments }
+            let inner = arguments.string().map(|text| body.read_inner(&text)).transpose()?;
+            Ok(Call {
+                id: id.unwrap_or_default(),
+                name,
+                arguments: inner.and_then(|json| json.ok()).unwrap_or(arguments),
+            })
         };
         Ok(Turn {
             role: self.role,
             text,
-            reasoning: self.reasoning_content,
-            calls: self.tool_calls.into_iter().flatten().map(call).collect(),
+            reasoning: self.reasoning_content.or(self.reasoning),
+            calls: self.tool_calls.into_iter().flatten().map(call).collect::<Result<_>>()?,
             call_id: self.tool_call_id.unwrap_or_default(),
         })
     }

@@ -6,22 +6,23 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::unbounded_channel;
 
-use super::Strings;
 use crate::error::{Error, Result, require};
-use crate::guard::Body;
+use crate::json::TextOrList;
 use crate::limits::MAX_EMBEDDED_TEXTS;
+use crate::request::Body;
+use crate::request::unsupported::{self, EMBEDDINGS};
 use crate::state::{Server, off_thread};
 use crate::{Embed, Job};
 
 #[derive(Deserialize)]
-pub struct Request {
+struct Request {
     model: Option<String>,
     /// Not token ids: clients that send those make them with OpenAI's vocabulary.
-    input: Strings,
+    input: TextOrList<String>,
     encoding_format: Option<Encoding>,
     dimensions: Option<usize>,
 }
@@ -33,8 +34,33 @@ enum Encoding {
     Base64,
 }
 
-pub async fn answer(State(server): State<Arc<Server>>, Body(request, _): Body<Request>) -> Result<Response> {
-    let (model, texts) = (server.models.embedder(request.model.as_deref())?, Vec::from(request.input));
+#[derive(Serialize)]
+struct List {
+    object: &'static str,
+    model: String,
+    data: Vec<Entry>,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
+    let request: Request =
+        off_thread(move || unsupported::check(&body, &[EMBEDDINGS]).and_then(|()| body.read())).await?;
+    let (model, texts) =
+        (server.models.embedder(request.model.as_deref())?, request.input.into_list(|text| text));
     let count = texts.len();
     require!(
         (1..=MAX_EMBEDDED_TEXTS).contains(&count),
@@ -59,16 +85,15 @@ pub async fn answer(State(server): State<Arc<Server>>, Body(request, _): Body<Re
         (request.encoding_format, json!({"prompt_tokens": tokens, "total_tokens": tokens}));
     let entry = move |(index, vector): (usize, Vec<f32>)| {
         let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>();
-        let vector = if let Some(Encoding::Base64) = encoding {
-            BASE64_STANDARD.encode(bytes()).into()
-        } else {
-            json!(vector)
+        let embedding = match encoding {
+            Some(Encoding::Base64) => Vector::Base64(BASE64_STANDARD.encode(bytes())),
+            _ => Vector::Floats(vector),
         };
-        json!({"object": "embedding", "index": index, "embedding": vector})
+        Entry { object: "embedding", index, embedding }
     };
     off_thread(move || {
-        let data: Value = vectors.into_iter().enumerate().map(entry).collect();
-        Ok(Json(json!({"object": "list", "model": model.name, "data": data, "usage": usage})).into_response())
+        let data = vectors.into_iter().enumerate().map(entry).collect();
+        Ok(Json(List { object: "list", model: model.name.clone(), data, usage }).into_response())
     })
     .await
 }

@@ -6,7 +6,6 @@ mod chat_request;
 pub mod completions;
 pub mod embeddings;
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 
 use async_stream::stream;
@@ -14,119 +13,56 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use portfire_sched::Penalties;
-use portfire_text::{Piece, Wishes};
-use serde::Deserialize;
+use portfire_text::Piece;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Generator;
-use crate::error::{Error, Result};
-use crate::replies::{End, Options, Replies, Update, Usage};
+use crate::error::Result;
+use crate::replies::{End, Replies, Update, Usage};
+use crate::request::Delivery;
 use crate::state::{new_id, off_thread, unix_time};
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Strings {
-    One(String),
-    Many(Vec<String>),
-}
-
-impl From<Strings> for Vec<String> {
-    fn from(strings: Strings) -> Self {
-        match strings {
-            Strings::One(string) => vec![string],
-            Strings::Many(strings) => strings,
-        }
-    }
-}
-
-/// `top_k`, `min_p` and `ignore_eos` are as other local servers have them.
-#[derive(Deserialize)]
-pub struct Common {
-    model: Option<String>,
-    n: Option<usize>,
-    max_tokens: Option<usize>,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<i64>,
-    min_p: Option<f32>,
-    seed: Option<i64>,
-    stop: Option<Strings>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    logit_bias: Option<BTreeMap<String, f32>>,
-    ignore_eos: Option<bool>,
-    stream: Option<bool>,
-    stream_options: Option<StreamOptions>,
-}
-
-#[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
-impl Common {
-    fn options(&mut self) -> Result<Options> {
-        let bias =
-            self.logit_bias.iter().flatten().map(|(token, &bias)| token.parse().map(|token| (token, bias)));
-        let mut penalties = Penalties::default();
-        penalties.presence = self.presence_penalty.unwrap_or(0.0);
-        penalties.frequency = self.frequency_penalty.unwrap_or(0.0);
-        penalties.bias = bias
-            .collect::<std::result::Result<_, _>>()
-            .map_err(|_| Error::bad("the keys of `logit_bias` must be token ids"))?;
-        Ok(Options {
-            n: self.n,
-            max_tokens: self.max_tokens,
-            wishes: Wishes {
-                temperature: self.temperature,
-                top_k: self.top_k.map(|count| count.max(0) as usize),
-                top_p: self.top_p,
-                min_p: self.min_p,
-                seed: self.seed.map(i64::cast_unsigned),
-            },
-            penalties,
-            stop: self.stop.take().map_or(Vec::new(), Vec::from),
-            ignore_eos: self.ignore_eos == Some(true),
-            logprobs: None,
-        })
-    }
-
-    async fn respond<S: Shape>(self, model: &str, replies: Replies, mut shape: S) -> Result<Response> {
-        let is_streamed = self.stream == Some(true);
-        let object = S::OBJECTS[usize::from(is_streamed)];
-        let mut body =
-            json!({"id": new_id(S::ID_PREFIX), "object": object, "created": unix_time(), "model": model});
-        if is_streamed {
-            let includes_usage =
-                self.stream_options.is_some_and(|options| options.include_usage == Some(true));
-            return Ok(stream(body, includes_usage, replies, shape));
-        }
-        let replies = replies.gather().await?;
-        off_thread(move || {
-            let mut usage = Usage::default();
-            replies
-                .iter()
-                .flatten()
-                .filter_map(|update| update.end.as_ref())
-                .for_each(|(_, own)| usage += *own);
-            body["choices"] = replies.iter().map(|updates| shape.whole(updates)).collect();
-            body["usage"] = describe(usage);
-            Ok(Json(body).into_response())
-        })
-        .await
-    }
-}
 
 /// How a kind of completion writes a choice.
 trait Shape: Send + 'static {
     const ID_PREFIX: &str;
     /// Of a whole response, and of a chunk.
     const OBJECTS: [&str; 2];
+    type Whole: Serialize;
+    type Chunk: Serialize + Send;
 
-    fn whole(&mut self, updates: &[Update]) -> Value;
+    fn whole(&mut self, updates: &[Update]) -> Self::Whole;
     /// The choice of each chunk that an update makes.
-    fn chunks(&mut self, update: &Update) -> Vec<Value>;
+    fn chunks(&mut self, update: &Update) -> Vec<Self::Chunk>;
+}
+
+#[derive(Serialize)]
+struct Completion<C> {
+    #[serde(flatten)]
+    head: Value,
+    choices: Vec<C>,
+    usage: Value,
+}
+
+async fn respond<S: Shape>(
+    delivery: Delivery,
+    model: &str,
+    replies: Replies,
+    mut shape: S,
+) -> Result<Response> {
+    let object = S::OBJECTS[usize::from(delivery != Delivery::Whole)];
+    let head = json!({"id": new_id(S::ID_PREFIX), "object": object, "created": unix_time(), "model": model});
+    if let Delivery::Stream { includes_usage } = delivery {
+        return Ok(stream(head, includes_usage, replies, shape));
+    }
+    let replies = replies.gather().await?;
+    off_thread(move || {
+        let mut usage = Usage::default();
+        replies.iter().flatten().filter_map(|update| update.end.as_ref()).for_each(|(_, own)| usage += *own);
+        let choices = replies.into_iter().map(|updates| shape.whole(&updates)).collect();
+        Ok(Json(Completion { head, choices, usage: describe(usage) }).into_response())
+    })
+    .await
 }
 
 fn stream(mut chunk: Value, includes_usage: bool, mut replies: Replies, mut shape: impl Shape) -> Response {
@@ -141,7 +77,7 @@ fn stream(mut chunk: Value, includes_usage: bool, mut replies: Replies, mut shap
                 Ok(update) => {
                     update.end.iter().for_each(|(_, own)| usage += *own);
                     for choice in shape.chunks(&update) {
-                        chunk["choices"] = vec![choice].into();
+                        chunk["choices"] = json!([choice]);
                         yield event(&chunk);
                     }
                 }
@@ -175,12 +111,10 @@ fn finish_reason(updates: &[Update]) -> Option<&'static str> {
     })
 }
 
-/// A token as text, and as its bytes.
-fn spell(model: &Generator, token: u32) -> (String, Vec<u8>) {
-    let bytes = match model.tokenizer().ok().and_then(|tokenizer| tokenizer.piece(token, false).ok()) {
+fn spell(model: &Generator, token: u32) -> Vec<u8> {
+    match model.tokenizer().ok().and_then(|tokenizer| tokenizer.piece(token, false).ok()) {
         Some(Piece::Text(bytes)) => bytes,
         Some(Piece::Special(spelling)) => spelling.into(),
         None => Vec::new(),
-    };
-    (String::from_utf8_lossy(&bytes).into(), bytes)
+    }
 }

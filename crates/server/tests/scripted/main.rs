@@ -1,8 +1,15 @@
 //! The server over a model that says what the test tells it to, in each family's markup.
 
+mod fields;
+mod keys;
+mod logprobs;
+mod schemas;
+
+use std::fmt::Display;
 use std::net::TcpListener;
 use std::path::Path;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use portfire_formats::Checkpoint;
 use portfire_sched::Sampling;
@@ -11,9 +18,12 @@ use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 use serde_json::{Value, json};
 
 const VOCABULARY: usize = 49_152;
+const POLL: Duration = Duration::from_millis(1);
 
 struct Scripted {
     url: String,
+    /// What requests send.
+    key: &'static str,
     tokenizer: Tokenizer,
     jobs: Receiver<Job>,
     _running: Running,
@@ -21,6 +31,10 @@ struct Scripted {
 
 /// `signs` are what its template shows of its family.
 fn server(signs: &str) -> Scripted {
+    server_with(signs, &[])
+}
+
+fn server_with(signs: &str, keys: &[&str]) -> Scripted {
     let data = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
     let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap()).unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -35,24 +49,27 @@ fn server(signs: &str) -> Scripted {
     let models = vec![Model { name: "scripted".into(), work: Work::Generate(Box::new(generator)) }];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/v1/", listener.local_addr().unwrap());
-    let settings = Settings { api_key: None, origins: Vec::new(), queue: 2 };
+    let keys = keys.iter().map(|&key| key.into()).collect();
+    let settings = Settings { keys, origins: Vec::new(), queue: 2 };
     let (_running, jobs) = portfire_server::start(listener, models, settings).unwrap();
-    Scripted { url, tokenizer, jobs, _running }
+    Scripted { url, key: "", tokenizer, jobs, _running }
 }
 
 impl Scripted {
     /// Gives the job that the request makes, and a way to wait for its status and body.
-    fn begin(&self, route: &str, body: &Value) -> (Generate, impl FnOnce() -> (u16, String) + use<>) {
-        let (url, body) = (format!("{}{route}", self.url), body.clone());
-        let client = std::thread::spawn(move || post(&url, &body));
-        match self.jobs.recv_timeout(std::time::Duration::from_secs(60)) {
-            Ok(Job::Generate(_, job)) => (job, || client.join().unwrap()),
-            _ => panic!("{:?}", client.join().unwrap()),
+    fn begin(&self, route: &str, body: &dyn Display) -> (Generate, impl FnOnce() -> (u16, String) + use<>) {
+        let (url, key, body) = (format!("{}{route}", self.url), self.key, body.to_string());
+        let client = std::thread::spawn(move || post_as(key, &url, &body));
+        while !client.is_finished() {
+            if let Ok(Job::Generate(_, job)) = self.jobs.recv_timeout(POLL) {
+                return (job, || client.join().unwrap());
+            }
         }
+        panic!("{:?}", client.join().unwrap())
     }
 
     /// The prompt, and the response when the model wants to say `script`. No mask may keep it from that.
-    fn ask(&self, route: &str, body: &Value, script: &str) -> (String, String) {
+    fn ask(&self, route: &str, body: &dyn Display, script: &str) -> (String, String) {
         let (mut job, response) = self.begin(route, body);
         for token in self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]) {
             let mut logits = vec![0.0; VOCABULARY];
@@ -64,11 +81,56 @@ impl Scripted {
         }
         (self.tokenizer.decode(&job.prompt).unwrap(), response().1)
     }
+
+    /// The job that a request makes, which is never answered.
+    fn job(&self, route: &str, body: &dyn Display) -> Generate {
+        self.begin(route, body).0
+    }
+
+    /// Whether the model may say `script` and then stop.
+    fn allows(&self, route: &str, body: &dyn Display, script: &str) -> bool {
+        let mut job = self.job(route, body);
+        self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]).all(|token| {
+            let mut logits = vec![0.0; VOCABULARY];
+            logits[token as usize] = 1.0;
+            job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap().token == token
+        })
+    }
+
+    /// The message of its 400.
+    fn refusal(&self, route: &str, body: &dyn Display) -> String {
+        let (url, body) = (format!("{}{route}", self.url), body.to_string());
+        let client = std::thread::spawn(move || post(&url, &body));
+        // A request that is taken ends too, since its job is dropped.
+        while !client.is_finished() {
+            let _ = self.jobs.recv_timeout(POLL);
+        }
+        let (status, response) = client.join().unwrap();
+        assert_eq!(status, 400, "{response}");
+        parse(&response)["error"]["message"].as_str().unwrap().into()
+    }
 }
 
-fn post(url: &str, body: &Value) -> (u16, String) {
-    let response = ureq::OrAnyStatus::or_any_status(ureq::post(url).send_string(&body.to_string())).unwrap();
+fn post(url: &str, body: &dyn Display) -> (u16, String) {
+    post_as("", url, body)
+}
+
+fn post_as(key: &str, url: &str, body: &dyn Display) -> (u16, String) {
+    let response = ureq::post(url).set("x-api-key", key).send_string(&body.to_string());
+    let response = ureq::OrAnyStatus::or_any_status(response).unwrap();
     (response.status(), response.into_string().unwrap())
+}
+
+fn parse(response: &str) -> Value {
+    serde_json::from_str(response).unwrap()
+}
+
+/// A request that every route takes, with `fields` in it.
+fn with(fields: Value) -> Value {
+    let mut body =
+        json!({"messages": request()["messages"], "prompt": "Hi", "input": "Hi", "max_tokens": 99});
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
 }
 
 fn events(stream: &str) -> Vec<Value> {

@@ -1,0 +1,80 @@
+//! A completion's log-probabilities, which name tokens by their text and place them in the completion's.
+
+use std::collections::VecDeque;
+
+use portfire_sched::Drawn;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::Generator;
+use crate::openai::spell;
+use crate::replies::Update;
+
+#[derive(Default, Serialize)]
+pub struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Map<String, Value>>,
+    /// In characters, from the prompt's start. The tokens of one character all have its offset.
+    text_offset: Vec<usize>,
+}
+
+/// Tokens wait for their text, since a stop string may yet cut that short of where they begin.
+pub struct Unsent {
+    /// Both in characters.
+    prompt: usize,
+    sent: usize,
+    tokens: VecDeque<(usize, Drawn)>,
+}
+
+impl Unsent {
+    pub fn after(prompt: &str) -> Self {
+        Self { prompt: prompt.chars().count(), sent: 0, tokens: VecDeque::new() }
+    }
+
+    /// What goes with `text`, which `updates` have added.
+    pub fn send(&mut self, model: &Generator, updates: &[Update], text: &str) -> Logprobs {
+        self.tokens.extend(updates.iter().filter_map(|update| Some((update.offset, update.drawn.clone()?))));
+        self.sent += text.chars().count();
+        let (is_last, mut logprobs) =
+            (updates.iter().any(|update| update.end.is_some()), Logprobs::default());
+        while let Some((offset, drawn)) =
+            self.tokens.pop_front_if(|(offset, _)| is_last || *offset <= self.sent)
+        {
+            logprobs.push(model, &drawn, self.prompt + offset.min(self.sent));
+        }
+        logprobs
+    }
+}
+
+impl Logprobs {
+    /// As the API has it, the drawn token is listed even if it is not among the most likely.
+    fn push(&mut self, model: &Generator, drawn: &Drawn, offset: usize) {
+        let is_listed = drawn.most_likely.iter().any(|&(token, _)| token == drawn.token);
+        let own = drawn.logprob.filter(|_| !is_listed).map(|logprob| (drawn.token, logprob));
+        let mut best = Map::new();
+        for (token, logprob) in drawn.most_likely.iter().copied().chain(own) {
+            // SentencePiece has two tokens for each ASCII character, and padding has no text at all.
+            let name = Some(name(model, token)).filter(|name| !name.is_empty() && !best.contains_key(name));
+            let name = name.unwrap_or_else(|| format!("token_id:{token}"));
+            if token == drawn.token {
+                self.tokens.push(name.clone());
+            }
+            best.insert(name, logprob.into());
+        }
+        self.token_logprobs.push(drawn.logprob.map(f64::from));
+        self.top_logprobs.push(best);
+        self.text_offset.push(offset);
+    }
+}
+
+/// OpenAI writes a token that holds part of a character as `bytes:\xe8\xaa`.
+fn name(model: &Generator, token: u32) -> String {
+    String::from_utf8(spell(model, token)).unwrap_or_else(|error| {
+        let escape = |&byte: &u8| match byte {
+            b' '..=b'~' if byte != b'\\' => char::from(byte).to_string(),
+            _ => format!("\\x{byte:02x}"),
+        };
+        format!("bytes:{}", error.as_bytes().iter().map(escape).collect::<String>())
+    })
+}

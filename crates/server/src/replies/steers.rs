@@ -1,0 +1,99 @@
+//! What a request's options do to the logits of one reply.
+
+use portfire_sched::{Steer, keep_only};
+use portfire_text::{TextStream, Tokenizer};
+
+use super::Prompt;
+use crate::chat::Parser;
+use crate::error::Result;
+
+type Outcome = std::result::Result<(), String>;
+
+/// A bit for each token that may be drawn.
+pub struct Allowed(Vec<u32>);
+
+impl Allowed {
+    /// Each of `tokens` must be in the vocabulary.
+    pub fn new(tokens: &[u32], vocabulary: usize) -> Self {
+        let mut mask = vec![0; vocabulary.div_ceil(32)];
+        tokens.iter().for_each(|&token| mask[token as usize / 32] |= 1 << (token % 32));
+        Self(mask)
+    }
+}
+
+impl Steer for Allowed {
+    fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
+        keep_only(&self.0, logits);
+        Ok(())
+    }
+
+    fn accept(&mut self, _: u32) -> Outcome {
+        Ok(())
+    }
+}
+
+/// Rules out the stop tokens for a while, unless a schema allows nothing else.
+pub struct MinTokens {
+    pub left: usize,
+    pub stop_tokens: Vec<u32>,
+}
+
+impl Steer for MinTokens {
+    fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
+        let goes_on = |(token, logit): (u32, &f32)| logit.is_finite() && !self.stop_tokens.contains(&token);
+        if self.left > 0 && (0..).zip(&*logits).any(goes_on) {
+            self.stop_tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, _: u32) -> Outcome {
+        self.left = self.left.saturating_sub(1);
+        Ok(())
+    }
+}
+
+/// Writes the tag that ends reasoning, once that has had its tokens.
+pub struct ReasoningBudget {
+    text: TextStream,
+    parser: Parser,
+    left: usize,
+    /// The tag's tokens, and how many of them the reply ends with.
+    tag: Vec<u32>,
+    written: usize,
+}
+
+impl ReasoningBudget {
+    /// `None` where the reply will not reason.
+    pub fn new(tokenizer: &Tokenizer, prompt: &Prompt, budget: usize) -> Result<Option<Self>> {
+        let Some(tag) = prompt.parser.end_of_reasoning() else { return Ok(None) };
+        Ok(Some(Self {
+            text: TextStream::new(tokenizer.clone(), &prompt.tokens, &[]).showing(prompt.parser.markup()),
+            parser: prompt.parser.clone(),
+            left: budget,
+            tag: tokenizer.encode_verbatim(tag)?,
+            written: 0,
+        }))
+    }
+}
+
+impl Steer for ReasoningBudget {
+    fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
+        if let Some(&token) =
+            self.tag.get(self.written).filter(|_| self.left == 0 && self.parser.is_reasoning())
+        {
+            logits.fill(f32::NEG_INFINITY);
+            logits[token as usize] = 0.0;
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, token: u32) -> Outcome {
+        if self.parser.is_reasoning() {
+            let place = [self.written, 0].into_iter().find(|&place| self.tag.get(place) == Some(&token));
+            (self.written, self.left) = (place.map_or(0, |place| place + 1), self.left.saturating_sub(1));
+        }
+        self.parser.push(&self.text.push(token).map_err(|error| error.to_string())?);
+        Ok(())
+    }
+}
