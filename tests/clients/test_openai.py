@@ -115,13 +115,17 @@ FAR_APART = "Paris is the capital of France. " + "la " * 70 + "\nThe capital of 
     [
         (FAR_APART, {"repeat_penalty": 2}, " Paris. The"),
         (FAR_APART, {"repetition_penalty": 2}, " Paris, which"),
-        ("red green blue " * 2 + "red green", {"repeat_penalty": 2, "repeat_last_n": 2}, " blue red green"),
+        (
+            "red green blue " * 2 + "red green",
+            {"repeat_penalty": 2, "repeat_last_n": 2},
+            " blue red green",
+        ),
     ],
 )
 def test_repetition_penalties_are_those_of_llama_cpp(
     server: Server, prompt: str, fields: dict[str, int], want: str
 ) -> None:
-    """The texts are llama-server's on the same file; the second, with a window of all the prompt."""
+    """The texts are llama-server's on this file; the second, with a window of all the prompt."""
     assert complete(server, prompt, max_tokens=3, extra_body=fields).choices[0].text == want
 
 
