@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::memory::{self, Host, Vram};
+use crate::places::Places;
 use crate::{Backend, Problem, Request, amd, host, nvidia, vulkan};
 
 /// In the order of preference.
@@ -74,10 +76,14 @@ impl Card {
             log::warn!("{self} does not say how much of its memory is free: planning for all of it");
             self.memory
         });
-        match self.kind {
-            Kind::Discrete | Kind::Virtual => free,
-            Kind::Integrated | Kind::Processor | Kind::Software => free.min(host::available_memory()),
-        }
+        let address = match self.backend {
+            Backend::Hip => amd::pci_address(self.index),
+            Backend::Vulkan => vulkan::pci_address(self.index),
+            Backend::Cpu | Backend::Cuda => None,
+        };
+        let vram = address.and_then(|address| Vram::of(&Places::here(), &address));
+        let host = Host { total: host::total_memory(), available: host::available_memory() };
+        memory::usable(self, free, vram, host)
     }
 
     /// The instructions that the fused kernels get here, in words.

@@ -37,6 +37,12 @@ pub fn system() -> String {
     format!("{name}, {}", System::kernel_long_version())
 }
 
+pub fn total_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    system.total_memory()
+}
+
 pub fn available_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();

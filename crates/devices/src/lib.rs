@@ -10,6 +10,7 @@ mod error;
 #[cfg(test)]
 mod fakes;
 mod host;
+mod memory;
 mod nvidia;
 mod pinned;
 mod places;

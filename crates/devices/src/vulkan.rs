@@ -54,6 +54,20 @@ pub fn free_memory(index: usize) -> Option<u64> {
     vulkan.memory(*vulkan.devices.get(index)?).1
 }
 
+pub fn pci_address(index: usize) -> Option<String> {
+    let vulkan = VULKAN.get()?.as_ref().ok()?;
+    let device = *vulkan.devices.get(index)?;
+    let is_told = vulkan.properties(device).api_version >= vk::API_VERSION_1_1
+        && vulkan.supports(device, ash::ext::pci_bus_info::NAME);
+    is_told.then(|| {
+        let mut bus = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
+        let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut bus);
+        // SAFETY: the device is of this instance, and knows the call and the structure.
+        unsafe { vulkan.instance.get_physical_device_properties2(device, &mut all) };
+        format!("{:04x}:{:02x}:{:02x}.{:x}", bus.pci_domain, bus.pci_bus, bus.pci_device, bus.pci_function)
+    })
+}
+
 fn cards(adapters: &[Adapter]) -> Vec<Card> {
     let card = |(index, adapter): (usize, &Adapter)| {
         let earlier = adapters[..index].iter();

@@ -190,6 +190,14 @@ pub fn free_memory(index: usize) -> Option<u64> {
     on_card(index, || unsafe { hip::hipMemGetInfo(&mut free, &mut total) }).then_some(free as u64)
 }
 
+pub fn pci_address(index: usize) -> Option<String> {
+    let mut address = [0; 32];
+    // SAFETY: the buffer has the size that is given.
+    let status =
+        unsafe { hip::hipDeviceGetPCIBusId(address.as_mut_ptr(), address.len() as c_int, index as c_int) };
+    (status == 0).then(|| text(&address))
+}
+
 /// Under Linux, HIP gives pinned memory one address for the host and the card. Windows promises no such thing.
 pub fn pin(index: usize, len: usize) -> Option<*mut c_void> {
     let mut start = ptr::null_mut();
