@@ -94,6 +94,53 @@ fn ctrl_c_stops_the_reply_and_not_the_program() {
     assert!(output.status.success() && decoded < 2999, "{log}");
 }
 
+#[test]
+fn ctrl_c_stops_the_reply_in_a_terminal() {
+    let chat = on_cpu("chat --temperature 0 --ignore-eos --max-tokens 600", "smollm2-q4_0.gguf");
+    let mut terminal = Command::new(data("../python/bin/python"));
+    terminal.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]).arg(chat.get_program());
+    terminal.args(chat.get_args()).env("TERM", "xterm").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut terminal = terminal.spawn().unwrap();
+    let (mut keys, mut screen) = (terminal.stdin.take().unwrap(), terminal.stdout.take().unwrap());
+    let mut type_after = |wanted: &str, typed: &str| {
+        let mut shown = Vec::new();
+        while !shown.ends_with(wanted.as_bytes()) {
+            assert_eq!(
+                screen.by_ref().take(1).read_to_end(&mut shown).unwrap(),
+                1,
+                "{}",
+                shown.escape_ascii()
+            );
+        }
+        keys.write_all(typed.as_bytes()).unwrap();
+        String::from_utf8_lossy(&shown).into_owned()
+    };
+    // The editor turns bracketed paste on for as long as it reads a line.
+    const READY: &str = "\x1b[?2004h";
+    type_after(READY, "What is the capital of France?\r");
+    type_after("Paris", "\x03");
+    type_after(READY, "/stats\r");
+    let stats = type_after(READY, "/exit\r");
+    let decoded: usize =
+        stats.split("cache, ").nth(1).expect(&stats).split(' ').next().unwrap().parse().unwrap();
+    assert!(terminal.wait().unwrap().success() && decoded < 599, "{stats}");
+}
+
+#[test]
+fn standard_error_may_be_full_or_closed() {
+    let (reader, closed) = std::io::pipe().unwrap();
+    drop(reader);
+    for log in [Stdio::from(std::fs::File::create("/dev/full").unwrap()), closed.into()] {
+        let mut command = on_cpu("chat --temperature 0 --max-tokens 20", "smollm2-q4_0.gguf");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(b"/stats\n/nope\nWhat is the capital of France?\n").unwrap();
+        let output = child.wait_with_output().unwrap();
+        // The status is that of the line that failed.
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8(output.stdout).unwrap().contains("Paris"));
+    }
+}
+
 /// SmolLM2 stands in for it, in a hub cache of the test's own.
 #[test]
 fn with_no_model_the_default_and_its_size_are_named() {

@@ -12,6 +12,7 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
 use crate::flags::{ModelFlags, SamplingFlags};
+use crate::logging::tell;
 
 /// Ungated and under the Apache licence. It speaks many languages, answers without reasoning first, and fits in 4 GB.
 pub const DEFAULT_MODEL: &str = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M";
@@ -51,7 +52,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let mut conversation = Conversation { arguments, engine: None, chat: Chat::new(), stats: None };
     conversation.load()?;
-    // Ctrl-C ends the reply if there is one, and otherwise the program. The line editor takes its own.
+    // In a terminal the editor sets a handler of its own, which would swallow every Ctrl-C: ours must come after.
+    let mut editor = DefaultEditor::new()?;
+    // Ctrl-C ends the reply if there is one, and otherwise the program. While a line is edited, it is only a key.
     ctrlc::set_handler(|| {
         if !IS_REPLYING.swap(false, Ordering::Relaxed) {
             std::process::exit(130);
@@ -59,9 +62,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     })?;
     let is_interactive = io::stdin().is_terminal();
     if is_interactive {
-        eprintln!("Type a message, or /help.");
+        tell("Type a message, or /help.");
     }
-    let mut editor = DefaultEditor::new()?;
     let mut failures = 0;
     loop {
         let line = match editor.readline(if is_interactive { "> " } else { "" }) {
@@ -77,7 +79,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Ok(ControlFlow::Continue(())) => {}
             Err(error) if error.is::<io::Error>() || conversation.engine.is_none() => return Err(error),
             Err(error) => {
-                eprintln!("error: {error:#}");
+                tell(format_args!("error: {error:#}"));
                 failures += 1;
             }
         }

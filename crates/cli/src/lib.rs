@@ -1,5 +1,8 @@
 //! The `portfire` command. Results go to standard output, progress and logs to standard error.
 
+// These macros panic where nobody reads.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod bench;
 mod chat;
 mod compare;
@@ -125,7 +128,7 @@ fn dispatch(arguments: Vec<OsString>) -> u8 {
             is_check.into()
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            logging::tell(format_args!("error: {error:#}"));
             1
         }
     }

@@ -1,5 +1,7 @@
 //! Portfire's own log on standard error. `PORTFIRE_LOG=debug` adds that of Burn and CubeCL, and their panics.
 
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -16,11 +18,16 @@ impl Log for Stderr {
     fn log(&self, record: &Record) {
         if self.enabled(record.metadata()) {
             let label = if record.level() <= Level::Warn { "warning: " } else { "" };
-            eprintln!("{label}{}", record.args());
+            tell(format_args!("{label}{}", record.args()));
         }
     }
 
     fn flush(&self) {}
+}
+
+/// Writes a line to standard error. If that is full or closed, the work goes on unseen.
+pub fn tell(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 pub fn start() {

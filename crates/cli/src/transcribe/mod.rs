@@ -94,7 +94,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Heard::Failure(error) if files.len() == 1 => return Err(error.into()),
             Heard::Failure(error) => {
                 failures += 1;
-                bar.suspend(|| eprintln!("error: {error}"));
+                bar.suspend(|| crate::logging::tell(format_args!("error: {error}")));
                 return Ok(());
             }
             _ => {}
