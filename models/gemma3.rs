@@ -82,7 +82,7 @@ pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
                 .with_head_norms(query?, key?)?,
             after_attention: norm(weights.at("post_attention_layernorm"), width)?,
             before_mlp: norm(weights.at("pre_feedforward_layernorm"), width)?,
-            mlp: mlp?.with_large_activations(),
+            mlp: mlp?,
             after_mlp: norm(weights.at("post_feedforward_layernorm"), width)?,
         })
     };

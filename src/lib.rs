@@ -28,8 +28,8 @@ pub use portfire_text::Message;
 pub mod nn {
     pub use burn::tensor::{Int, Tensor};
     pub use portfire_nn::{
-        Activation, Attention, AttentionShape, Embedding, Encoder, Error, Experts, ExpertsShape, Linear, Mlp,
-        Model, Norm, Result, Rotary, Step, Weights,
+        Activation, ActivationFn, Attention, AttentionShape, CausalConv, Embedding, Encoder, Error, Experts,
+        ExpertsShape, Kv, Linear, Mlp, Model, Norm, Result, Rotary, Slot, Step, Weights, split,
     };
 }
 

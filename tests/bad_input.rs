@@ -2,7 +2,7 @@
 
 use portfire::{Engine, Error};
 use portfire_engine::serving::{Stepped, take_apart};
-use portfire_sched::{Sampling, Watch};
+use portfire_sched::{Request, Sampling, Scope, Watch};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -120,7 +120,13 @@ fn outlive_a_non_finite_neighbour(on: On) {
     let [first, last] = [0, 2].map(|index| engine.generate(prompts[index], &exactly(6)).unwrap().tokens);
 
     let mut runner = take_apart(engine).unwrap().runner;
-    let ids = prompts.map(|prompt| runner.submit(prompt, 6, Sampling::GREEDY, Watch::default()));
+    let request = |prompt: &[u32]| Request {
+        prompt: prompt.into(),
+        max_tokens: 6,
+        sampling: Sampling::GREEDY,
+        scope: Scope::default(),
+    };
+    let ids = prompts.map(|prompt| runner.submit(request(prompt), Watch::default()));
     let (mut replies, mut failed) = ([const { Vec::new() }; 3], Vec::new());
     for _ in 0..40 {
         for Stepped { id, drawn, .. } in runner.step().unwrap() {

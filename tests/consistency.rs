@@ -64,6 +64,21 @@ fn replayed_or_eager(on: On) {
     );
 }
 
+/// A shape of prompt is recorded once it has come a few times. These have padding, and share steps with replies.
+fn prompts_replayed_or_eager(on: On) {
+    let prompts: Vec<Vec<u32>> =
+        (0..28).map(|first| [&[first], &prompt()[..9 + first as usize % 5]].concat()).collect();
+    let [replayed, eager] = [true, false].map(|graphs| {
+        let mut engine =
+            load(on, |options| (options.graphs, options.sequences, options.step_tokens) = (graphs, 3, 16));
+        let mut replies: Vec<_> =
+            prompts[..12].iter().map(|prompt| engine.generate(prompt, &exactly(1)).unwrap()).collect();
+        replies.extend(engine.generate_all(&prompts[12..], &exactly(3)).unwrap());
+        replies
+    });
+    replayed.iter().zip(&eager).for_each(|(replayed, eager)| assert_same(replayed, eager, 0.02));
+}
+
 fn after_a_cancelled_reply_or_afresh(on: On) {
     let (mut engine, mut steps) = (on.load(MODEL), 0);
     let afresh = on.load(MODEL).generate(&prompt(), &exactly(8)).unwrap();
@@ -83,5 +98,6 @@ on_every_device!(
     prefill_at_once_in_chunks_or_token_by_token,
     in_a_batch_or_alone,
     replayed_or_eager,
+    prompts_replayed_or_eager,
     after_a_cancelled_reply_or_afresh
 );

@@ -30,7 +30,7 @@ fn phi3(on: On) {
     assert_fused(on, "tiny-phi3");
 }
 
-/// Steps so short that a layer's ring of pages wraps, and replies that cross LongRoPE's length.
+/// Steps so short that a window's pages are used again, and replies that cross LongRoPE's length.
 fn whole_replies_in_short_steps(on: On) {
     for name in ["tiny-gemma3", "tiny-phi3"] {
         let mut options = on.options();

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
+use portfire::kernel::{Buffer, cubecl};
 use portfire::nn::Tensor;
 use serde_json::json;
 
@@ -36,10 +37,35 @@ fn an_open_address_needs_a_key() {
     serve("--host localhost").fails(&["no-such-model"]);
 }
 
-/// Burn reports a device's failure by panicking, as this model does on a prompt of 13 tokens.
+mod kernel {
+    use cubecl::prelude::*;
+    use portfire::kernel::cubecl;
+
+    #[cube(launch_unchecked)]
+    pub fn stray(values: &mut [f32], at: u32) {
+        values[at as usize] = 0.0;
+    }
+}
+
+/// The model panics on a prompt of 13 tokens, and on one of 14 it writes outside its buffer, which loses the card.
 fn serve_until_the_device_fails(on: On) {
     fn unlucky(x: Tensor<2>) -> Tensor<2> {
-        assert_ne!(x.dims()[0], 13);
+        // Reading keeps its steps out of graphs, where they would be padded.
+        let rows = x.to_data().iter::<f32>().count() / x.dims()[1];
+        assert_ne!(rows, 13);
+        if let Some(buffer) = Buffer::of(&x).filter(|_| rows == 14) {
+            let (one, at) = (cubecl::CubeCount::Static(1, 1, 1), 1 << 30);
+            // SAFETY: the card is simulated, and traps the write.
+            unsafe {
+                kernel::stray::launch_unchecked(
+                    buffer.client(),
+                    one,
+                    cubecl::CubeDim::new_1d(1),
+                    buffer.argument(),
+                    at,
+                )
+            };
+        }
         x
     }
     portfire::register("unlucky", |weights| load(weights, unlucky));
@@ -62,11 +88,11 @@ fn serve_until_the_device_fails(on: On) {
         connection.read_to_string(&mut response).unwrap();
         response[9..12].to_owned()
     };
-    assert_eq!([5, 13].map(ask), ["200", "500"]);
+    assert_eq!([5, 13, 6, 13, 5, 14].map(ask), ["200", "500", "200", "500", "200", "500"]);
     assert_eq!(server.join().unwrap(), 1);
 }
 
 #[test]
-fn a_failure_of_the_device_ends_the_process() {
+fn a_failed_step_fails_its_requests_and_a_lost_device_ends_the_process() {
     On::Amd("gfx1201").test(serve_until_the_device_fails);
 }

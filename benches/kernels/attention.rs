@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{DType, Device, module};
-use portfire_nn::{AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Spread, Tuning, ops};
+use portfire_nn::{
+    AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Spread, StateShapes, Tuning, ops,
+};
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use crate::{Calls, Workload, noise};
@@ -62,7 +64,8 @@ impl Workload for Attention {
             step_tokens: self.keys,
             ..Capacity::default()
         };
-        let cache = Rc::new(Cache::new(Spread::on(placement), &vec![shape; copies], capacity));
+        let shapes = StateShapes { attention: vec![shape; copies], ..StateShapes::default() };
+        let cache = Rc::new(Cache::new(Spread::on(placement), &shapes, capacity));
         let calls = |spans: Vec<Span>| {
             let batch = Batch { spans };
             let joined = noise(batch.rows(), (HEADS + 2 * self.key_value_heads) * DIM, &placement.device);

@@ -7,6 +7,7 @@
 
 mod activation;
 mod attention;
+mod convolution;
 mod experts;
 mod matrix;
 mod memory;
@@ -19,8 +20,9 @@ mod testing;
 
 pub use activation::{activate, add_repeated, gate};
 pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
+pub use convolution::convolve;
 pub use experts::{Experts, Pick, route};
-pub use matrix::Matrix;
+pub use matrix::{Matrix, with_fine_rounding};
 pub use norm::{layer_norm, rms_norm};
 pub use simd::instruction_set;
 pub use softmax::peak_and_log_sum;

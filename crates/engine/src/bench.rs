@@ -41,6 +41,7 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>
     let mut first: Option<Vec<Vec<u32>>> = None;
     let (mut rates, mut experts) = (Vec::new(), ExpertCounts::default());
     let is_repeatable = !engine.runner.executor.parts().cache.spread.computes_misses();
+    engine.runner.executor.expect_repeats();
     engine.runner.scheduler.cut_prefixes(0);
     for _ in 0..=repeats {
         // Leaves the cache holding each sequence's first `depth` tokens, and none of those to be timed.
@@ -86,8 +87,15 @@ pub fn cards(engine: &Engine) -> &[Card] {
 pub const PROBE_CONTEXT: usize = 42;
 
 /// The log-probabilities of the most likely tokens after a fixed prompt, and after one token more: a
-/// prefill step and a decode step, to compare with another device's.
+/// prefill step and a decode step, to compare with another device's. The CPU is the reference, so its rounding,
+/// which a deep model amplifies, must not count against the others.
 pub fn probe(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
+    let mut positions = Ok(Vec::new());
+    portfire_nn::with_fine_rounding(&mut || positions = most_likely(engine));
+    positions
+}
+
+fn most_likely(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
     let prompt = prompt(engine, 0, PROBE_CONTEXT - 1);
     let settings = Settings { max_tokens: Some(1), ignore_eos: true, logprobs: 1000, ..Settings::greedy() };
     let mut positions = Vec::new();

@@ -83,6 +83,7 @@ fn run<M: ?Sized>(
     let is_long = cache.limits().is_long(ids.len());
     let batch = Batch { spans: vec![Span { is_long, ..Span::alone(0, ids) }] };
     let (tokens, step) = cache.inputs(&batch, Rows::All);
+    cache.fit_ranges(|| drop(forward(&model, tokens.clone(), &step)));
     let mut outputs = trace::record(|| drop(forward(&model, tokens, &step)));
 
     let shared =

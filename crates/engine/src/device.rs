@@ -1,14 +1,15 @@
 //! Opening a chosen device in Burn.
 
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use portfire_devices::{Backend, Card};
-use portfire_nn::{Kernels, Placement};
+use portfire_nn::{Cache, Kernels, Placement};
 
+use crate::error::{guarded, read};
 use crate::{DeviceChoice, Result};
 
 /// The chosen device in Burn, for tensors and kernels outside a model. Of a list, the first.
 pub fn open_device(choice: &DeviceChoice) -> Result<Device> {
-    crate::error::guarded(|| Ok(open(&choose(choice)?[0], Kernels::Plain)?.device))
+    guarded(|| Ok(open(&choose(choice)?[0], Kernels::Plain)?.device))
 }
 
 pub fn choose(choice: &DeviceChoice) -> Result<Vec<Card>> {
@@ -21,6 +22,19 @@ pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
     Ok(Placement::new(device, kernels))
 }
 
+/// Gives `cache` new buffers after a failed step. An error means that one of its devices is lost.
+pub(crate) fn renew(cache: &Cache) -> Result<()> {
+    for site in &cache.spread.sites {
+        let probe = || guarded(|| read(Tensor::from_floats([[1.0]], &site.placement.device)));
+        // The first may only hear of the step's own failure.
+        probe().or_else(|_| probe())?;
+    }
+    guarded(|| {
+        cache.renew();
+        Ok(())
+    })
+}
+
 #[cfg(feature = "gpu")]
 fn open_gpu(card: &Card) -> Result<Device> {
     use burn::tensor::DeviceKind;
@@ -28,7 +42,10 @@ fn open_gpu(card: &Card) -> Result<Device> {
 
     cache_kernels();
     Ok(match card.backend {
-        Backend::Cuda => Device::cuda(card.index),
+        Backend::Cuda => {
+            portfire_nn::open_without_tf32(card.index);
+            Device::cuda(card.index)
+        }
         Backend::Hip => Device::rocm(card.index),
         _ => Device::vulkan(match card.kind {
             Kind::Discrete => DeviceKind::DiscreteGpu(card.kind_index),

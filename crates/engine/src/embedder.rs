@@ -13,7 +13,7 @@ use portfire_text::Tokenizer;
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
 use crate::plan::Demands;
-use crate::{Error, Options, Result, interruptible, registry};
+use crate::{Error, Options, Result, device, interruptible, registry};
 
 /// Tokens in a batch, unless one text may have more.
 const BATCH_TOKENS: usize = 4096;
@@ -120,19 +120,31 @@ impl Embedder {
     }
 
     fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
-        guarded(|| {
+        let forward = || {
             let (tokens, step) = self.cache.inputs(batch, Rows::All);
-            let output = self.encoder.forward(tokens, &step);
-            let [rows, width] = output.dims();
-            assert_eq!(rows, batch.rows(), "an encoder must give a row for each token");
-            let values = read(output)?;
-            if !values.iter().all(|value| value.is_finite()) {
-                self.cache.clear();
-                return Err(Error::NonFinite);
+            self.encoder.forward(tokens, &step)
+        };
+        guarded(|| {
+            loop {
+                let output = forward();
+                let [rows, width] = output.dims();
+                assert_eq!(rows, batch.rows(), "an encoder must give a row for each token");
+                let values = read(output)?;
+                if values.iter().all(|value| value.is_finite()) {
+                    let mut rest = &values[..];
+                    let texts =
+                        batch.spans.iter().filter_map(|span| rest.split_off(..span.tokens.len() * width));
+                    return Ok(texts.map(|rows| self.reader.pooling.pool(rows, width)).collect());
+                }
+                if !self.cache.fit_ranges(|| drop(forward())) {
+                    return Err(Error::NonFinite);
+                }
             }
-            let mut rest = &values[..];
-            let texts = batch.spans.iter().filter_map(|span| rest.split_off(..span.tokens.len() * width));
-            Ok(texts.map(|rows| self.reader.pooling.pool(rows, width)).collect())
         })
+    }
+
+    /// After a step has failed. An error means that the device is lost.
+    pub(crate) fn recover(&self) -> Result<()> {
+        device::renew(&self.cache)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use portfire_devices::Card;
-use portfire_sched::{Id, Sampling, Watch};
+use portfire_sched::{Id, Request, Sampling, Scope, Watch};
 use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
 
 use crate::error::{check_tokens, guarded};
@@ -48,7 +48,7 @@ impl Engine {
         self.kernels
     }
 
-    /// Whether decode steps replay a graph that the driver recorded.
+    /// Whether steps replay a graph that the driver recorded.
     pub fn has_hardware_graph(&self) -> bool {
         self.runner.executor.has_hardware_graph()
     }
@@ -137,8 +137,9 @@ impl Engine {
             .map(|(prompt, sampling)| self.submit(prompt, settings, sampling))
             .collect();
         if let Err(error) = self.drive(&mut replies, settings, on_text) {
-            // The device may be past resetting: then the first error is still the one to report.
-            let _ = self.runner.reset();
+            replies.keys().for_each(|&id| self.runner.finish(id));
+            // The device may be lost: then the first error is still the one to report.
+            let _ = self.runner.settle();
             return Err(error);
         }
         let hit_rate = (self.runner.expert_counts()? - experts_before).hit_rate();
@@ -156,10 +157,8 @@ impl Engine {
             .map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
         let watch =
             Watch { logprobs: Some(settings.logprobs).filter(|&count| count > 0), ..Watch::default() };
-        (
-            self.runner.submit(prompt, max_tokens, sampling, watch),
-            Reply::new(stream, prompt.len(), max_tokens),
-        )
+        let request = Request { prompt: prompt.into(), max_tokens, sampling, scope: Scope::default() };
+        (self.runner.submit(request, watch), Reply::new(stream, prompt.len(), max_tokens))
     }
 
     fn drive(

@@ -8,7 +8,7 @@ use burn::tensor::Tensor;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Displays as its cause, and on further lines any advice.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The model's files, or its settings.
@@ -40,10 +40,7 @@ pub enum Error {
         context: usize,
     },
     /// A logit was infinite, or not a number.
-    #[error(
-        "the model's outputs are not finite\n  its weights may be damaged, or its activations too large for f16; \
-         --kernels plain computes in f32"
-    )]
+    #[error("the model's outputs are not finite\n  its weights may be damaged")]
     NonFinite,
 }
 

@@ -81,7 +81,7 @@ impl<'a> Loader<'a> {
         let bar = progress::bytes("loading", ledger.bytes);
         let model = self.source(&plan.spread).load(&**build, &|bytes| bar.set_position(bytes as u64))?;
         drop(bar);
-        let cache = Cache::new(plan.spread.clone(), &ledger.attention, plan.capacity);
+        let cache = Cache::new(plan.spread.clone(), &ledger.state, plan.capacity);
         if self.kernels(&cache) == "mixed" {
             if plan.capacity.values != KvCache::F16 {
                 return Err(Error::Input(
@@ -144,7 +144,7 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
     let defaults = Defaults::load(checkpoint, tokenizer.as_ref().ok())?;
 
     let (ledger, measured) = loader.measure(&build)?;
-    if ledger.attention.iter().any(|shape| !shape.is_causal) {
+    if ledger.state.looks_ahead() {
         return Err(Error::Model("a model that generates text needs causal attention in every layer".into()));
     }
     let (vocabulary, context) = (measured.vocabulary(), loader.wanted_context(measured.max_context())?);
@@ -162,7 +162,8 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
 
     let (model, cache) = loader.load(&build, &ledger, &plan)?;
     let (kernels, limits) = (loader.kernels(&cache), cache.limits());
-    let executor = executor::new(Parts { model: model.into(), cache, placement: loader.placement }, options)?;
+    let parts = Parts { model: model.into(), cache, placement: loader.placement };
+    let executor = executor::new(parts, options, plan.spare.saturating_sub(plan.workspace) / 2)?;
     Ok(Engine {
         runner: Runner::new(executor, limits),
         cards: plan.cards,

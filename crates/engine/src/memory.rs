@@ -143,7 +143,7 @@ fn fit_within(rooms: &[Room], reach: Reach, wanted: Wanted, shortest: usize) -> 
         spares.all(|((room, least), share)| share.spare >= least.spare / if room.is_gpu { 10 } else { 2 })
     };
     let fits = |&pool: &usize| reach == Reach::Cards && shares(Some(pool)).is_some_and(leaves_some);
-    let smaller = |&pool: &usize| (pool > context).then_some(pool - pool.div_ceil(32));
+    let smaller = |&pool: &usize| (pool > PAGE).then_some(pool - pool.div_ceil(32));
     let pool = wanted.pool.map(|wanted| successors(Some(wanted), smaller).find(fits).unwrap_or(0));
     Some(Fit { reach, context, pool, shares: shares(pool)? })
 }

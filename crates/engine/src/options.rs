@@ -75,7 +75,7 @@ pub struct Options {
     pub cache_tokens: Option<usize>,
     /// Tokens in one step: a longer prompt is prefilled in chunks of this size.
     pub step_tokens: usize,
-    /// Whether to record a decode step once and replay it. Without, each kernel is launched on its own.
+    /// Whether to record each shape of step once and replay it. Without, each kernel is launched on its own.
     pub graphs: bool,
 }
 

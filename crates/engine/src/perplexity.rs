@@ -1,6 +1,7 @@
 //! Perplexity by the method of `llama-perplexity`: the text is cut into windows, each is run from an empty
 //! cache, and the tokens of each window's second half are scored.
 
+use portfire_nn::Rows;
 use portfire_sched::{Batch, Span, log_sum_exp};
 
 use crate::error::{check_tokens, guarded, read};
@@ -50,19 +51,23 @@ pub fn measure(
     for (index, window) in tokens.chunks_exact(length).enumerate() {
         // Where the tokenizer begins a text with a token of its own, each window begins with it too.
         let window = [&beginning, &window[beginning.len()..]].concat();
-        guarded(|| score(engine, &window, &mut perplexity))?;
+        while let Err(error) = guarded(|| score(engine, &window, perplexity).map(|sum| perplexity = sum)) {
+            if !matches!(error, Error::NonFinite) || !guarded(|| Ok(engine.runner.fit_ranges(&window)))? {
+                return Err(error);
+            }
+        }
         on_window(index + 1, tokens.len() / length);
     }
     Ok(perplexity)
 }
 
-fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Result<()> {
+/// `perplexity`, with one window more.
+fn score(engine: &Engine, window: &[u32], mut perplexity: Perplexity) -> Result<Perplexity> {
     let limits = engine.runner.limits();
-    let (rows, is_long) = (limits.rows.min(MAX_ROWS), limits.is_long(window.len()));
-    for (start, chunk) in (0..).step_by(rows).zip(window.chunks(rows)) {
-        let spans = vec![Span { is_long, ..Span::alone(start, chunk) }];
-        let logits = engine.runner.executor.parts().score(&Batch { spans });
-        if start + chunk.len() <= window.len() / 2 {
+    for span in Span::chunks(window, limits.rows.min(MAX_ROWS), limits.is_long(window.len())) {
+        let (start, end) = (span.start, span.end());
+        let logits = engine.runner.executor.parts().logits_of(&Batch { spans: vec![span] }, Rows::All);
+        if end <= window.len() / 2 {
             continue;
         }
         let logits = read(logits)?;
@@ -77,5 +82,5 @@ fn score(engine: &mut Engine, window: &[u32], perplexity: &mut Perplexity) -> Re
             perplexity.squares += loss * loss;
         }
     }
-    Ok(())
+    Ok(perplexity)
 }

@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use portfire_devices::{Backend, Card};
-use portfire_nn::{Cache, Capacity, ExpertLayer, Kernels, Ledger, Offload, Placement, Site, Spread};
+use portfire_nn::{Capacity, ExpertLayer, Kernels, Ledger, Offload, Placement, Site, Spread};
 
 use crate::load::Loader;
 use crate::memory::{self, Fit, Reach, Room, Wanted};
@@ -21,6 +21,8 @@ pub struct Plan {
     pub cards: Vec<Card>,
     /// Bytes of the first that the model may take and does not.
     pub spare: u64,
+    /// Those that it was given for one step.
+    pub workspace: u64,
 }
 
 /// What a model asks of its plan.
@@ -44,6 +46,8 @@ struct Candidate<'a> {
 impl Loader<'_> {
     /// `ledger` is the model's on the first device.
     pub fn plan<M: ?Sized>(&self, build: &Build<M>, ledger: &Ledger, demands: Demands) -> Result<Plan> {
+        let demands =
+            Demands { capacity: demands.capacity.with_window_of(&ledger.state.attention), ..demands };
         let Capacity { context, pool, .. } = demands.capacity;
         let wanted = Wanted { context, is_firm: demands.is_firm, pool };
         let blocks = blocks_of(ledger);
@@ -54,7 +58,7 @@ impl Loader<'_> {
         if is_auto && memory::fit_on_cards(&[self.room(&first, &blocks, &demands)], wanted).is_none() {
             others = portfire_devices::companions(&self.card);
         }
-        if !others.is_empty() && ledger.attention.iter().any(|shape| !shape.is_causal) {
+        if !others.is_empty() && ledger.state.looks_ahead() {
             log::warn!("a model with an encoder is not split, so it has only {}", self.card);
             others.clear();
         }
@@ -88,6 +92,7 @@ impl Loader<'_> {
             spread: Spread { sites, carries: !ledger.has_own_tensors },
             cards,
             spare: fit.shares[0].spare,
+            workspace: rooms[0].workspace,
         })
     }
 
@@ -113,11 +118,12 @@ impl Loader<'_> {
             [ledger.blocks.get(block).copied().unwrap_or(0), all_bytes(&experts_of(ledger, &[*block]))]
                 .map(|bytes| bytes as u64)
         };
-        let shapes: Vec<_> = blocks.iter().map(|&block| ledger.attention_of(block)).collect();
+        let shapes: Vec<_> = blocks.iter().map(|&block| ledger.state.of_block(block)).collect();
         let cache = move |context, pool| {
-            let measure =
-                |shapes: &Vec<_>| Cache::measure(placement, shapes, Capacity { context, pool, ..capacity });
-            shapes.iter().map(measure).collect()
+            shapes
+                .iter()
+                .map(|shapes| shapes.measure(placement, Capacity { context, pool, ..capacity }))
+                .collect()
         };
         Room {
             name: card.to_string(),

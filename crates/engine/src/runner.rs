@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use portfire_nn::ExpertCounts;
-use portfire_sched::{Batch, Census, Drawn, Id, Limits, Sampling, Scheduler, Span, Watch};
+use portfire_nn::{ExpertCounts, Rows};
+use portfire_sched::{Batch, Census, Drawn, Id, Limits, Request, Scheduler, Span, Watch};
 
 use crate::error::{device_failure, guarded};
 use crate::executor::{Executor, Pending};
@@ -27,17 +27,19 @@ pub struct Runner {
     watches: HashMap<Id, Watch>,
     /// Oldest first.
     started: VecDeque<(Batch, Pending)>,
+    /// The sequences of the step that is being started or collected.
+    in_hand: Vec<Id>,
 }
 
 impl Runner {
     pub(crate) fn new(executor: Box<dyn Executor>, limits: Limits) -> Self {
-        let (watches, started) = Default::default();
-        Self { scheduler: Scheduler::new(limits), executor, limits, watches, started }
+        let (watches, started, in_hand) = Default::default();
+        Self { scheduler: Scheduler::new(limits), executor, limits, watches, started, in_hand }
     }
 
     /// The prompt must be checked already, and fit the context with all but one of its `max_tokens`.
-    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, sampling: Sampling, watch: Watch) -> Id {
-        let id = self.scheduler.submit(prompt, max_tokens, sampling, !watch.steers.is_empty());
+    pub fn submit(&mut self, request: Request, watch: Watch) -> Id {
+        let id = self.scheduler.submit(request, !watch.steers.is_empty());
         self.watches.extend(watch.needs_logits().then_some((id, watch)));
         id
     }
@@ -48,27 +50,45 @@ impl Runner {
     }
 
     /// The tokens of the next step to end. Where the device allows, the step after it is already queued, so
-    /// that the device never waits for the host.
+    /// that the device never waits for the host. A step that fails is an error for its own sequences, and the
+    /// others prefill again. An error here means that the device is lost.
     pub fn step(&mut self) -> Result<Vec<Stepped>> {
-        guarded(|| {
-            let depth = if self.executor.looks_ahead() { 2 } else { 1 };
-            while self.started.len() < depth
-                && let Some(batch) = self.scheduler.plan()
-            {
-                let is_watched =
-                    |span: &Span| span.draws_for.is_some_and(|id| self.watches.contains_key(&id));
-                let pending = self.executor.start(&batch, batch.spans.iter().any(is_watched))?;
-                self.started.push_back((batch, pending));
-            }
-            self.started.pop_front().map_or(Ok(Vec::new()), |(batch, pending)| self.collect(&batch, pending))
+        guarded(|| self.advance()).or_else(|error| {
+            self.recover().map_err(|_| error.clone())?;
+            let failed = self.in_hand.iter().filter(|&&id| self.scheduler.tokens(id).is_some());
+            Ok(failed.map(|&id| Stepped { id, reused: 0, drawn: Err(error.clone()) }).collect())
         })
     }
 
+    fn advance(&mut self) -> Result<Vec<Stepped>> {
+        let depth = if self.executor.looks_ahead() { 2 } else { 1 };
+        while self.started.len() < depth
+            && let Some(batch) = self.scheduler.plan()
+        {
+            self.take_in_hand(&batch);
+            if !self.executor.prepare(&batch)? {
+                self.forget_cache();
+                continue;
+            }
+            let is_watched = |span: &Span| {
+                span.draws > 0 && span.sequence.is_some_and(|id| self.watches.contains_key(&id))
+            };
+            let pending = self.executor.start(&batch, batch.spans.iter().any(is_watched))?;
+            self.started.push_back((batch, pending));
+        }
+        self.started.pop_front().map_or(Ok(Vec::new()), |(batch, pending)| self.collect(&batch, pending))
+    }
+
+    fn take_in_hand(&mut self, batch: &Batch) {
+        self.in_hand = batch.spans.iter().filter_map(|span| span.sequence).collect();
+    }
+
     fn collect(&mut self, batch: &Batch, pending: Pending) -> Result<Vec<Stepped>> {
+        self.take_in_hand(batch);
         let (outcome, vocabulary) = (pending()?, self.executor.parts().model.vocabulary());
         let mut stepped = Vec::new();
-        for (row, span) in batch.spans.iter().enumerate() {
-            let Some((id, reused)) = span.draws_for.and_then(|id| Some((id, self.scheduler.reused(id)?)))
+        for (row, span) in batch.spans.iter().enumerate().filter(|(_, span)| span.draws > 0) {
+            let Some((id, reused)) = span.sequence.and_then(|id| Some((id, self.scheduler.reused(id)?)))
             else {
                 continue;
             };
@@ -80,32 +100,53 @@ impl Runner {
                     watch.draw(logits, token, span.sampling, span.end()).map_err(Error::Input)
                 }
             };
-            drawn.iter().for_each(|drawn| self.scheduler.accept(id, drawn.token));
+            drawn.iter().for_each(|drawn| self.scheduler.commit(id, &[drawn.token]));
             stepped.push(Stepped { id, reused, drawn });
         }
-        // Its keys and values would spoil whichever sequence got its pages next.
-        if stepped.iter().any(|stepped| matches!(stepped.drawn, Err(Error::NonFinite))) {
-            self.settle()?;
-            self.scheduler.forget_cache();
-            self.executor.parts().cache.clear();
+        let is_non_finite = |stepped: &Stepped| matches!(stepped.drawn, Err(Error::NonFinite));
+        let mut may_go_on = false;
+        for Stepped { id, .. } in stepped.iter().filter(|stepped| is_non_finite(stepped)) {
+            let tokens = self.scheduler.tokens(*id).unwrap_or_default().to_vec();
+            may_go_on |= self.fit_ranges(&tokens);
         }
+        stepped.retain(|stepped| !(may_go_on && is_non_finite(stepped)));
         Ok(stepped)
     }
 
-    /// Waits out a step that ran ahead of sequences that have now finished.
-    pub fn settle(&mut self) -> Result<()> {
-        guarded(|| self.started.drain(..).try_for_each(|(_, pending)| pending().map(drop)))
+    /// For `tokens` whose logits were not finite: fits the cache's ranges to them, and says whether that changed any,
+    /// so that they are worth another try. Every sequence then prefills again.
+    pub(crate) fn fit_ranges(&mut self, tokens: &[u32]) -> bool {
+        self.forget_cache();
+        let (parts, spans) = (
+            self.executor.parts(),
+            Span::chunks(tokens, self.limits.rows, self.limits.is_long(tokens.len())),
+        );
+        let run = |span| drop(parts.logits_of(&Batch { spans: vec![span] }, Rows::Last));
+        let has_changed = parts.cache.fit_ranges(|| spans.for_each(run));
+        if has_changed {
+            log::info!("this model's keys or values pass f16's range, so they are scaled");
+            self.executor.forget();
+        }
+        has_changed
     }
 
-    /// Forgets every sequence, and whatever a failed step left in the cache.
-    pub fn reset(&mut self) -> Result<()> {
-        // The failure that led here is the one to report.
-        let _ = self.settle();
-        (self.scheduler, self.watches) = (Scheduler::new(self.limits), HashMap::new());
-        guarded(|| {
-            self.executor.parts().cache.clear();
-            Ok(())
-        })
+    fn forget_cache(&mut self) {
+        // What they drew is drawn again, and a failure of theirs would come again too.
+        for (_, pending) in self.started.drain(..) {
+            let _ = guarded(pending);
+        }
+        self.scheduler.forget_cache();
+    }
+
+    fn recover(&mut self) -> Result<()> {
+        self.forget_cache();
+        self.executor.recover()
+    }
+
+    /// Waits out a step that ran ahead of sequences that have now finished. An error means that the device is lost.
+    pub fn settle(&mut self) -> Result<()> {
+        let settled = guarded(|| self.started.drain(..).try_for_each(|(_, pending)| pending().map(drop)));
+        settled.or_else(|error| self.recover().map_err(|_| error))
     }
 
     /// Since the model was loaded.

@@ -8,7 +8,7 @@ use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 use crate::error::guarded;
 use crate::registry::{self, Family};
 pub use crate::runner::{Runner, Stepped};
-use crate::{Embedder, Engine, Result, fetch, progress};
+use crate::{Embedder, Engine, Result, Transcriber, fetch, progress};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -46,18 +46,24 @@ pub fn take_apart(engine: Engine) -> Result<Parts> {
 /// Runs a step of each size, so that no kernel compiles and no graph is recorded while clients wait.
 fn warm_up(runner: &mut Runner, context: usize) -> Result<()> {
     let _waiting = progress::waiting("compiling kernels");
-    let limits = runner.limits();
-    let sizes =
+    let (limits, executor) = (runner.limits(), &mut runner.executor);
+    executor.expect_repeats();
+    let powers =
         |most: usize| (1..=most).filter(move |&size| size <= 4 || size.is_power_of_two() || size == most);
     let longest = limits.rows.min(context);
-    let decodes = sizes(limits.sequences).map(|sequences| (sequences, 1));
-    let prefills = sizes(longest).map(|tokens| (1, tokens));
-    let mixed =
-        sizes(limits.sequences).map(|sequences| (sequences, longest.saturating_sub(sequences).max(1)));
-    for (sequences, tokens) in decodes.chain(prefills).chain(mixed) {
+    let lengths = (2..=longest)
+        .filter(|&size| size <= 4 || size.is_power_of_two() || size % 64 == 0 || size == longest);
+    let decodes = powers(limits.sequences).map(|sequences| (sequences, 1));
+    // Short steps gain the most from a graph, so they get theirs first.
+    let counts = [1, 2, limits.sequences].map(|count| count.min(limits.sequences));
+    let others =
+        lengths.flat_map(|rows| counts.map(|sequences| (sequences, (rows + 1).saturating_sub(sequences))));
+    for (sequences, tokens) in decodes.chain(others.filter(|&(_, tokens)| tokens > 1)) {
         let mut spans = vec![Span::filler(limits.pages as u32); sequences];
         spans[0] = Span::alone(0, &vec![0; tokens]);
-        runner.executor.start(&Batch { spans }, false)?()?;
+        let batch = Batch { spans };
+        executor.prepare(&batch)?;
+        executor.start(&batch, false)?()?;
     }
     Ok(())
 }
@@ -70,4 +76,14 @@ pub fn text_reader(embedder: &Embedder) -> impl Fn(&str, usize) -> Result<Vec<u3
 
 pub fn embed(embedder: &mut Embedder, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
     embedder.embed_tokens(texts, &mut || ControlFlow::Continue(()))
+}
+
+/// After [`embed`] has failed on its device. An error means that the device is lost.
+pub fn recover_embedder(embedder: &Embedder) -> Result<()> {
+    embedder.recover()
+}
+
+/// The same, after a transcription.
+pub fn recover_transcriber(transcriber: &mut Transcriber) -> Result<()> {
+    transcriber.network.recover()
 }

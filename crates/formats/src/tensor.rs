@@ -77,6 +77,23 @@ impl RawTensor {
         values
     }
 
+    /// The size of its largest finite value.
+    pub fn largest(&self) -> f32 {
+        let of_row = |values: &mut Vec<f32>, row| {
+            dequantize(self.dtype, self.row(row), values);
+            // As bits, which is vectorised.
+            let sizes = values.iter().map(|value| value.abs().to_bits());
+            sizes.fold(0, |most, size| most.max(if size < f32::INFINITY.to_bits() { size } else { 0 }))
+        };
+        let rows = (0..self.rows()).into_par_iter().map_init(|| vec![0.0; self.columns()], of_row);
+        f32::from_bits(rows.max().unwrap_or(0))
+    }
+
+    /// Its values over `divisor`, in F32.
+    pub fn divided(&self, divisor: f32) -> Self {
+        Self::of_f32(self.shape.clone(), self.to_f32().into_iter().map(|value| value / divisor))
+    }
+
     /// A matrix with its rows for columns, in F32.
     pub fn transposed(&self) -> Self {
         let (values, rows, columns) = (self.to_f32(), self.rows(), self.columns());

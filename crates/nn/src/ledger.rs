@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use portfire_formats::{Checkpoint, DType, Role};
 
-use crate::{AttentionShape, ExpertLayer, Result, Spread, Weights};
+use crate::{ExpertLayer, Result, Spread, StateShapes, Weights};
 
 /// What building a model took from its checkpoint, and so what the model needs to run.
 #[derive(Debug, Default)]
@@ -22,17 +22,12 @@ pub struct Ledger {
     pub has_own_tensors: bool,
     /// The inputs and outputs of the linear layers.
     pub products: BTreeSet<(usize, usize)>,
-    /// Each layer of the cache.
-    pub attention: Vec<AttentionShape>,
+    pub state: StateShapes,
     /// Tensors that `--quant` could not apply to.
     pub unquantized: usize,
 }
 
 impl Ledger {
-    pub fn attention_of(&self, block: Option<usize>) -> Vec<AttentionShape> {
-        self.attention.iter().filter(|shape| shape.block == block).cloned().collect()
-    }
-
     /// About the most values that a token has in flight, the logits aside.
     pub fn widest(&self, vocabulary: usize) -> usize {
         let hidden = self.products.iter().filter(|&&(_, outputs)| outputs != vocabulary);

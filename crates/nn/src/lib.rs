@@ -12,6 +12,7 @@ mod ledger;
 mod offload;
 pub mod ops;
 mod placement;
+mod scaling;
 pub mod selftest;
 mod shape;
 mod spread;
@@ -27,22 +28,28 @@ use burn::tensor::{Int, Tensor};
 
 #[cfg(feature = "gpu")]
 pub use buffer::Buffer;
-pub use cache::{Cache, Capacity, KvCache};
+pub use cache::{Cache, Capacity, KvCache, StateShapes};
 #[cfg(feature = "gpu")]
 pub use cubecl;
 pub use error::{Error, Result};
-pub use layers::{Attention, Convolution, CrossAttention, Embedding, Experts, Linear, Mlp, Norm};
+pub use layers::{
+    ActivationFn, Attention, CausalConv, Convolution, CrossAttention, Embedding, Experts, Kv, Linear, Mlp,
+    Norm, Slot, split,
+};
 pub use ledger::{Ledger, Source};
 pub use offload::{ExpertCounts, ExpertLayer, Misses, Offload};
 pub use placement::{Kernels, Placement};
+pub use portfire_cpu::with_fine_rounding;
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
-pub use portfire_kernels::{AttentionTile, Gpu, NON_FINITE, ProductTile, Tuning, copy_bandwidth};
+pub use portfire_kernels::{
+    AttentionTile, Gpu, NON_FINITE, ProductTile, StepShape, Tuning, copy_bandwidth, open_without_tf32,
+};
 pub use shape::{AttentionShape, ExpertsShape};
 pub use spread::{Site, Spread};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
-pub use step_buffer::{StepBuffer, buffer_of};
+pub use step_buffer::{StepBuffer, buffer_of, shape_of};
 pub use weights::Weights;
 
 /// A language model: a function of tokens and a step, with no state of its own.

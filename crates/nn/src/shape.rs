@@ -24,6 +24,8 @@ pub struct AttentionShape {
     pub window: Option<usize>,
     /// False in an encoder, whose queries see the keys after them too.
     pub is_causal: bool,
+    /// For each query head, the score of a key that has no value, and so takes weight from the others.
+    pub sinks: Option<Vec<f32>>,
     /// In cross-attention, the length of the other sequence.
     pub(crate) source: Option<usize>,
     /// The block of the model that it belongs to, which settles its device.
@@ -43,6 +45,7 @@ impl AttentionShape {
             soft_cap: None,
             window: None,
             is_causal: true,
+            sinks: None,
             source: None,
             block: None,
         }
@@ -75,6 +78,8 @@ impl AttentionShape {
             format!("the rotary factor cannot be {}", self.rotary.factor)
         } else if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
             format!("attention's soft cap cannot be {cap}")
+        } else if let Some(sinks) = self.sinks.as_ref().filter(|sinks| sinks.len() != query_heads) {
+            format!("{query_heads} query heads cannot have {} sinks", sinks.len())
         } else if self.window == Some(0) {
             "a sliding window of 0 leaves nothing to attend to".into()
         } else if self.window.is_some() && !self.is_causal {

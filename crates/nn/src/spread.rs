@@ -70,6 +70,12 @@ impl Spread {
         Ok(counts)
     }
 
+    /// Whether any experts are in host memory.
+    #[cfg(feature = "gpu")]
+    pub fn offloads(&self) -> bool {
+        self.stores().next().is_some()
+    }
+
     /// Whether a step waits for the host to deal with missing experts.
     #[cfg(feature = "gpu")]
     pub fn misses_reach_host(&self) -> bool {

@@ -21,6 +21,8 @@ pub struct Step {
     /// For operations that the host runs. A recorded graph must not depend on it.
     pub(crate) batch: Rc<Batch>,
     pub(crate) cache: Rc<Cache>,
+    /// Whether each row is a sequence of its own.
+    pub(crate) is_decode: bool,
     pub(crate) positions: Tensor<1, Int>,
     /// `None` where every row is sampled.
     pub(crate) sampled: Option<Tensor<1, Int>>,
@@ -33,6 +35,17 @@ impl Step {
     /// Each token's position in its sequence.
     pub fn positions(&self) -> Tensor<1, Int> {
         self.positions.clone()
+    }
+
+    /// In a graph, the last of them may belong to no sequence.
+    pub(crate) fn rows(&self) -> usize {
+        self.positions.dims()[0]
+    }
+
+    /// The sequences, as the kernels on one of the model's devices read them.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn table(&self, site: usize) -> &portfire_kernels::Batch {
+        self.tables[site].as_ref().expect("the step is on the cache's device")
     }
 
     /// The rows of `x` that need logits.
@@ -77,18 +90,13 @@ impl Cache {
         let step = Step {
             batch: Rc::new(batch.clone()),
             cache: self.clone(),
+            is_decode: batch.is_decode(),
             positions: ints(positions(batch)),
-            sampled: rows.are_some_of(batch).then(|| ints(last_rows(batch))),
+            sampled: (rows == Rows::Last && !batch.is_decode()).then(|| ints(last_rows(batch))),
             #[cfg(feature = "gpu")]
             tables: vec![None],
         };
         (ints(ids(batch)), step)
-    }
-}
-
-impl Rows {
-    pub(crate) fn are_some_of(self, batch: &Batch) -> bool {
-        self == Self::Last && !batch.is_decode()
     }
 }
 

@@ -7,11 +7,12 @@ use burn::tensor::{Bytes, DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::{Gpu, NO_FORK, SPAN_WORDS};
-use portfire_sched::{Batch, PAGE};
+use portfire_kernels::{ABSENT, Gpu, SPAN_WORDS, StepShape};
+use portfire_sched::{Batch, PAGE, Span};
 
+use crate::cache::window_pages;
 use crate::step::{ids, last_rows, positions};
-use crate::{Cache, Placement, Rows, Step};
+use crate::{Cache, Capacity, Placement, Rows, Step};
 
 const _: () = assert!(PAGE == portfire_kernels::PAGE);
 
@@ -36,46 +37,57 @@ pub struct StepBuffer {
     cache: Rc<Cache>,
     words: Handle,
     starts: [usize; 5],
-    /// The batch that gave the buffer its shape.
+    shape: StepShape,
+    /// The batch that it was made with.
     first: Rc<Batch>,
 }
 
+/// The least shape that holds `batch`.
+pub fn shape_of(batch: &Batch) -> StepShape {
+    let decodes = batch.spans.iter().any(|span| span.tokens.len() == 1);
+    StepShape { rows: batch.rows(), spans: batch.spans.len(), decodes, prefills: !batch.is_decode() }
+}
+
 impl StepBuffer {
-    /// A buffer that holds `batch`, with room for each sequence to list a whole context's pages.
+    /// A buffer that holds `batch`.
     pub fn new(placement: &Placement, gpu: &Gpu, cache: &Rc<Cache>, batch: &Batch) -> Self {
-        let max_pages = cache.capacity.context.div_ceil(PAGE);
+        Self::of_shape(placement, gpu, cache, batch, shape_of(batch))
+    }
+
+    /// One that also has room for any other batch within `shape`.
+    pub fn of_shape(
+        placement: &Placement,
+        gpu: &Gpu,
+        cache: &Rc<Cache>,
+        batch: &Batch,
+        shape: StepShape,
+    ) -> Self {
+        let capacity = cache.capacity;
         let mut starts = [0; 5];
-        for (index, section) in sections(batch, 0)[..4].iter().enumerate() {
+        for (index, section) in sections(&Batch::default(), shape, capacity)[..4].iter().enumerate() {
             starts[index + 1] = (starts[index] + section.len()).next_multiple_of(ALIGNMENT);
         }
-        let size = starts[Section::Table as usize] + batch.spans.len() * (SPAN_WORDS + max_pages);
+        let lists = if capacity.window.is_some() { 2 } else { 1 };
+        let size =
+            starts[Section::Table as usize] + shape.spans * (SPAN_WORDS + lists * capacity.context_pages());
         let template = primitive(Tensor::<1>::empty([1], &placement.device));
         let (words, first) = (gpu.client.empty(4 * size), Rc::new(batch.clone()));
-        let buffer = Self { gpu: gpu.clone(), template, cache: cache.clone(), words, starts, first };
+        let buffer = Self { gpu: gpu.clone(), template, cache: cache.clone(), words, starts, shape, first };
         buffer.write(batch);
         buffer
     }
 
     /// Replaces the content, after the work that is already queued has read it.
     pub fn write(&self, batch: &Batch) {
-        let mut pairs = batch.spans.iter().zip(&self.first.spans);
+        let (own, room, capacity) = (shape_of(batch), self.shape, self.cache.capacity);
+        let has_kernels = (room.decodes || !own.decodes) && (room.prefills || !own.prefills);
         assert!(
-            batch.spans.len() == self.first.spans.len()
-                && pairs.all(|(a, b)| a.tokens.len() == b.tokens.len())
+            has_kernels && own.rows <= room.rows && own.spans <= room.spans,
+            "{own:?} is not within {room:?}"
         );
-        let (capacity, has_rings) = (self.cache.capacity, self.cache.limits().ring_window.is_some());
-        for span in &batch.spans {
-            let has_room = span.ring.map_or(span.end() <= PAGE, |ring| (ring as usize) < capacity.sequences);
-            assert!(has_room || !has_rings, "a sequence lacks a ring");
-            assert!((span.source as usize) < capacity.sources.max(1), "a source is outside the cache");
-            assert!(span.end() <= span.pages.len() * PAGE, "a sequence lacks pages");
-            assert!(
-                span.pages.iter().chain(&span.fork).all(|&page| page as usize <= capacity.scratch_page()),
-                "a page is outside the cache"
-            );
-        }
+        batch.spans.iter().for_each(|span| check(span, capacity));
         let mut words = Vec::new();
-        for (section, start) in sections(batch, capacity.sequences).into_iter().zip(self.starts) {
+        for (section, start) in sections(batch, room, capacity).into_iter().zip(self.starts) {
             words.resize(start, 0);
             words.extend(section);
         }
@@ -84,36 +96,34 @@ impl StepBuffer {
     }
 
     pub fn step(&self, rows: Rows) -> Step {
-        let (sequences, tokens) = (self.first.spans.len(), self.first.rows());
-        let longest = self.first.spans.iter().map(|span| span.tokens.len()).max().unwrap_or(0);
-        // SAFETY: `write` lets in only batches of this shape, whose pages and rings suffice and lie in the cache.
-        let table =
-            unsafe { portfire_kernels::Batch::new(self.section(Section::Table), sequences, tokens, longest) };
+        let shape = self.shape;
+        // SAFETY: `write` lets in only batches within this shape, whose pages and slots suffice and lie in the cache.
+        let table = unsafe { portfire_kernels::Batch::new(self.section(Section::Table), shape) };
         Step {
             batch: self.first.clone(),
             cache: self.cache.clone(),
-            positions: self.ints(self.section(Section::Positions), tokens),
-            sampled: rows
-                .are_some_of(&self.first)
-                .then(|| self.ints(self.section(Section::LastRows), sequences)),
+            is_decode: !shape.prefills,
+            positions: self.ints(self.section(Section::Positions), shape.rows),
+            sampled: (rows == Rows::Last && shape.prefills)
+                .then(|| self.ints(self.section(Section::LastRows), shape.spans)),
             tables: vec![Some(table)],
         }
     }
 
     /// The step's tokens. Those that the host has yet to see come from `drawn`.
     pub fn tokens(&self, drawn: &Handle) -> Tensor<1, Int> {
-        let (count, spans) = (self.first.rows(), drawn.size_in_used() as usize / 4);
+        let (count, spans) = (self.shape.rows, drawn.size_in_used() as usize / 4);
         self.ints(portfire_kernels::feed(&self.gpu, &self.section(Section::Ids), count, drawn, spans), count)
     }
 
     pub(crate) fn known_tokens(&self) -> Tensor<1, Int> {
-        self.ints(self.section(Section::Ids), self.first.rows())
+        self.ints(self.section(Section::Ids), self.shape.rows)
     }
 
     /// Draws a token for each sequence into `drawn`.
     pub fn draw(&self, logits: &Handle, vocabulary: usize, drawn: &Handle) {
         let settings = self.section(Section::Sampling);
-        portfire_kernels::sample(&self.gpu, logits, self.first.spans.len(), vocabulary, &settings, drawn);
+        portfire_kernels::sample(&self.gpu, logits, self.shape.spans, vocabulary, &settings, drawn);
     }
 
     fn section(&self, section: Section) -> Handle {
@@ -132,31 +142,66 @@ impl StepBuffer {
     }
 }
 
-/// `scratch_ring` is for spans that have none.
-fn sections(batch: &Batch, scratch_ring: usize) -> [Vec<i32>; 5] {
-    let sampling = batch.spans.iter().flat_map(|span| span.sampling.words(span.end())).map(u32::cast_signed);
-    let (mut table, mut pages, mut row) = (Vec::new(), Vec::new(), 0);
-    for span in &batch.spans {
-        let pages_at = SPAN_WORDS * batch.spans.len() + pages.len();
-        let ring = span.ring.map_or(scratch_ring, |ring| ring as usize);
-        let words: [usize; SPAN_WORDS] = [
-            row,
-            span.tokens.len(),
-            span.start,
-            pages_at,
-            ring,
-            span.is_long.into(),
-            span.source as usize,
-            span.fork.unwrap_or(NO_FORK) as usize,
-        ];
-        table.extend(words.map(|word| word as i32));
-        pages.extend_from_slice(bytemuck::cast_slice(&span.pages));
-        row += span.tokens.len();
+/// Kernels trust all of this.
+fn check(span: &Span, capacity: Capacity) {
+    assert!((span.source as usize) < capacity.sources.max(1), "a source is outside the cache");
+    assert!(span.end() <= span.pages.len() * PAGE, "a sequence lacks pages");
+    let within = |number: &u32, scratch: usize| *number as usize <= scratch;
+    let (last_page, last_slot) = (capacity.scratch_page(), capacity.scratch_slot());
+    assert!(
+        span.pages.iter().chain(&span.fork).all(|page| within(page, last_page)),
+        "a page is outside the cache"
+    );
+    let mut slots = span.slots.iter().flat_map(|slots| slots.from.iter().chain([&slots.to]));
+    assert!(slots.all(|slot| within(slot, last_slot)), "a slot is outside the cache");
+    if let Some((pool, pages)) = capacity.window_pool().zip(span.window.as_ref()) {
+        assert!(span.end() <= pages.len() * PAGE, "a sequence lacks pages for its window");
+        assert!(pages.iter().flatten().all(|page| within(page, pool.pages)), "a page is outside the cache");
     }
-    [ids(batch), positions(batch), last_rows(batch), sampling.collect(), [table, pages].concat()]
 }
 
-fn primitive<const D: usize>(tensor: Tensor<D>) -> CubeTensor {
+/// Rows and spans that `batch` lacks are filled in with ones that belong to no sequence.
+fn sections(batch: &Batch, shape: StepShape, capacity: Capacity) -> [Vec<i32>; 5] {
+    let empty = Span { tokens: Vec::new(), pages: Vec::new(), window: None, ..Span::filler(0) };
+    let spans = batch.spans.iter().chain(std::iter::repeat(&empty)).take(shape.spans);
+    let (mut table, mut pages, mut sampling, mut row) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for span in spans {
+        let pages_at = SPAN_WORDS * shape.spans + pages.len();
+        let words: [u32; SPAN_WORDS] = [
+            row as u32,
+            span.tokens.len() as u32,
+            span.start as u32,
+            pages_at as u32,
+            (pages_at + span.pages.len()) as u32,
+            span.is_long.into(),
+            span.source,
+            span.fork.unwrap_or(ABSENT),
+            span.slots.and_then(|slots| slots.from).unwrap_or(ABSENT),
+            span.slots.map_or(capacity.scratch_slot() as u32, |slots| slots.to),
+        ];
+        table.extend(words);
+        pages.extend_from_slice(&span.pages);
+        if let Some(pool) = capacity.window_pool() {
+            pages.append(&mut window_pages(span, pool));
+        }
+        sampling.extend(span.sampling.words(span.end()));
+        row += span.tokens.len();
+    }
+    table.append(&mut pages);
+    let filled = |mut words: Vec<i32>, length| {
+        words.resize(length, 0);
+        words
+    };
+    [
+        filled(ids(batch), shape.rows),
+        filled(positions(batch), shape.rows),
+        filled(last_rows(batch), shape.spans),
+        bytemuck::cast_vec(sampling),
+        bytemuck::cast_vec(table),
+    ]
+}
+
+pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> CubeTensor {
     tensor.try_into_primitive::<CubeBackend>().expect("the tensor is on a card")
 }
 

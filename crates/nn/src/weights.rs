@@ -8,10 +8,12 @@ use portfire_formats::{DType, RawTensor, Role, Rotary};
 use portfire_layout::ExpertForm;
 use serde::de::DeserializeOwned;
 
+use crate::cache::SlotShape;
 use crate::ops::{ExpertWeights, Matrix};
 use crate::spread::Home;
 use crate::{
     AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Site, Source,
+    scaling,
 };
 
 /// The tensors under one prefix of their Hugging Face names, whichever format holds them.
@@ -114,7 +116,8 @@ impl<'a> Weights<'a> {
         self.prefix.trim_end_matches('.').into()
     }
 
-    pub(crate) fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+    /// A small tensor's values, on the host.
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let name = self.full_name(name);
         self.claim(&name, shape, Role::Values)?;
         Ok(self.read(&name)?.to_f32())
@@ -128,7 +131,7 @@ impl<'a> Weights<'a> {
     /// The named tensors, each with its number of rows, stacked and left in their blocks. As
     /// [`Role::Values`], they are never quantised.
     pub(crate) fn matrix(&self, parts: &[(String, usize)], columns: usize, role: Role) -> Result<Matrix> {
-        let (placement, mut tensors) = (self.placement(), Vec::new());
+        let (placement, mut tensors, mut divisors) = (self.placement(), Vec::new(), Vec::new());
         for (name, rows) in parts {
             let name = self.full_name(name);
             let shape = if role == Role::Transposed { [columns, *rows] } else { [*rows, columns] };
@@ -142,15 +145,14 @@ impl<'a> Weights<'a> {
             if self.progress.is_some() {
                 let tensor = self.read(&name)?;
                 let tensor = if role == Role::Transposed { tensor.transposed() } else { tensor };
-                tensors.push(
-                    tensor
-                        .into_type(dtype)
-                        .map_err(|cause| Error::new(format!("tensor `{name}`: {cause}")))?,
-                );
+                let divisor = scaling::divisor(&tensor, dtype);
+                let tensor = scaling::convert(tensor, divisor, dtype);
+                tensors.push(tensor.map_err(|cause| Error::new(format!("tensor `{name}`: {cause}")))?);
+                divisors.extend(std::iter::repeat_n(divisor, *rows));
             }
         }
         let Some(progress) = self.progress else { return Ok(Matrix::Measured) };
-        let matrix = Matrix::new(placement, &tensors);
+        let matrix = Matrix::new(placement, &tensors).times(divisors, placement);
         progress(self.ledger.borrow().bytes);
         Ok(matrix)
     }
@@ -180,8 +182,9 @@ impl<'a> Weights<'a> {
         Ok(table)
     }
 
-    /// The `gate_proj`, `up_proj` and `down_proj` under each expert's number.
-    pub(crate) fn experts(&self, width: usize, shape: &ExpertsShape) -> Result<ExpertWeights> {
+    /// The `gate_proj`, `up_proj` and `down_proj` under each expert's number, and what their outputs must be
+    /// multiplied by.
+    pub(crate) fn experts(&self, width: usize, shape: &ExpertsShape) -> Result<(ExpertWeights, f32)> {
         let ExpertsShape { count, active, inner, .. } = *shape;
         let matrices = [("gate_proj", inner, width), ("up_proj", inner, width), ("down_proj", width, inner)];
         let (mut stored, mut dtypes) = (Vec::new(), [DType::F16; 3]);
@@ -204,10 +207,11 @@ impl<'a> Weights<'a> {
         ledger.experts.push(ExpertLayer { block: self.block, form, count, active, bytes, is_addressable });
         ledger.bytes += count * bytes;
         ledger.unread += (count - active) * bytes;
-        let Some(progress) = self.progress else { return Ok(ExpertWeights::Measured) };
+        let Some(progress) = self.progress else { return Ok((ExpertWeights::Measured, 1.0)) };
+        let factor = scaling::fit_experts(stored.as_chunks_mut().0, dtypes).map_err(Error::new)?;
         let experts = ExpertWeights::load(self.site(), form, stored.as_chunks().0).map_err(Error::new)?;
         progress(ledger.bytes);
-        Ok(experts)
+        Ok((experts, factor))
     }
 
     pub(crate) fn note_product(&self, inputs: usize, outputs: usize) {
@@ -216,7 +220,7 @@ impl<'a> Weights<'a> {
 
     /// Reserves a layer of the cache, and gives its number.
     pub(crate) fn cache_layer(&self, shape: AttentionShape) -> Result<usize> {
-        let layers = &mut self.ledger.borrow_mut().attention;
+        let layers = &mut self.ledger.borrow_mut().state.attention;
         // An encoder never reads its keys again, so its layers can take turns in one place.
         if let Some(shared) =
             layers.iter().position(|other| !shape.is_causal && shape.source.is_none() && *other == shape)
@@ -231,6 +235,18 @@ impl<'a> Weights<'a> {
         }
         layers.push(shape);
         Ok(layers.len() - 1)
+    }
+
+    /// Reserves a layer of slots, and gives its number.
+    pub(crate) fn slot_layer(&self, width: usize, is_scanned: bool) -> usize {
+        let layers = &mut self.ledger.borrow_mut().state.slots;
+        layers.push(SlotShape { width, block: self.block, is_scanned });
+        layers.len() - 1
+    }
+
+    /// How many dimensions a tensor has.
+    pub(crate) fn rank(&self, name: &str) -> Option<usize> {
+        self.source.checkpoint.info(&self.full_name(name)).map(|info| info.shape.len())
     }
 
     fn full_name(&self, name: &str) -> String {

@@ -17,8 +17,10 @@ pub struct Span {
     pub tokens: Vec<Token>,
     /// Every page of the sequence, up to the one that holds its last new token.
     pub pages: Vec<u32>,
-    /// Its ring, in layers that keep only their window. Without one, it must end within a page.
-    pub ring: Option<u32>,
+    /// The same, in layers that keep only a window. `None` for a sequence that has them all to itself, in turn.
+    pub window: Option<Vec<Option<u32>>>,
+    /// In layers whose state has a fixed size. Without any, it starts from zeros and its state is thrown away.
+    pub slots: Option<Slots>,
     /// Whether the sequence takes LongRoPE's long frequencies.
     pub is_long: bool,
     /// The slot of the other sequence that cross-attention reads.
@@ -26,8 +28,17 @@ pub struct Span {
     /// A page to copy, before the step, into the one that holds `start`.
     pub fork: Option<u32>,
     pub sampling: Sampling,
-    /// The sequence that waits for the token drawn after these. A chunk inside a prompt has none.
-    pub draws_for: Option<Id>,
+    pub sequence: Option<Id>,
+    /// After how many of its last tokens one is to be drawn: none inside a prompt, and more than one with guesses.
+    pub draws: usize,
+}
+
+/// A span reads one slot and writes another, so that the older state is still there to go back to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slots {
+    /// `None` at the start of a sequence, where the state is zeros.
+    pub from: Option<u32>,
+    pub to: u32,
 }
 
 impl Span {
@@ -38,12 +49,14 @@ impl Span {
             start: 0,
             tokens,
             pages,
-            ring: None,
+            window: Some(vec![None]),
+            slots: None,
             is_long: false,
             source: 0,
             fork: None,
             sampling: Sampling::GREEDY,
-            draws_for: None,
+            sequence: None,
+            draws: 0,
         }
     }
 
@@ -51,7 +64,15 @@ impl Span {
     pub fn alone(start: usize, tokens: &[u32]) -> Self {
         let pages = (0..(start + tokens.len()).div_ceil(PAGE) as u32).collect();
         let tokens = tokens.iter().copied().map(Token::Known).collect();
-        Self { start, tokens, pages, ring: Some(0), ..Self::filler(0) }
+        Self { start, tokens, pages, window: None, ..Self::filler(0) }
+    }
+
+    /// `tokens` in spans of `rows`, one for each step, of a sequence that has the cache to itself.
+    pub fn chunks(tokens: &[u32], rows: usize, is_long: bool) -> impl Iterator<Item = Self> {
+        (0..).zip(tokens.chunks(rows)).map(move |(index, chunk)| {
+            let slots = Slots { from: (index > 0).then_some((index + 1) % 2), to: index % 2 };
+            Self { is_long, slots: Some(slots), ..Self::alone(index as usize * rows, chunk) }
+        })
     }
 
     /// The position after the last new token.
@@ -78,6 +99,6 @@ impl Batch {
 
     /// Whether each sequence has just one new token.
     pub fn is_decode(&self) -> bool {
-        self.rows() == self.spans.len()
+        self.spans.iter().all(|span| span.tokens.len() == 1)
     }
 }

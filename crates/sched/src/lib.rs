@@ -1,16 +1,19 @@
-//! What runs in each step: sequences, their pages of the KV cache, and how their tokens are drawn.
+//! What runs in each step: sequences, their share of the cache, and how their tokens are drawn.
 //! No tensor appears here.
 
 mod batch;
-mod pages;
+mod limits;
+mod pool;
+mod prefixes;
 mod sampling;
 mod scheduler;
 mod scope;
+mod state;
 mod steering;
 
-pub use batch::{Batch, Span, Token};
-pub use pages::PAGE;
+pub use batch::{Batch, Slots, Span, Token};
+pub use limits::{Limits, PAGE, Window};
 pub use sampling::{Sampling, log_sum_exp, most_likely};
-pub use scheduler::{Census, Id, Limits, Scheduler};
+pub use scheduler::{Census, Id, Request, Scheduler};
 pub use scope::Scope;
 pub use steering::{Drawn, Penalties, Steer, Watch, keep_only};

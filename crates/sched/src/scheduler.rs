@@ -1,61 +1,73 @@
 //! Batching: which tokens of which sequences make the next step.
 
-use crate::pages::{Held, PAGE, Pages, Prefix, common_length};
-use crate::{Batch, Sampling, Span, Token};
+use crate::prefixes::{PrefixCache, common_length};
+use crate::state::{Kind, State};
+use crate::{Batch, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id(u64);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub pages: usize,
-    /// In one step.
-    pub rows: usize,
-    pub sequences: usize,
-    /// The shortest window among the layers that keep rings.
-    pub ring_window: Option<usize>,
-    /// LongRoPE: a sequence that grows longer is rotated otherwise throughout, and so prefilled again.
-    pub short_length: Option<usize>,
-}
-
-impl Limits {
-    pub fn is_long(&self, length: usize) -> bool {
-        self.short_length.is_some_and(|short| length > short)
-    }
+/// A sequence to run.
+#[derive(Clone)]
+pub struct Request {
+    /// Not empty.
+    pub prompt: Vec<u32>,
+    /// With all but one of them, the sequence must fit the cache on its own.
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    pub scope: Scope,
 }
 
 struct Sequence {
     id: Id,
-    tokens: Vec<u32>,
+    /// Its `prompt` grows by each token that is committed.
+    request: Request,
     /// Tokens that planned steps will draw, and which have yet to come back.
     awaited: usize,
     /// The span that draws the latest of them.
     span: usize,
+    /// What is to run after its tokens, in the hope that they come next.
+    guesses: Vec<u32>,
     /// Tokens that are in the cache once the planned steps have run.
     cached: usize,
-    held: Held,
+    state: State,
     /// Those that were there when it first ran.
     reused: Option<usize>,
     /// Whether the host chooses its tokens, so that it cannot run on one that the card has drawn.
     is_steered: bool,
     /// The length at which nothing more is drawn.
     end: usize,
-    sampling: Sampling,
 }
 
 impl Sequence {
+    fn tokens(&self) -> &[u32] {
+        &self.request.prompt
+    }
+
     fn length(&self) -> usize {
-        self.tokens.len() + self.awaited
+        self.tokens().len() + self.awaited
     }
 
     fn known_and_cached(&self) -> &[u32] {
-        &self.tokens[..self.cached.min(self.tokens.len())]
+        &self.tokens()[..self.cached.min(self.tokens().len())]
     }
 
-    /// Leaves its pages to the cache of prefixes.
-    fn give_up(&mut self, pages: &mut Pages) {
-        pages.keep(Prefix { tokens: self.known_and_cached().into(), held: std::mem::take(&mut self.held) });
+    fn is_ready(&self) -> bool {
+        self.length() < self.end && (self.awaited == 0 || !self.is_steered && self.guesses.is_empty())
+    }
+
+    /// Leaves its state to the cache of prefixes.
+    fn give_up(&mut self, cache: &mut PrefixCache) {
+        cache.keep(self.known_and_cached().into(), std::mem::take(&mut self.state));
         self.cached = 0;
+    }
+
+    /// Leaves at most `length` tokens in the cache. Where its state cannot go back to just there, more run again.
+    fn rewind_cache(&mut self, cache: &mut PrefixCache, length: usize) {
+        if self.cached > length {
+            self.cached = cache.pools.rewind_point(&self.state, length);
+            cache.pools.truncate(&mut self.state, self.cached);
+        }
     }
 }
 
@@ -71,11 +83,11 @@ pub struct Census {
     pub preemptions: u64,
 }
 
-/// First come, first served. When pages run out, the youngest sequence gives up its own, and later
-/// prefills again those that were taken.
+/// First come, first served. When the cache runs out, the youngest sequence gives up its share, and later
+/// prefills again what was taken.
 pub struct Scheduler {
     limits: Limits,
-    pages: Pages,
+    cache: PrefixCache,
     /// Oldest first.
     sequences: Vec<Sequence>,
     next_id: u64,
@@ -84,56 +96,70 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, pages: Pages::new(limits), sequences: Vec::new(), next_id: 0, preemptions: 0 }
+        Self { limits, cache: PrefixCache::new(limits), sequences: Vec::new(), next_id: 0, preemptions: 0 }
     }
 
-    /// Adds a sequence that draws up to `max_tokens`. If it `is_steered`, the caller may accept another
-    /// token than the one drawn.
-    /// The prompt must not be empty, and the sequence must fit the cache on its own.
-    pub fn submit(&mut self, prompt: &[u32], max_tokens: usize, sampling: Sampling, is_steered: bool) -> Id {
-        let end = prompt.len() + max_tokens;
-        assert!(!prompt.is_empty() && end - 1 <= self.limits.pages * PAGE, "the sequence can never run");
+    /// If it `is_steered`, the caller may commit another token than the one drawn.
+    pub fn submit(&mut self, request: Request, is_steered: bool) -> Id {
+        let end = request.prompt.len() + request.max_tokens;
+        assert!(
+            !request.prompt.is_empty() && end - 1 <= self.limits.pages * PAGE,
+            "the sequence can never run"
+        );
         let id = Id(self.next_id);
         self.next_id += 1;
-        let (tokens, held) = (prompt.to_vec(), Held::default());
+        let (guesses, state) = Default::default();
         self.sequences.push(Sequence {
             id,
-            tokens,
+            request,
             awaited: 0,
             span: 0,
+            guesses,
             cached: 0,
-            held,
+            state,
             reused: None,
             is_steered,
             end,
-            sampling,
         });
         id
     }
 
+    /// A second sequence with the tokens that `id` has now, and the same end. The two share what they can.
+    pub fn fork(&mut self, id: Id, sampling: Sampling) -> Option<Id> {
+        let parent = self.sequences.iter().find(|sequence| sequence.id == id)?;
+        let max_tokens = parent.end - parent.tokens().len();
+        Some(self.submit(Request { max_tokens, sampling, ..parent.request.clone() }, parent.is_steered))
+    }
+
+    /// Has a sequence's next draw followed by as many of `guesses` as fit. No step may be running for it.
+    pub fn propose(&mut self, id: Id, guesses: &[u32]) {
+        if let Some(sequence) = find(&mut self.sequences, id) {
+            assert_eq!(sequence.awaited, 0, "the sequence is in a step");
+            sequence.guesses = guesses.into();
+        }
+    }
+
     /// The next step, if there is work. It may be planned while the step before it is still running,
-    /// but every earlier step's tokens must have been accepted.
+    /// but every earlier step's tokens must have been committed.
     pub fn plan(&mut self) -> Option<Batch> {
         let (mut batch, mut rows) = (Batch::default(), self.limits.rows);
         // Each sequence in the batch, with where its span starts.
         let mut planned = Vec::new();
         for index in 0..self.sequences.len().min(self.limits.sequences) {
             let sequence = &mut self.sequences[index];
-            if sequence.length() == sequence.end || (sequence.is_steered && sequence.awaited > 0) {
+            if !sequence.is_ready() {
                 continue;
             }
             if rows == 0 {
                 break;
             }
-            if self.limits.is_long(sequence.length()) && !sequence.held.is_long {
-                self.pages.release(&mut sequence.held);
+            if self.limits.is_long(sequence.length()) != sequence.state.kind.is_long {
                 sequence.cached = 0;
             }
-            if sequence.held.is_empty() && !self.admit(index, &planned) {
+            if sequence.cached == 0 && !self.admit(index, &planned) {
                 break;
             }
-            let sequence = &self.sequences[index];
-            let end = sequence.length().min(sequence.cached + rows);
+            let end = self.span_end(&self.sequences[index], rows);
             if !self.reserve(index, end) {
                 break;
             }
@@ -147,28 +173,57 @@ impl Scheduler {
 
     /// Gives a sequence what the cache has of its tokens, unless the `planned` spans are about to add to that.
     fn admit(&mut self, index: usize, planned: &[(usize, usize)]) -> bool {
+        self.cache.pools.truncate(&mut self.sequences[index].state, 0);
         let sequence = &self.sequences[index];
         // The last token always runs: its logits are not cached.
-        let tokens = &sequence.tokens[..sequence.length() - 1];
-        let adds_a_page = |&(other, start): &(usize, usize)| {
-            common_length(&self.sequences[other].tokens, tokens) / PAGE > start / PAGE
+        let (tokens, scope) = (&sequence.tokens()[..sequence.length() - 1], &sequence.request.scope);
+        let in_common = |other: &Sequence| {
+            let is_akin = other.id != sequence.id && other.request.scope == *scope;
+            if is_akin { common_length(other.tokens(), tokens) } else { 0 }
         };
-        if planned.iter().any(adds_a_page) {
+        if planned.iter().any(|&(other, start)| in_common(&self.sequences[other]) / PAGE > start / PAGE) {
             return false;
         }
-        let running = self.sequences.iter().map(|other| (other.known_and_cached(), &other.held));
-        let (held, cached) = self.pages.reuse(tokens, self.limits.is_long(sequence.length()), running);
+        let kind = Kind { scope: scope.clone(), is_long: self.limits.is_long(sequence.length()) };
+        let running = self.sequences.iter().map(|other| (other.known_and_cached(), &other.state));
+        let (mut state, cached) = self.cache.reuse(tokens, kind, running);
+        if self.limits.window.is_some() || self.limits.slots > 0 {
+            // A shared beginning ends where the prompt parts from the others. A next turn parts near its end.
+            let neighbours = self.sequences.iter().take(2 * self.limits.sequences);
+            let parting =
+                neighbours.map(in_common).fold(self.cache.longest_match(tokens, &state.kind), usize::max);
+            state.checkpoints = [parting, tokens.len()].map(|length| length / PAGE * PAGE).into();
+        }
         let sequence = &mut self.sequences[index];
-        (sequence.held, sequence.cached) = (held, cached);
+        (sequence.state, sequence.cached) = (state, cached);
         true
     }
 
-    /// Gives a sequence pages for `length` tokens, from younger sequences if need be.
-    fn reserve(&mut self, index: usize, length: usize) -> bool {
-        while !self.pages.grow(&mut self.sequences[index].held, length) {
+    fn span_end(&self, sequence: &Sequence, rows: usize) -> usize {
+        let length = sequence.length();
+        // A guess must not reach the sequence's end, nor the length that changes its rotation.
+        let short = self.limits.short_length.filter(|&short| length <= short).unwrap_or(usize::MAX);
+        let end = (length + sequence.guesses.len()).min(sequence.end - 1).min(short);
+        // A slot is written only at the end of a span.
+        let is_stop = |&&at: &&usize| self.limits.slots > 0 && (sequence.cached + 1..length).contains(&at);
+        sequence
+            .state
+            .checkpoints
+            .iter()
+            .filter(is_stop)
+            .fold(end.min(sequence.cached + rows), |end, &at| end.min(at))
+    }
+
+    /// Gives a sequence room for `end` tokens, from younger sequences if need be.
+    fn reserve(&mut self, index: usize, end: usize) -> bool {
+        let start = self.sequences[index].cached;
+        while let Err(shortage) = self.cache.pools.grow(&mut self.sequences[index].state, start, end) {
+            if self.cache.evict(shortage, self.sequences.iter_mut().map(|other| &mut other.state).collect()) {
+                continue;
+            }
             let mut younger = self.sequences[index + 1..].iter_mut();
-            let Some(youngest) = younger.rfind(|sequence| !sequence.held.is_empty()) else { return false };
-            youngest.give_up(&mut self.pages);
+            let Some(youngest) = younger.rfind(|sequence| !sequence.state.is_empty()) else { return false };
+            youngest.give_up(&mut self.cache);
             self.preemptions += 1;
         }
         true
@@ -176,29 +231,31 @@ impl Scheduler {
 
     fn advance(&mut self, index: usize, end: usize, span: usize) -> Span {
         let sequence = &mut self.sequences[index];
-        let start = std::mem::replace(&mut sequence.cached, end);
+        let (start, length) = (std::mem::replace(&mut sequence.cached, end), sequence.length());
         sequence.reused.get_or_insert(start);
-        let token =
-            |at| sequence.tokens.get(at).map_or(Token::Drawn(sequence.span), |&known| Token::Known(known));
-        let tokens = (start..end).map(token).collect();
-        let draws = end == sequence.length();
-        if draws {
+        let known =
+            |at: usize| sequence.tokens().get(at).or_else(|| sequence.guesses.get(at.checked_sub(length)?));
+        let tokens =
+            (start..end).map(|at| known(at).map_or(Token::Drawn(sequence.span), |&id| Token::Known(id)));
+        let (state, pages) = (&sequence.state, end.div_ceil(PAGE));
+        let planned = Span {
+            start,
+            tokens: tokens.collect(),
+            pages: state.pages[..pages].to_vec(),
+            window: Some(state.window.iter().copied().take(pages).collect()),
+            slots: state.slot_after(end).map(|to| Slots { from: state.slot_after(start), to }),
+            is_long: state.kind.is_long,
+            source: 0,
+            fork: None,
+            sampling: sequence.request.sampling,
+            sequence: Some(sequence.id),
+            draws: (end + 1).saturating_sub(length),
+        };
+        if planned.draws > 0 {
             sequence.awaited += 1;
             sequence.span = span;
         }
-        let (pages, Held { ring, is_long, .. }) =
-            (sequence.held.pages[..end.div_ceil(PAGE)].to_vec(), &sequence.held);
-        Span {
-            source: 0,
-            fork: None,
-            start,
-            tokens,
-            pages,
-            ring: *ring,
-            is_long: *is_long,
-            sampling: sequence.sampling,
-            draws_for: draws.then_some(sequence.id),
-        }
+        planned
     }
 
     /// How much of a sequence's prompt was in the cache. `None` before it runs and once it is finished, though
@@ -207,38 +264,55 @@ impl Scheduler {
         self.sequences.iter().find(|sequence| sequence.id == id)?.reused
     }
 
-    /// Takes a drawn token.
-    pub fn accept(&mut self, id: Id, token: u32) {
-        if let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.tokens.push(token);
-            sequence.awaited -= 1;
+    /// Its prompt, and what has been committed.
+    pub fn tokens(&self, id: Id) -> Option<&[u32]> {
+        self.sequences.iter().find(|sequence| sequence.id == id).map(Sequence::tokens)
+    }
+
+    /// Takes what a step gave a sequence: the guesses that were right, and then one token that was drawn.
+    pub fn commit(&mut self, id: Id, tokens: &[u32]) {
+        let Some(sequence) = find(&mut self.sequences, id) else { return };
+        assert!(tokens.split_last().is_some_and(|(_, right)| sequence.guesses.starts_with(right)));
+        sequence.request.prompt.extend(tokens);
+        sequence.awaited -= 1;
+        if !std::mem::take(&mut sequence.guesses).is_empty() {
+            sequence.rewind_cache(&mut self.cache, sequence.tokens().len() - 1);
         }
     }
 
-    /// Ends a sequence. Its pages stay in the cache until others need them.
+    /// Drops all but the first `length` of a sequence's tokens. No step may be running for it.
+    pub fn rewind(&mut self, id: Id, length: usize) {
+        let Some(sequence) = find(&mut self.sequences, id) else { return };
+        assert!(length > 0 && sequence.awaited == 0, "the sequence would be empty, or is in a step");
+        sequence.request.prompt.truncate(length);
+        sequence.guesses.clear();
+        sequence.rewind_cache(&mut self.cache, sequence.tokens().len() - 1);
+    }
+
+    /// Ends a sequence. Its state stays in the cache until others need the room.
     pub fn finish(&mut self, id: Id) {
         for mut sequence in self.sequences.extract_if(.., |sequence| sequence.id == id) {
-            sequence.give_up(&mut self.pages);
+            sequence.give_up(&mut self.cache);
         }
     }
 
-    /// Forgets all that is in the cache, and the steps whose tokens have not been accepted. The sequences go on, by
+    /// Forgets all that is in the cache, and the steps whose tokens have not been committed. The sequences go on, by
     /// prefilling again.
     pub fn forget_cache(&mut self) {
-        self.pages = Pages::new(self.limits);
+        self.cache = PrefixCache::new(self.limits);
         for sequence in &mut self.sequences {
-            (sequence.held, sequence.cached, sequence.awaited) = (Held::default(), 0, 0);
+            (sequence.state, sequence.cached, sequence.awaited) = (State::default(), 0, 0);
         }
     }
 
     /// Stops what has finished from being reused beyond `length` tokens.
     pub fn cut_prefixes(&mut self, length: usize) {
-        self.pages.cut_prefixes(length);
+        self.cache.cut_prefixes(length);
     }
 
     pub fn census(&self) -> Census {
-        let (free_pages, cached_pages) = self.pages.free_and_cached();
-        let running = self.sequences.iter().filter(|sequence| !sequence.held.is_empty()).count();
+        let (free_pages, cached_pages) = (self.cache.pools.pages.free(), self.cache.cached_pages());
+        let running = self.sequences.iter().filter(|sequence| !sequence.state.is_empty()).count();
         Census {
             running,
             waiting: self.sequences.len() - running,
@@ -248,6 +322,10 @@ impl Scheduler {
             preemptions: self.preemptions,
         }
     }
+}
+
+fn find(sequences: &mut [Sequence], id: Id) -> Option<&mut Sequence> {
+    sequences.iter_mut().find(|sequence| sequence.id == id)
 }
 
 #[cfg(test)]

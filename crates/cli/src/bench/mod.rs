@@ -17,8 +17,8 @@ use crate::signals;
 use worker::Job;
 pub use worker::{restart_with, serve as work};
 
-/// Log-probabilities of quantised weights differ between devices by up to about 0.35, since each rounds its
-/// activations its own way; those of a large random model by a little more. A fault moves them by several units.
+/// A card's rounding of activations moves the log-probabilities of quantised weights by up to about 0.35. A fault
+/// moves them by several units.
 const AGREEMENT: f64 = 0.5;
 
 #[derive(Args)]

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 
 use portfire_engine::serving::{self, Runner, Stepped};
 use portfire_engine::{Embedder, Error, Heard, Result, Transcriber};
-use portfire_sched::Id;
+use portfire_sched::{Id, Request};
 use portfire_server::{
     Counts, Embed, Failure, Generate, Generated, Job, MAX_AUDIO_SECONDS, Transcribe, Transcribed,
 };
@@ -33,7 +33,7 @@ struct Turns {
     recordings: VecDeque<(usize, Transcribe)>,
 }
 
-/// Ends when the server does, or with the device's failure.
+/// Ends when the server does, or when the device is lost.
 pub fn work(Loaded { runners, embedders, mut transcribers }: Loaded, jobs: Receiver<Job>) -> Result<()> {
     let generators = runners.into_iter().map(|runner| (runner, HashMap::new())).collect();
     let (embeddings, recordings) = Default::default();
@@ -60,8 +60,9 @@ impl Turns {
         match job {
             Job::Generate(model, mut job) => {
                 let (runner, replies) = &mut self.generators[model];
-                let id =
-                    runner.submit(&take(&mut job.prompt), job.max_tokens, job.sampling, take(&mut job.watch));
+                let (prompt, scope) = (take(&mut job.prompt), take(&mut job.scope));
+                let request = Request { prompt, max_tokens: job.max_tokens, sampling: job.sampling, scope };
+                let id = runner.submit(request, take(&mut job.watch));
                 replies.insert(id, job);
             }
             Job::Embed(model, job) => self.embeddings.push_back((model, job)),
@@ -93,8 +94,7 @@ impl Turns {
             if let Err(error) = generate(runner, replies) {
                 let failure = failure(&error);
                 replies.drain().for_each(|(_, job)| drop(job.events.send(Err(failure.clone()))));
-                survive(error)?;
-                runner.reset()?;
+                return Err(error);
             }
         }
         self.embed()
@@ -113,7 +113,7 @@ impl Turns {
             Ok(vectors) => vectors.into_iter().for_each(|vector| drop(job.events.send(Ok(vector)))),
             Err(error) => {
                 let _ = job.events.send(Err(failure(&error)));
-                return survive(error);
+                return survive(error, || serving::recover_embedder(&self.embedders[model]));
             }
         }
         self.embeddings.extend((!rest.is_empty()).then_some((model, Embed { texts: rest, ..job })));
@@ -132,7 +132,8 @@ fn generate(runner: &mut Runner, replies: &mut HashMap<Id, Generate>) -> Result<
             Ok(drawn) => drop(job.events.send(Ok(Generated { drawn, reused }))),
             Err(error) => {
                 let _ = job.events.send(Err(failure(&error)));
-                survive(error)?;
+                // The runner has recovered already.
+                survive(error, || Ok(()))?;
             }
         }
         if !goes_on {
@@ -169,7 +170,8 @@ fn transcribe(transcriber: &mut Transcriber, job: Transcribe, others: &mut Turns
         }
     });
     turn?;
-    outcome.inspect_err(|error| drop(events.send(Err(failure(error))))).or_else(survive)
+    let outcome = outcome.inspect_err(|error| drop(events.send(Err(failure(error)))));
+    outcome.or_else(|error| survive(error, || serving::recover_transcriber(transcriber)))
 }
 
 fn failure(error: &Error) -> Failure {
@@ -179,11 +181,11 @@ fn failure(error: &Error) -> Failure {
     }
 }
 
-/// Only the device's own failure ends the server.
-fn survive(error: Error) -> Result<()> {
+/// Only a device that does not `recover` ends the server.
+fn survive(error: Error, recover: impl FnOnce() -> Result<()>) -> Result<()> {
     match error {
-        Error::Device(_) => return Err(error),
-        Error::Input(_) | Error::Audio(_) => {}
+        Error::Input(_) | Error::Audio(_) => return Ok(()),
+        Error::Device(_) if recover().is_err() => return Err(error),
         _ => log::warn!("{error}"),
     }
     Ok(())

@@ -36,6 +36,7 @@ struct Query<'a, S: Simd> {
     elements: &'a mut [f32],
     visible: Range<usize>,
     soft_cap: Option<f32>,
+    sink: Option<f32>,
     max: f32,
     weight_sums: S::Floats,
     weighted_values: &'a mut [S::Floats],
@@ -54,7 +55,7 @@ impl Task<'_> {
     fn attend<S: Simd, const B: bool>(&self, s: S) {
         let Heads { query: query_heads, key_value, dim } = self.heads;
         let (group, vectors) = (query_heads / key_value, dim.div_ceil(LANES));
-        let Settings { scale, soft_cap, window, is_causal, .. } = self.settings;
+        let Settings { scale, soft_cap, window, is_causal, sinks, .. } = self.settings;
         let mut sums = vec![s.splat(0.0); self.queries.len() * vectors];
         let mut queries = Vec::with_capacity(self.queries.len());
         for (index, weighted_values) in self.queries.clone().zip(sums.chunks_exact_mut(vectors)) {
@@ -71,6 +72,7 @@ impl Task<'_> {
                 elements,
                 visible,
                 soft_cap,
+                sink: sinks.map(|sinks| sinks[head]),
                 max: f32::MIN,
                 weight_sums: s.splat(0.0),
                 weighted_values,
@@ -100,7 +102,8 @@ impl Task<'_> {
         }
 
         for query in queries {
-            let inverse = s.sum_lanes(query.weight_sums).recip();
+            let sink = query.sink.map_or(0.0, |score| (score - query.max).exp());
+            let inverse = (s.sum_lanes(query.weight_sums) + sink).recip();
             for (out, sum) in query.elements.iter_mut().zip(cast_slice::<_, f32>(query.weighted_values)) {
                 *out = sum * inverse;
             }

@@ -51,6 +51,8 @@ pub struct Settings<'a> {
     pub window: Option<usize>,
     /// Whether a query's last key is its own, and not the sequence's.
     pub is_causal: bool,
+    /// For each query head, the score of a key that has no value.
+    pub sinks: Option<&'a [f32]>,
 }
 
 /// RMSNorm of each query and key, ahead of the rotation.

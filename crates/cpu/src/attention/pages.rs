@@ -98,6 +98,7 @@ impl Pages {
                     let (keys, values) =
                         cast_slice_mut::<_, f16>(&mut self.bytes[block]).split_at_mut(dim * KEYS);
                     halves.convert_from_f32_slice(key);
+                    halves.iter_mut().for_each(|element| *element = finite_or_nan(*element));
                     keys.chunks_exact_mut(KEYS).zip(&halves).for_each(|(row, &element)| row[slot] = element);
                     values[slot * stride..][..dim].convert_from_f32_slice(value);
                 }
@@ -141,6 +142,11 @@ impl Pages {
     }
 }
 
+/// An infinite key's score could be negative, and so vanish unnoticed.
+fn finite_or_nan(value: f16) -> f16 {
+    if value.is_infinite() { f16::NAN } else { value }
+}
+
 fn quantize<'a>(
     elements: &[f32],
     mut codes: impl Iterator<Item = &'a mut u8>,
@@ -149,7 +155,7 @@ fn quantize<'a>(
     for (group, scale) in elements.chunks(GROUP).zip(scales) {
         // As bits, so that a NaN is the largest and reaches the scale.
         let largest = f32::from_bits(group.iter().map(|element| element.abs().to_bits()).fold(0, u32::max));
-        *scale = f16::from_f32(largest / 127.0);
+        *scale = finite_or_nan(f16::from_f32(largest / 127.0));
         for (element, code) in group.iter().zip(&mut codes) {
             *code = ((element * 127.0 / largest).round() as i8).cast_unsigned();
         }

@@ -40,8 +40,15 @@ impl Case {
         let mut out = vec![f32::NAN; qkv.len() / self.width() * self.heads.query * self.heads.dim];
         let (frequencies, scale, window) = (&self.frequencies(), self.scale(), self.window);
         let sequences: Vec<_> = sequences.iter().map(|&new| Sequence { frequencies, ..new }).collect();
-        let settings =
-            Settings { norms: None, rotary_factor: 1.0, scale, soft_cap: None, window, is_causal: true };
+        let settings = Settings {
+            norms: None,
+            rotary_factor: 1.0,
+            scale,
+            soft_cap: None,
+            window,
+            is_causal: true,
+            sinks: None,
+        };
         cache.attend(qkv, &sequences, settings, &mut out);
         out
     }

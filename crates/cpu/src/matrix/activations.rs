@@ -1,5 +1,7 @@
 //! Activations rounded to eight bits, for products with block-quantised weights.
 
+use std::cell::Cell;
+
 use bytemuck::{Pod, Zeroable, cast};
 use portfire_formats::blocks::Group;
 
@@ -11,6 +13,24 @@ use crate::simd::{Isa, Kernel, LANES, ROUNDER, Simd};
 const OUTLIER: f32 = 1.5;
 /// Bounds what remainders add to a product's time.
 const GROUPS_PER_REMAINDER: usize = 4;
+
+thread_local! {
+    static KEEPS_EVERY_REMAINDER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` with activations of about 15 bits in this thread's products, which then take twice as long.
+pub fn with_fine_rounding(work: &mut dyn FnMut()) {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            KEEPS_EVERY_REMAINDER.set(self.0);
+        }
+    }
+
+    let _restore = Restore(KEEPS_EVERY_REMAINDER.replace(true));
+    work();
+}
 
 /// 32 activations, each `scale` times a code within ±127.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,9 +56,10 @@ pub struct Rounded {
 
 pub fn quantize(isa: Isa, x: &[f32], columns: usize) -> Vec<Rounded> {
     let mut tokens = vec![Rounded::default(); x.len() / columns];
+    let is_fine = KEEPS_EVERY_REMAINDER.get();
     pool::run_chunks(&mut tokens, task_rows(columns), |start, tokens| {
         for (x, out) in x[start * columns..].chunks_exact(columns).zip(tokens) {
-            isa.run(Quantize { x: x.as_chunks().0, out });
+            isa.run(Quantize { x: x.as_chunks().0, is_fine, out });
         }
     });
     tokens
@@ -46,6 +67,7 @@ pub fn quantize(isa: Isa, x: &[f32], columns: usize) -> Vec<Rounded> {
 
 struct Quantize<'a> {
     x: &'a [[f32; Group::LEN]],
+    is_fine: bool,
     out: &'a mut Rounded,
 }
 
@@ -57,7 +79,7 @@ impl Kernel for Quantize<'_> {
         for x in self.x {
             groups.push(round(s, x));
         }
-        for index in coarsest(groups) {
+        for index in if self.is_fine { (0..groups.len()).collect() } else { coarsest(groups) } {
             let (group, mut lost) = (&groups[index], self.x[index]);
             for (lost, code) in lost.iter_mut().zip(cast::<_, [i8; Group::LEN]>(group.quads)) {
                 *lost -= group.scale * f32::from(code);

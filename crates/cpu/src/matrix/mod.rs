@@ -17,6 +17,7 @@ use memmap2::MmapMut;
 use portfire_formats::{DType, RawTensor};
 use rayon::prelude::*;
 
+pub use self::activations::with_fine_rounding;
 use self::layout::Layout;
 use self::tile::Task;
 use crate::memory::{self, Disjoint};

@@ -181,3 +181,10 @@ proptest! {
         assert_product(&parts, &exact_activations(tokens * columns, !seed), 0.0);
     }
 }
+
+#[test]
+fn fine_rounding_keeps_fifteen_bits_of_each_activation() {
+    let x = noise(3 * 256, 2);
+    let slack = f64::from(x.iter().fold(0.0, |largest: f32, x| largest.max(x.abs()))) / 32_768.0;
+    with_fine_rounding(&mut || assert_product(&[RawTensor::random(DType::Q4_0, 40, 256, 1)], &x, slack));
+}

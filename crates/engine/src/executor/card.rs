@@ -1,21 +1,20 @@
 //! Steps that stay on the card. Tokens are drawn there and fed from there, so the host only queues work
-//! and reads results. A decode step is one replay of the graph for its batch size.
+//! and reads results. A step is one replay of the graph for its shape.
 
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::rc::Rc;
 
 use burn::tensor::{Graph, capture};
 use cubecl::client::Client;
 use cubecl::server::Handle;
-use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, buffer_of};
+use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, StepShape, buffer_of, shape_of};
 use portfire_sched::{Batch, Span};
 
+use super::graphs::Graphs;
 use super::{Executor, Outcome, Parts, Pending};
 use crate::error::device_failure;
 use crate::{Options, Result, progress};
 
-/// A decode step for some number of sequences. Its output is the buffer of the logits.
+/// A step of some shape. Its output is the buffer of the logits.
 struct Recorded {
     buffer: StepBuffer,
     graph: Graph<Option<Handle>, Box<dyn FnMut() -> Option<Handle>>>,
@@ -26,25 +25,27 @@ pub struct OnCard {
     gpu: Gpu,
     /// Leaked, since a read in flight borrows it. It is one small handle for each model loaded.
     reader: &'static Client,
-    /// The latest step's token for each span.
-    drawn: Handle,
-    /// By number of sequences, a power of two. `None` where graphs are not to be used.
-    graphs: Option<HashMap<usize, Recorded>>,
+    /// The latest step's token for each span. Made when a step first needs it.
+    drawn: Option<Handle>,
+    /// `None` where graphs are not to be used.
+    graphs: Option<Graphs<Recorded>>,
 }
 
 impl OnCard {
-    pub fn new(parts: Parts, gpu: Gpu, options: &Options) -> Result<Self> {
+    pub fn new(parts: Parts, gpu: Gpu, options: &Options, graph_room: u64) -> Result<Self> {
+        // A replay would not do again what the host does for a plain twin, or for a missing expert.
+        let cache = &parts.cache;
+        let wants_graphs = options.graphs && !cache.has_plain_layer() && !cache.spread.misses_reach_host();
+        let host_leads_prompts = cache.has_scanned_layer() || cache.spread.offloads();
+        let room = if host_leads_prompts { 0 } else { graph_room };
+        let graphs = wants_graphs.then(|| Graphs::new(cache.capacity, gpu.tuning.wide.tokens, room));
         let reader = Box::leak(Box::new(gpu.client.clone()));
-        let mut card = Self { drawn: no_tokens(&gpu, &parts), parts, gpu, reader, graphs: None };
+        let mut card = Self { drawn: None, parts, gpu, reader, graphs };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
         let waiting = progress::waiting("compiling kernels");
-        // A replay would not do again what the host does for a plain twin, or for a missing expert.
-        let cache = &card.parts.cache;
-        let wants_graphs = options.graphs && !cache.has_plain_layer() && !cache.spread.misses_reach_host();
-        if wants_graphs {
-            card.graphs = card.record(1)?.map(|recorded| HashMap::from([(1, recorded)]));
-        }
-        card.start(&card.padded(&Batch::default(), 1), false)?()?;
+        let batch = Batch { spans: vec![card.filler()] };
+        card.prepare(&batch)?;
+        card.start(&batch, false)?()?;
         drop(waiting);
         if wants_graphs && card.graphs.is_none() {
             log::warn!(
@@ -55,33 +56,42 @@ impl OnCard {
         Ok(card)
     }
 
-    fn padded(&self, batch: &Batch, sequences: usize) -> Batch {
+    fn filler(&self) -> Span {
+        Span::filler(self.parts.cache.capacity.scratch_page() as u32)
+    }
+
+    /// In a decode step each row is a sequence, so those that fill it have the scratch page.
+    fn padded(&self, batch: &Batch, shape: StepShape) -> Batch {
         let mut batch = batch.clone();
-        batch.spans.resize_with(sequences, || Span::filler(self.parts.cache.capacity.scratch_page() as u32));
+        if !shape.prefills {
+            batch.spans.resize_with(shape.spans, || self.filler());
+        }
         batch
     }
 
-    fn buffer(&self, batch: &Batch) -> StepBuffer {
-        StepBuffer::new(&self.parts.placement, &self.gpu, &self.parts.cache, batch)
+    fn drawn(&mut self) -> Handle {
+        let spans = self.parts.cache.capacity.sequences.next_power_of_two();
+        self.drawn.get_or_insert_with(|| self.gpu.client.create_from_slice(&vec![0; 4 * spans])).clone()
     }
 
     /// Queues a step's kernels, and gives the buffer of its logits.
-    fn work(&self, buffer: &StepBuffer, sequences: usize) -> impl Fn() -> Handle + use<> {
-        let (parts, buffer, drawn) = (self.parts.clone(), buffer.clone(), self.drawn.clone());
-        move || {
-            let logits = buffer_of(parts.logits(buffer.tokens(&drawn), &buffer.step(Rows::Last), sequences));
+    fn work(&mut self, batch: &Batch, shape: StepShape) -> (StepBuffer, impl Fn() -> Handle + use<>) {
+        let (parts, drawn) = (self.parts.clone(), self.drawn());
+        let buffer = StepBuffer::of_shape(&parts.placement, &self.gpu, &parts.cache, batch, shape);
+        (buffer.clone(), move || {
+            let logits =
+                buffer_of(parts.logits(buffer.tokens(&drawn), &buffer.step(Rows::Last), shape.spans));
             buffer.draw(&logits, parts.model.vocabulary(), &drawn);
             logits
-        }
+        })
     }
 
-    /// `None` if the step cannot be recorded. All graphs, the cache and the drawn tokens are then gone,
-    /// since a failed recording can leave every buffer that it wrote unreadable.
-    fn record(&mut self, sequences: usize) -> Result<Option<Recorded>> {
-        // Recording runs the step a few times, on the scratch page, and so overwrites the drawn tokens.
-        let drawn = self.gpu.client.read_one(self.drawn.clone()).map_err(device_failure)?;
-        let buffer = self.buffer(&self.padded(&Batch::default(), sequences));
-        let (work, mut has_failed) = (self.work(&buffer, sequences), false);
+    fn record(&mut self, shape: StepShape) -> Result<Option<Recorded>> {
+        // Recording runs the step a few times, for no sequence, and so overwrites the drawn tokens.
+        let drawn = self.drawn();
+        let tokens = self.gpu.client.read_one(drawn.clone()).map_err(device_failure)?;
+        let ((buffer, work), mut has_failed) =
+            (self.work(&self.padded(&Batch::default(), shape), shape), false);
         // A panic must not get past `capture`, which would leave the device recording.
         let attempt = move || {
             let logits = (!has_failed).then(|| catch_unwind(AssertUnwindSafe(&work)).ok()).flatten();
@@ -89,51 +99,60 @@ impl OnCard {
             logits
         };
         let recorded = Recorded { buffer, graph: capture(&self.parts.placement.device, Box::new(attempt)) };
-        if recorded.graph.is_hardware() && recorded.graph.output().is_some() {
-            self.gpu.client.write(&self.drawn, drawn);
-            return Ok(Some(recorded));
+        if !recorded.graph.is_hardware() || recorded.graph.output().is_none() {
+            return Ok(None);
         }
-        drop((recorded, self.graphs.take()));
-        let cache =
-            Rc::get_mut(&mut self.parts.cache).ok_or_else(|| device_failure("the model kept a `Step`"))?;
-        cache.renew();
-        self.drawn = no_tokens(&self.gpu, &self.parts);
-        Ok(None)
+        self.gpu.client.write(&drawn, tokens);
+        Ok(Some(recorded))
     }
 
-    fn queue(&mut self, batch: &Batch) -> Result<Handle> {
-        let sequences = batch.spans.len().next_power_of_two();
-        let Some(graphs) = self.graphs.as_mut().filter(|_| batch.is_decode()) else {
-            return Ok(self.work(&self.buffer(batch), batch.spans.len())());
-        };
-        let mut recorded = match graphs.remove(&sequences) {
-            Some(recorded) => recorded,
-            None => self.record(sequences)?.ok_or_else(|| {
-                device_failure(format!(
-                    "a step of {sequences} sequences could not be recorded; later ones run eagerly"
-                ))
-            })?,
-        };
-        recorded.buffer.write(&self.padded(batch, sequences));
-        // SAFETY: the graph's closure keeps the weights, the cache and both buffers alive, and this one
-        // thread queues every write, replay and read in order.
-        let logits = unsafe { recorded.graph.replay() }.clone();
-        self.graphs.get_or_insert_default().insert(sequences, recorded);
-        Ok(logits.expect("a recorded step has logits"))
+    fn reserved(&self) -> u64 {
+        self.parts.placement.device.memory_pool_usage().map_or(0, |usage| usage.bytes_reserved)
     }
-}
 
-fn no_tokens(gpu: &Gpu, parts: &Parts) -> Handle {
-    gpu.client.create_from_slice(&vec![0; 4 * parts.cache.capacity.sequences.next_power_of_two()])
+    fn replay(&mut self, batch: &Batch) -> Option<Handle> {
+        let bucket = self.graphs.as_ref()?.bucket(shape_of(batch));
+        let batch = self.padded(batch, bucket);
+        let recorded = self.graphs.as_mut()?.get(bucket)?;
+        recorded.buffer.write(&batch);
+        // SAFETY: the graph's closure keeps the weights and both buffers alive, and it is dropped before the cache
+        // is renewed. This one thread queues every write, replay and read in order.
+        unsafe { recorded.graph.replay() }.clone()
+    }
 }
 
 impl Executor for OnCard {
+    fn prepare(&mut self, batch: &Batch) -> Result<bool> {
+        let Some(graphs) = &mut self.graphs else { return Ok(true) };
+        let bucket = graphs.bucket(shape_of(batch));
+        if !graphs.is_due(bucket) {
+            return Ok(true);
+        }
+        let before = self.reserved();
+        let recorded = self.record(bucket)?;
+        let bytes = self.reserved().saturating_sub(before);
+        log::debug!("recording {bucket:?} took {bytes} bytes, and succeeded: {}", recorded.is_some());
+        match (recorded, &mut self.graphs) {
+            (Some(recorded), Some(graphs)) => {
+                graphs.insert(bucket, recorded, bytes);
+                return Ok(true);
+            }
+            (None, Some(graphs)) if bucket.prefills => graphs.room = 0,
+            _ => self.graphs = None,
+        }
+        // A failed recording can leave every buffer that it wrote unreadable.
+        self.forget();
+        self.parts.cache.renew();
+        Ok(false)
+    }
+
     fn start(&mut self, batch: &Batch, wants_logits: bool) -> Result<Pending> {
-        let logits = self.queue(batch)?;
+        let logits = self.replay(batch).unwrap_or_else(|| self.work(batch, shape_of(batch)).1());
+        let wanted = (batch.spans.len() * self.parts.model.vocabulary() * size_of::<f32>()) as u64;
+        let unwanted = logits.size_in_used() - wanted;
+        let buffers = [self.drawn()].into_iter().chain(wants_logits.then(|| logits.offset_end(unwanted)));
         // The copy is queued here, ahead of the next step, which writes the same buffers.
-        let read = self
-            .reader
-            .read_async([self.drawn.clone()].into_iter().chain(wants_logits.then_some(logits)).collect());
+        let read = self.reader.read_async(buffers.collect());
         Ok(Box::new(|| {
             let buffers = cubecl::future::block_on(read).map_err(device_failure)?;
             let drawn = bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[0]);
@@ -143,6 +162,15 @@ impl Executor for OnCard {
                 logits: buffers.get(1).map(|bytes| bytemuck::pod_collect_to_vec(bytes)).unwrap_or_default(),
             })
         }))
+    }
+
+    fn expect_repeats(&mut self) {
+        self.graphs.iter_mut().for_each(|graphs| graphs.patience = 0);
+    }
+
+    fn forget(&mut self) {
+        self.graphs.iter_mut().for_each(Graphs::clear);
+        self.drawn = None;
     }
 
     fn looks_ahead(&self) -> bool {

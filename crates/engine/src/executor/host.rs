@@ -12,8 +12,7 @@ pub struct OnHost(pub Parts);
 impl Executor for OnHost {
     fn start(&mut self, batch: &Batch, _wants_logits: bool) -> Result<Pending> {
         let parts = &self.0;
-        let (tokens, step) = parts.cache.inputs(batch, Rows::Last);
-        let logits = read(parts.logits(tokens, &step, batch.spans.len()))?;
+        let logits = read(parts.logits_of(batch, Rows::Last))?;
         let rows = logits.chunks(parts.model.vocabulary());
         let tokens =
             batch.spans.iter().zip(rows).map(|(span, row)| span.sampling.draw(row, span.end())).collect();

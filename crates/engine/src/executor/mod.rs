@@ -2,6 +2,8 @@
 
 #[cfg(feature = "gpu")]
 mod card;
+#[cfg(feature = "gpu")]
+mod graphs;
 mod host;
 
 use std::rc::Rc;
@@ -10,7 +12,8 @@ use burn::tensor::{Int, Tensor};
 use portfire_nn::{Cache, Model, Placement, Rows, Step};
 use portfire_sched::Batch;
 
-use crate::{Options, Result};
+use crate::error::guarded;
+use crate::{Options, Result, device};
 
 /// A loaded model, and what it runs on.
 #[derive(Clone)]
@@ -32,10 +35,10 @@ impl Parts {
         logits
     }
 
-    /// The logits of every row of `batch`.
-    pub fn score(&self, batch: &Batch) -> Tensor<2> {
-        let (tokens, step) = self.cache.inputs(batch, Rows::All);
-        self.logits(tokens, &step, batch.rows())
+    /// Runs `batch` eagerly.
+    pub fn logits_of(&self, batch: &Batch, rows: Rows) -> Tensor<2> {
+        let (tokens, step) = self.cache.inputs(batch, rows);
+        self.logits(tokens, &step, if rows == Rows::All { batch.rows() } else { batch.spans.len() })
     }
 }
 
@@ -51,22 +54,45 @@ pub struct Outcome {
 pub type Pending = Box<dyn FnOnce() -> Result<Outcome>>;
 
 pub trait Executor {
+    /// Records a graph for `batch`, if one is due. False if that failed, and so lost all that the cache held and
+    /// every step in flight.
+    fn prepare(&mut self, _batch: &Batch) -> Result<bool> {
+        Ok(true)
+    }
+
     fn start(&mut self, batch: &Batch, wants_logits: bool) -> Result<Pending>;
+
+    /// Says that steps will recur, so that each shape is worth a graph from the first.
+    fn expect_repeats(&mut self) {}
+
+    /// Drops every graph, and the tokens that steps have drawn.
+    fn forget(&mut self) {}
 
     /// Whether a step can be started on tokens that the one before it has yet to draw.
     fn looks_ahead(&self) -> bool;
 
-    /// Whether decode steps replay a graph of the driver's.
+    /// Whether steps replay a graph of the driver's.
     fn has_hardware_graph(&self) -> bool;
 
     fn parts(&self) -> &Parts;
 }
 
+impl dyn Executor {
+    /// Starts afresh after a failed step. An error means that the device is lost.
+    pub fn recover(&mut self) -> Result<()> {
+        guarded(|| {
+            self.forget();
+            device::renew(&self.parts().cache)
+        })
+    }
+}
+
+/// The graphs of prompts may take `graph_room` bytes.
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
-pub fn new(parts: Parts, options: &Options) -> Result<Box<dyn Executor>> {
+pub fn new(parts: Parts, options: &Options, graph_room: u64) -> Result<Box<dyn Executor>> {
     #[cfg(feature = "gpu")]
     if let Some(gpu) = parts.placement.gpu().filter(|_| !parts.cache.spread.is_split()).cloned() {
-        return Ok(Box::new(card::OnCard::new(parts, gpu, options)?));
+        return Ok(Box::new(card::OnCard::new(parts, gpu, options, graph_room)?));
     }
     Ok(Box::new(host::OnHost(parts)))
 }

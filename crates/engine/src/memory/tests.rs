@@ -82,3 +82,17 @@ fn a_pool_takes_most_of_what_is_spare() {
     assert_eq!((pool(9000, 0), pool(3000, 400)), (Some(131_072), Some(0)));
     assert!((29_000..=(64 + 900) * PAGE).contains(&pool(2065, 0).unwrap()));
 }
+
+/// As with windows, whose pages grow with a pool that is still shorter than the context.
+#[test]
+fn a_pool_never_pushes_layers_off_the_card() {
+    let mut card = room("hip:0", 1200, 0);
+    card.cache = Box::new(|_, pool| {
+        let pages = pool.unwrap_or(usize::MAX).div_ceil(PAGE).clamp(10, 320) as u64;
+        [vec![(0, true)], vec![(pages * MIB / 10, true); 10]].concat()
+    });
+    let plan =
+        fit(&[card, room("cpu", 9000, 0)], Wanted { pool: Some(131_072), ..by_default(32_768) }).unwrap();
+    assert_eq!((plan.reach, plan.context), (Reach::Cards, 32_768));
+    assert!((150 * PAGE..200 * PAGE).contains(&plan.pool.unwrap()), "{plan:?}");
+}

@@ -17,7 +17,7 @@ use network::OnDevice;
 
 /// A Whisper model on a device. It stays on the thread that loaded it.
 pub struct Transcriber {
-    network: OnDevice,
+    pub(crate) network: OnDevice,
     rules: Rules,
 }
 

@@ -8,12 +8,12 @@ use portfire_nn::{Cache, Capacity, Ledger, Rows, SpeechModel, Spread, Step};
 use portfire_sched::{Batch, PAGE, Span};
 use portfire_speech::{Dimensions, Network, pages_for};
 
-use crate::error::read;
+use crate::error::{device_failure, read};
 use crate::executor::{self, Executor, Parts};
 use crate::load::Loader;
 use crate::plan::Demands;
 use crate::registry::{self, Build};
-use crate::{Error, Options, Result};
+use crate::{Error, Options, Result, device};
 
 /// Windows at once, times their beams.
 const MAX_SEQUENCES: usize = 1024;
@@ -42,6 +42,7 @@ pub(super) struct Encoder {
     model: Rc<dyn SpeechModel>,
     /// One whole window, in a cache of its own.
     step: Rc<Step>,
+    cache: Rc<Cache>,
 }
 
 impl Encoder {
@@ -102,9 +103,14 @@ impl OnDevice {
 
         let whole = Capacity { sequences: 1, context: rows, step_tokens: rows, ..Capacity::default() };
         let window = Batch { spans: vec![Span::alone(0, &vec![0; rows])] };
-        let own_cache = Rc::new(Cache::new(Spread::on(&placement), &ledger.attention[..1], whole));
-        let encoder = Encoder { model: model.clone(), step: own_cache.inputs(&window, Rows::All).1.into() };
-        let decoder = executor::new(Parts { model, cache, placement }, options)?;
+        let own_cache =
+            Rc::new(Cache::new(Spread::on(&placement), &ledger.state.attention[0].clone().into(), whole));
+        let encoder = Encoder {
+            model: model.clone(),
+            step: own_cache.inputs(&window, Rows::All).1.into(),
+            cache: own_cache,
+        };
+        let decoder = executor::new(Parts { model, cache, placement }, options, 0)?;
         Ok(Self {
             card: loader.card,
             kernels,
@@ -119,6 +125,14 @@ impl OnDevice {
             encoder,
             decoder,
         })
+    }
+
+    /// After a step has failed. An error means that the device is lost.
+    pub fn recover(&mut self) -> Result<()> {
+        #[cfg(feature = "gpu")]
+        drop(self.recorded.take());
+        self.decoder.recover()?;
+        device::renew(&self.encoder.cache)
     }
 
     fn encode(&mut self, slot: usize, features: &[f32]) -> Tensor<2> {
@@ -148,9 +162,12 @@ impl Network for OnDevice {
     }
 
     fn step(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        if !self.decoder.prepare(batch)? {
+            self.recover()?;
+            return Err(device_failure("a step could not be recorded; later ones run eagerly"));
+        }
         let outcome = self.decoder.start(batch, true)?()?;
         if outcome.tokens[..batch.spans.len()].contains(&None) {
-            self.decoder.parts().cache.clear();
             return Err(Error::NonFinite);
         }
         Ok(outcome.logits)

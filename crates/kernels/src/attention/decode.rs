@@ -26,10 +26,10 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
     let plan = Plan { heads, pattern: cache.pattern, target: gpu.target, queries };
-    let splits = gpu.splits(batch.sequences * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
+    let splits = gpu.splits(batch.shape.spans * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
 
     let buffers = merge::buffers(cache, batch, splits);
-    let grid = cubes(heads.query / queries, splits, batch.sequences);
+    let grid = cubes(heads.query / queries, splits, batch.shape.spans);
     let [keys, values] = [cache.keys.reader(), cache.values.reader()];
     let (table, partials) = (batch.argument(), partials_argument(&buffers));
     // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
@@ -107,7 +107,7 @@ fn decode_attention(
     let pattern = comptime!(plan.pattern);
     let cached = span.cached(pattern);
     let splitting = Splitting::new(cached, window, CUBE_COUNT_Y);
-    if CUBE_POS_Y as usize >= splitting.live {
+    if span.tokens != 1 || CUBE_POS_Y as usize >= splitting.live {
         terminate!();
     }
     let first_query = CUBE_POS_X as usize * queries;
@@ -155,7 +155,7 @@ fn decode_attention(
         absorb(&mut running, &newest, keys, values, page, is_visible, one, plan);
     }
     let first_partial =
-        (span.first_row * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
+        (CUBE_POS_Z as usize * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
     merge_teams(&running, partials, first_partial, plan);
 }
 

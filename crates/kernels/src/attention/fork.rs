@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::span::NO_FORK;
+use super::span::ABSENT;
 use super::{Batch, Cache, Heads, PAGE, Pattern, Span};
 use crate::chunk::Chunk;
 use crate::gpu::{cubes, units};
@@ -13,7 +13,7 @@ const UNITS: usize = 128;
 pub fn launch(cache: &Cache, batch: &Batch) {
     let (client, heads, keys, values) =
         (&cache.gpu.client, cache.heads, cache.keys.as_chunks(), cache.values.as_chunks());
-    let grid = cubes(heads.key_value * heads.page_chunks() / UNITS, batch.sequences, 1);
+    let grid = cubes(heads.key_value * heads.page_chunks() / UNITS, batch.shape.spans, 1);
     // SAFETY: `Batch` vouches for both pages, and there is a unit for each chunk of one.
     unsafe {
         fork_page::launch_unchecked(
@@ -38,7 +38,7 @@ fn fork_page(
     #[comptime] pattern: Pattern,
 ) {
     let span = Span::read(table, CUBE_POS_Y);
-    if span.fork != NO_FORK {
+    if span.fork != ABSENT {
         let from =
             span.fork as usize * comptime!(heads.key_value * heads.page_chunks()) + ABSOLUTE_POS_X as usize;
         let to = span.page_start(table, span.start / PAGE, 0, heads, pattern) + ABSOLUTE_POS_X as usize;

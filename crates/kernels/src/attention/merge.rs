@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Batch, Cache, Heads, LOWEST, Pattern, Span, first_visible};
+use super::{Batch, Cache, Heads, LOWEST, Pattern, Span, first_visible, sink_weight};
 use crate::gpu::{Isa, cubes, slice, units};
 use crate::vendor::exp2;
 
@@ -42,7 +42,7 @@ pub struct Part {
     sum: f32,
 }
 
-/// Parts for each `[token][query head][split]`.
+/// Parts for each `[span][query head][split]`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Partials {
     weights: Box<[Vector<f32, Const<2>>]>,
@@ -65,7 +65,7 @@ impl Partials {
 pub type Buffers = [(Handle, usize); 2];
 
 pub fn buffers(cache: &Cache, batch: &Batch, splits: usize) -> Buffers {
-    let parts = batch.tokens * cache.heads.query * splits;
+    let parts = batch.shape.spans * cache.heads.query * splits;
     [2 * parts, parts * cache.heads.padded_dim()].map(|count| (cache.gpu.floats(count), count))
 }
 
@@ -104,8 +104,8 @@ pub fn merge_shared(
 
 pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
-    let (grid, cube) = (cubes(heads.padded_dim() / 32, heads.query, batch.sequences), units(32 * WAYS));
-    let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
+    let (grid, cube) = (cubes(heads.padded_dim() / 32, heads.query, batch.shape.spans), units(32 * WAYS));
+    let out = slice::<f32>(out, batch.shape.rows * heads.query * heads.dim);
     let (partials, table, isa) = (partials_argument(buffers), batch.argument(), gpu.target.isa);
     // SAFETY: `buffers` has a part for each split, and only real dimensions are written.
     unsafe {
@@ -115,6 +115,7 @@ pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, ou
             cube,
             partials,
             table,
+            cache.sinks_argument().into(),
             out,
             cache.window,
             splits as u32,
@@ -129,6 +130,7 @@ pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, ou
 fn merge_splits(
     partials: &Partials,
     table: &[u32],
+    sinks: &ComptimeOption<Box<[f32]>>,
     out: &mut [f32],
     window: u32,
     splits: u32,
@@ -140,7 +142,10 @@ fn merge_splits(
     let mut maxima = Shared::<[f32]>::new_slice(WAYS);
     let mut totals = Shared::<[f32]>::new_slice(WAYS);
     let span = Span::read(table, CUBE_POS_Z);
-    let head = span.first_row * heads.query + CUBE_POS_Y as usize;
+    if span.tokens != 1 {
+        terminate!();
+    }
+    let head = CUBE_POS_Y as usize;
     let (way, lane) = (UNIT_POS as usize / 32, UNIT_POS as usize % 32);
     let column = CUBE_POS_X as usize * 32 + lane;
 
@@ -148,7 +153,7 @@ fn merge_splits(
     let mut total = 0.0f32;
     let mut sum = 0.0f32;
     for split in range_stepped(way, Splitting::new(span.cached(pattern), window, splits).live, WAYS) {
-        let index = head * splits as usize + split;
+        let index = (CUBE_POS_Z as usize * heads.query + head) * splits as usize + split;
         let weight = partials.weights[index];
         let merged = largest.max(weight.extract(0usize));
         let (old, new) = (exp2(largest - merged, isa), exp2(weight.extract(0usize) - merged, isa));
@@ -164,6 +169,7 @@ fn merge_splits(
     sync_cube();
     if way == 0 && column < heads.dim {
         let part = merge_shared(&maxima, &totals, &sums, 0, lane, WAYS, 32usize, isa);
-        out[head * heads.dim + column] = part.sum / part.total;
+        let total = part.total + sink_weight(sinks, head, part.largest, isa);
+        out[(span.first_row * heads.query + head) * heads.dim + column] = part.sum / total;
     }
 }

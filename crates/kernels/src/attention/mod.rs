@@ -11,7 +11,7 @@ mod merge;
 mod pages;
 mod prefill;
 mod rotate;
-mod span;
+pub(crate) mod span;
 
 use std::f32::consts::LOG2_E;
 use std::f64::consts::TAU;
@@ -19,12 +19,12 @@ use std::f64::consts::TAU;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, Isa};
+use crate::gpu::{Gpu, Isa, slice};
 use crate::vendor::exp2;
 use pages::Store;
 use rotate::Holds;
-pub use span::{Batch, NO_FORK, SPAN_WORDS};
-use span::{Span, first_visible};
+pub use span::{ABSENT, Batch, SPAN_WORDS, StepShape};
+use span::{Span, Tiling, first_visible};
 
 /// Tokens in a page.
 pub const PAGE: usize = 32;
@@ -75,8 +75,10 @@ pub struct Settings<'a> {
     /// How many keys a query sees, its own among them.
     pub window: Option<usize>,
     pub is_causal: bool,
-    /// The pages of each sequence's ring, where the layer ignores the lists of pages.
-    pub ring: Option<usize>,
+    /// Whether the layer takes each span's second list of pages.
+    pub keeps_window: bool,
+    /// For each query head, the score of a key that has no value.
+    pub sinks: Option<&'a [f32]>,
     /// In cross-attention, the keys of the other sequence. Each slot has pages for that many.
     pub source: Option<usize>,
 }
@@ -95,8 +97,8 @@ struct Pattern {
     is_causal: bool,
     /// The bits of an f32.
     soft_cap: Option<u32>,
+    keeps_window: bool,
     /// 0 for none.
-    ring: usize,
     source: usize,
 }
 
@@ -108,6 +110,16 @@ fn capped(score: f32, #[comptime] pattern: Pattern, #[comptime] isa: Isa) -> f32
         (1.0 - 2.0 / (exp2(score * comptime!(2.0 / cap), isa) + 1.0)) * comptime!(cap * LOG2_E)
     } else {
         score
+    }
+}
+
+/// What a head's sink adds to a sum of weights that are relative to the score `reference`.
+#[cube]
+fn sink_weight(sinks: &ComptimeOption<Box<[f32]>>, head: usize, reference: f32, #[comptime] isa: Isa) -> f32 {
+    #[comptime]
+    match sinks {
+        ComptimeOption::Some(sinks) => exp2(sinks[head] - reference, isa),
+        ComptimeOption::None => 0.0f32.runtime(),
     }
 }
 
@@ -127,12 +139,23 @@ pub struct Cache {
     /// Queries are multiplied by it, so that softmax can use powers of two.
     scale: f32,
     window: u32,
+    /// In powers of two.
+    sinks: Option<Handle>,
 }
 
 impl Cache {
     pub fn new(gpu: &Gpu, heads: Heads, pages: usize, settings: &Settings) -> Self {
-        let Settings { frequencies, rotary_factor, scale, soft_cap, window, is_causal, ring, source } =
-            *settings;
+        let Settings {
+            frequencies,
+            rotary_factor,
+            scale,
+            soft_cap,
+            window,
+            is_causal,
+            keeps_window,
+            sinks,
+            source,
+        } = *settings;
         let pairs = frequencies[0].len();
         assert!((2 * pairs..=Heads::MAX_DIM).contains(&heads.dim) && frequencies[1].len() == pairs);
         assert!(heads.query.is_multiple_of(heads.key_value) && pages <= Self::max_pages(gpu, heads));
@@ -140,13 +163,16 @@ impl Cache {
         let turn = |radians: &f64| ((radians / TAU).rem_euclid(1.0) * 2f64.powi(32)).round() as u64 as u32;
         // The last is for the pairs that do not turn.
         let turns: Vec<u32> = frequencies.into_iter().flatten().map(turn).chain([0]).collect();
+        assert!(sinks.is_none_or(|sinks| sinks.len() == heads.query));
+        let sinks = sinks.map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect::<Vec<_>>());
         let cache = Self {
+            sinks: sinks.map(|sinks| gpu.client.create_from_slice(bytemuck::cast_slice(&sinks))),
             gpu: gpu.clone(),
             heads,
             pattern: Pattern {
                 is_causal,
                 soft_cap: soft_cap.map(f32::to_bits),
-                ring: ring.unwrap_or(0),
+                keeps_window,
                 source: source.unwrap_or(0),
             },
             keys: Store::new(gpu, chunks, heads.is_quantized),
@@ -157,7 +183,9 @@ impl Cache {
             scale: scale * LOG2_E,
             window: window.map_or(u32::MAX, |window| window.min(u32::MAX as usize) as u32),
         };
-        cache.clear();
+        // Hidden values are multiplied by zero, not skipped: so none may ever be other than finite.
+        cache.keys.clear(gpu);
+        cache.values.clear(gpu);
         cache
     }
 
@@ -166,22 +194,22 @@ impl Cache {
         gpu.allocation_limit().min(u32::MAX as usize) / (heads.page_bytes() / 2)
     }
 
-    /// Hidden values are multiplied by zero, not skipped: so the cache must hold nothing but finite ones.
-    pub fn clear(&self) {
-        self.keys.clear(&self.gpu);
-        self.values.clear(&self.gpu);
+    fn sinks_argument(&self) -> Option<BufferArg> {
+        self.sinks.as_ref().map(|sinks| slice::<f32>(sinks, self.heads.query))
     }
 
     /// Stores the batch's keys and values and attends. A row of `joined` is a token's queries, keys and
     /// values, not yet rotated. In cross-attention it is only the queries.
     pub fn attend(&self, joined: &Handle, norms: Option<HeadNorms>, batch: &Batch) -> Handle {
-        let out = self.gpu.floats(batch.tokens * self.heads.query * self.heads.dim);
+        let out = self.gpu.floats(batch.shape.rows * self.heads.query * self.heads.dim);
         let holds = if self.pattern.source > 0 { Holds::Queries } else { Holds::All };
-        let fresh = rotate::fresh_argument(self, joined, norms, batch.tokens, holds);
-        if batch.longest == 1 {
-            decode::launch(self, fresh, batch, &out);
-        } else {
-            prefill::launch(self, &rotate::launch(self, fresh, batch, batch.longest), batch, &out);
+        let fresh = || rotate::fresh_argument(self, joined, norms, batch.shape.rows, holds);
+        // Each of the two passes over the other's spans.
+        if batch.shape.decodes {
+            decode::launch(self, fresh(), batch, &out);
+        }
+        if batch.shape.prefills {
+            prefill::launch(self, &rotate::launch(self, fresh(), batch, batch.shape.rows), batch, &out);
         }
         out
     }
@@ -191,7 +219,7 @@ impl Cache {
     /// # Safety
     /// That sequence must start at position 0.
     pub unsafe fn remember(&self, keys_and_values: &Handle, batch: &Batch) {
-        assert!(self.pattern.source > 0 && batch.sequences == 1);
+        assert!(self.pattern.source > 0 && batch.shape.spans == 1);
         let fresh =
             rotate::fresh_argument(self, keys_and_values, None, self.pattern.source, Holds::KeysAndValues);
         rotate::launch(self, fresh, batch, self.pattern.source);

@@ -8,7 +8,9 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::pages::{Reader, Side};
-use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
+use super::{
+    Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, Tiling, capped, first_visible, sink_weight,
+};
 use crate::chunk::{Chunk, filled, pack};
 use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
 use crate::stage::Stage;
@@ -19,10 +21,9 @@ use crate::vendor::exp2;
 pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let plan = Plan::new(gpu, heads, cache.pattern);
-    let grid =
-        cubes(heads.key_value, (batch.longest * heads.group()).div_ceil(plan.cube_rows()), batch.sequences);
-    let queries = slice::<u32>(queries, batch.tokens * heads.query * heads.padded_dim() / 2);
-    let out = slice::<f32>(out, batch.tokens * heads.query * heads.dim);
+    let grid = cubes(heads.key_value, plan.tiling().tiles(batch.shape), 1);
+    let queries = slice::<u32>(queries, batch.shape.rows * heads.query * heads.padded_dim() / 2);
+    let out = slice::<f32>(out, batch.shape.rows * heads.query * heads.dim);
     let (keys, values) = (cache.keys.reader(), cache.values.reader());
     let (table, cube) = (batch.argument(), units(plan.units()));
     // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
@@ -36,7 +37,9 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
             keys,
             values,
             table,
+            cache.sinks_argument().into(),
             out,
+            batch.shape.spans as u32,
             cache.window,
             plan,
         )
@@ -84,6 +87,10 @@ impl Plan {
 
     fn cube_rows(self) -> usize {
         self.tile.planes * self.plane_rows()
+    }
+
+    fn tiling(self) -> Tiling {
+        Tiling::new(self.heads.group(), self.cube_rows())
     }
 
     fn keys(self) -> usize {
@@ -242,7 +249,9 @@ fn prefill_attention<N: Size>(
     keys: &Reader,
     values: &Reader,
     table: &[u32],
+    sinks: &ComptimeOption<Box<[f32]>>,
     out: &mut [Vector<f32, N>],
+    spans: u32,
     window: u32,
     #[comptime] plan: Plan,
 ) {
@@ -253,13 +262,14 @@ fn prefill_attention<N: Size>(
     let mut staged_values = Shared::<[Chunk]>::new_slice(value_chunks);
     let mut staged_queries = Shared::<[Chunk]>::new_slice(comptime!(query_chunks.max(1)));
 
-    let span = Span::read(table, CUBE_POS_Z);
-    let last_row = span.tokens * group - 1;
     // Late tiles see the most keys: start them first.
-    let cube_row = from_end(CUBE_POS_Y, CUBE_COUNT_Y) * comptime!(plan.cube_rows());
-    if cube_row > last_row {
+    let (span, own_tile) =
+        Span::of_tile(table, spans, from_end(CUBE_POS_Y, CUBE_COUNT_Y), comptime!(plan.tiling()));
+    let cube_row = own_tile * comptime!(plan.cube_rows());
+    if span.tokens < 2 || cube_row >= span.tokens * group {
         terminate!();
     }
+    let last_row = span.tokens * group - 1;
     let pattern = comptime!(plan.pattern);
     let first_position = span.last_visible(cube_row / group, pattern);
     let last_position =
@@ -311,8 +321,10 @@ fn prefill_attention<N: Size>(
     let (row_sums, first_dim) = (comptime!(plan.outputs().row_sums()), tile::first_column(form));
     #[unroll]
     for r in 0..rows {
-        let inverse = 1.0 / tile::across_row(softmax.totals[r], form, Fold::Sum);
         let row = lane_row + comptime!(r * form.row_step);
+        let head = CUBE_POS_X as usize * group + row % group;
+        let sink = sink_weight(sinks, head, softmax.references[r], comptime!(form.isa));
+        let inverse = 1.0 / (tile::across_row(softmax.totals[r], form, Fold::Sum) + sink);
         if row <= last_row {
             let at = head_of(&span, row, heads) * heads.dim;
             #[unroll]

@@ -99,6 +99,18 @@ fn read(values: &[f32], at: usize, first: usize, second: usize, #[comptime] head
     (select(is_real, first, 0.0), select(is_real, second, 0.0))
 }
 
+/// Whether f16 holds it, also once it is quantised. By its bits, since compilers may assume that there is no NaN.
+#[cube]
+fn fits(value: f32) -> bool {
+    (u32::reinterpret(value) & 0x7fff_ffffu32) <= comptime!(65_000f32.to_bits())
+}
+
+/// `value` or NaN. An infinity would not do: its score could be negative, and so vanish.
+#[cube]
+fn spoilt_unless(is_sound: bool, value: f32) -> f32 {
+    f32::reinterpret(select(is_sound, u32::reinterpret(value), 0x7fc0_0000u32))
+}
+
 #[cube]
 impl Fresh {
     pub fn pair(&self, index: usize, span: &Span, position: usize) -> Pair {
@@ -169,7 +181,12 @@ impl Fresh {
         let (first_key, second_key) = self.rotated(row, head, &self.key_norm, pair, heads);
         let at = row * comptime!(self.holds.width(heads)) + (head + heads.key_value) * heads.dim;
         let (first_value, second_value) = read(&self.joined, at, pair.place, pair.place + 1, heads);
-        (self.keys.round(first_key, second_key), self.values.round(first_value, second_value))
+        // A value that f16 cannot hold would spoil whoever has the page next. A key spoils only those who see it.
+        let is_sound = fits(first_key) && fits(second_key) && fits(first_value) && fits(second_value);
+        (
+            self.keys.round(spoilt_unless(is_sound, first_key), second_key),
+            self.values.round(select(is_sound, first_value, 0.0), select(is_sound, second_value, 0.0)),
+        )
     }
 
     /// Stores an entry in the page that starts at chunk `page`.
@@ -190,16 +207,28 @@ impl Fresh {
 /// Tokens in a cube: as many as share a chunk of values.
 const TOKENS: usize = 8;
 
-/// Stores the keys and values, and gives the queries as padded f16. A sequence has up to `longest` rows.
-pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, longest: usize) -> Handle {
+/// Stores the keys and values of `rows` rows, and gives the queries as padded f16.
+pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, rows: usize) -> Handle {
     let (gpu, heads) = (&cache.gpu, cache.heads);
-    let count = batch.tokens * heads.query * heads.padded_dim();
+    let count = batch.shape.rows * heads.query * heads.padded_dim();
     let queries = gpu.client.empty(count * size_of::<f16>());
-    let grid = cubes(longest.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, batch.sequences);
+    let grid = cubes(rows.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, 1);
+    let (table, rows, spans) = (batch.argument(), rows as u32, batch.shape.spans as u32);
     let (cube, out) = (units(TOKENS * TOKEN_UNITS), slice::<f16>(&queries, count));
     // SAFETY: `Batch` vouches for its rows and pages.
     unsafe {
-        rotate::launch_unchecked(&gpu.client, grid, cube, fresh, batch.argument(), out, heads, cache.pattern)
+        rotate::launch_unchecked(
+            &gpu.client,
+            grid,
+            cube,
+            fresh,
+            table,
+            out,
+            rows,
+            spans,
+            heads,
+            cache.pattern,
+        )
     };
     queries
 }
@@ -209,20 +238,19 @@ fn rotate(
     fresh: &mut Fresh,
     table: &[u32],
     queries: &mut [f16],
+    rows: u32,
+    spans: u32,
     #[comptime] heads: Heads,
     #[comptime] pattern: Pattern,
 ) {
-    let span = Span::read(table, CUBE_POS_Z);
     let (dim, group, holds) = comptime!((heads.padded_dim(), heads.group(), fresh.holds));
-    let tokens = if comptime!(holds == Holds::KeysAndValues) { span.cached(pattern) } else { span.tokens };
     let (cube, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
-    let first_token = cube / comptime!(dim / 32) * TOKENS;
-    if first_token >= tokens {
-        terminate!();
-    }
-    let is_real = first_token + unit / TOKEN_UNITS < tokens;
-    let token = (first_token + unit / TOKEN_UNITS).min(tokens - 1);
-    let (row, position, head) = (span.first_row + token, span.start + token, CUBE_POS_Y as usize);
+    let own_row = cube / comptime!(dim / 32) * TOKENS + unit / TOKEN_UNITS;
+    let row = own_row.min(rows as usize - 1);
+    let span = Span::of_row(table, spans, row);
+    let tokens = if comptime!(holds == Holds::KeysAndValues) { span.cached(pattern) } else { span.tokens };
+    let is_real = own_row < span.first_row + tokens && tokens > 1;
+    let (position, head) = (span.start + row - span.first_row, CUBE_POS_Y as usize);
     let pair = fresh.pair(cube % comptime!(dim / 32) * TOKEN_UNITS + unit % TOKEN_UNITS, &span, position);
     if comptime!(holds != Holds::Queries) {
         let (key, value) = fresh.entry(row, head, &pair, heads);
@@ -236,7 +264,7 @@ fn rotate(
             let (first, second) = fresh.query(row, head * group + member, &pair, heads);
             let at = (row * heads.query + head * group + member) * dim;
             if is_real {
-                queries[at + pair.place] = f16::cast_from(first);
+                queries[at + pair.place] = f16::cast_from(spoilt_unless(fits(first) && fits(second), first));
                 queries[at + pair.place + 1] = f16::cast_from(second);
             }
         }

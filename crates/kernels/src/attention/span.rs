@@ -6,30 +6,39 @@ use cubecl::server::Handle;
 use super::{Heads, PAGE, Pattern};
 use crate::gpu::slice;
 
-pub const SPAN_WORDS: usize = 8;
-/// In place of a page to copy.
-pub const NO_FORK: u32 = u32::MAX;
+pub const SPAN_WORDS: usize = 10;
+/// In place of a page to copy, or of a slot to read.
+pub const ABSENT: u32 = u32::MAX;
+
+/// All that a step's launches depend on. A graph serves every step of one shape.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct StepShape {
+    /// Those past the last span's belong to no sequence.
+    pub rows: usize,
+    /// Those at the end may be empty.
+    pub spans: usize,
+    /// Whether a span may have just one token, and whether it may have more.
+    pub decodes: bool,
+    pub prefills: bool,
+}
 
 #[derive(Clone)]
 pub struct Batch {
     /// Words. For each sequence, the fields of a `Span`; then the lists of pages.
     table: Handle,
-    pub(super) sequences: usize,
-    pub(super) tokens: usize,
-    /// The most rows in one sequence.
-    pub(super) longest: usize,
+    pub(crate) shape: StepShape,
 }
 
 impl Batch {
     /// # Safety
-    /// Whenever a kernel runs with this batch, `table` must agree with the three counts, and give each
-    /// sequence enough pages, a ring and a source, all within the cache.
-    pub unsafe fn new(table: Handle, sequences: usize, tokens: usize, longest: usize) -> Self {
-        Self { table, sequences, tokens, longest }
+    /// Whenever a kernel runs with this batch, `table` must agree with `shape`, and give each
+    /// sequence enough pages, its slots and a source, all within the cache.
+    pub unsafe fn new(table: Handle, shape: StepShape) -> Self {
+        Self { table, shape }
     }
 
-    pub(super) fn argument(&self) -> BufferArg {
-        slice::<u32>(&self.table, SPAN_WORDS * self.sequences)
+    pub(crate) fn argument(&self) -> BufferArg {
+        slice::<u32>(&self.table, SPAN_WORDS * self.shape.spans)
     }
 }
 
@@ -42,13 +51,17 @@ pub struct Span {
     pub start: usize,
     /// The index in the table of its list of pages.
     pages_at: usize,
-    ring: usize,
+    /// That of its list for layers that keep only a window.
+    window_at: usize,
     /// Which list of rotary frequencies it takes: 1 for a long sequence.
     pub frequencies: usize,
     /// The slot of the sequence that cross-attention reads.
     source: usize,
     /// A page to copy into the one that holds `start`.
     pub fork: u32,
+    /// The slot that holds its state before this step, and the one for its state after.
+    pub from_slot: u32,
+    pub to_slot: u32,
 }
 
 #[cube]
@@ -60,11 +73,24 @@ impl Span {
             tokens: table[at + 1] as usize,
             start: table[at + 2] as usize,
             pages_at: table[at + 3] as usize,
-            ring: table[at + 4] as usize,
+            window_at: table[at + 4] as usize,
             frequencies: table[at + 5] as usize,
             source: table[at + 6] as usize,
             fork: table[at + 7],
+            from_slot: table[at + 8],
+            to_slot: table[at + 9],
         }
+    }
+
+    /// The one of `spans` that has `row`, or the last.
+    pub fn of_row(table: &[u32], spans: u32, row: usize) -> Span {
+        Span::read(table, search(table, spans, row, comptime!(Tiling::ROWS)))
+    }
+
+    /// The one that has `tile`, and the tile's number within it, which may be past its end.
+    pub fn of_tile(table: &[u32], spans: u32, tile: usize, #[comptime] tiling: Tiling) -> (Span, usize) {
+        let span = search(table, spans, tile, tiling);
+        (Span::read(table, span), tile - first_tile(table, span, tiling))
     }
 
     /// The first chunk of `head` in the sequence's page number `page`.
@@ -78,8 +104,8 @@ impl Span {
     ) -> usize {
         let page = if comptime!(pattern.source > 0) {
             self.source * comptime!(pattern.source.div_ceil(PAGE)) + page
-        } else if comptime!(pattern.ring > 0) {
-            self.ring * pattern.ring + page % pattern.ring
+        } else if comptime!(pattern.keeps_window) {
+            table[self.window_at + page] as usize
         } else {
             table[self.pages_at + page] as usize
         };
@@ -103,6 +129,46 @@ impl Span {
     pub(super) fn cached(&self, #[comptime] pattern: Pattern) -> usize {
         if comptime!(pattern.source > 0) { comptime!(pattern.source).runtime() } else { self.start }
     }
+}
+
+/// Numbers the tiles of all spans in one run, so that a launch's size follows from the step's shape alone.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct Tiling {
+    token_rows: usize,
+    tile_rows: usize,
+    /// Tiles that each span may leave partly filled.
+    ragged: usize,
+}
+
+impl Tiling {
+    const ROWS: Self = Self { token_rows: 1, tile_rows: 1, ragged: 0 };
+
+    pub fn new(token_rows: usize, tile_rows: usize) -> Self {
+        Self { token_rows, tile_rows, ragged: 1 }
+    }
+
+    pub fn tiles(self, shape: StepShape) -> usize {
+        shape.rows * self.token_rows / self.tile_rows + shape.spans * self.ragged
+    }
+}
+
+#[cube]
+fn first_tile(table: &[u32], span: u32, #[comptime] tiling: Tiling) -> usize {
+    table[SPAN_WORDS * span as usize] as usize * tiling.token_rows / tiling.tile_rows
+        + span as usize * tiling.ragged
+}
+
+/// The last span that begins at or before `tile`. Every unit takes as many turns, so planes stay together.
+#[cube]
+fn search(table: &[u32], spans: u32, tile: usize, #[comptime] tiling: Tiling) -> u32 {
+    let mut first = 0u32;
+    let mut count = spans;
+    while count > 1 {
+        let half = count / 2;
+        first += select(first_tile(table, first + half, tiling) <= tile, half, 0u32);
+        count -= half;
+    }
+    first
 }
 
 /// The first key that the query at `position` sees.

@@ -87,15 +87,8 @@ impl Lru {
 
     pub fn new(gpu: &Gpu, slots: usize, experts: usize) -> Self {
         assert!((1..=Self::MAX_SLOTS).contains(&slots) && experts <= MAX_EXPERTS);
-        let lru = Self { state: gpu.floats(COUNTS + 2 * slots), slots, experts };
-        lru.clear(gpu);
-        lru
-    }
-
-    /// Empties every slot, and zeroes the counts.
-    pub fn clear(&self, gpu: &Gpu) {
-        gpu.client
-            .write(&self.state, Bytes::from_elems([vec![0; COUNTS], vec![EMPTY; 2 * self.slots]].concat()));
+        let state = [vec![0; COUNTS], vec![EMPTY; 2 * slots]].concat();
+        Self { state: gpu.client.create(Bytes::from_elems(state)), slots, experts }
     }
 
     /// Gives a slot to each wanted expert of `range`, and to no other. A miss takes the one that has been unused

@@ -12,10 +12,9 @@ use portfire_formats::Activation;
 use portfire_layout::{ExpertForm, StoredExpert};
 
 use crate::gpu::{Gpu, cubes, slice, units};
-use crate::linear::encode::{self, Encoding};
 use crate::linear::gather::GatherLaunch;
 use crate::linear::output::{Destination, Output};
-use crate::linear::{MAX_PART_BYTES, Part, tiled, vector};
+use crate::linear::{MAX_PART_BYTES, Part, encode, halves, tiled, vector};
 use crate::{Addends, Input, Transform};
 pub use fetch::fetch;
 pub use lru::{Demand, Lru, Placed};
@@ -88,7 +87,7 @@ impl Shelf {
         assert!(placed.experts == routes.routing.experts && placed.capacity <= self.slots());
         let (down, up) = self.parts.split_last().expect("an expert has pieces");
         let joined = self.product(up, input, routes, placed);
-        let transform = Transform::Gate { activation, is_large: false };
+        let transform = Transform::Gate(activation);
         let gated = Input { values: &joined, tokens: picks, width: inner, transform };
         let outputs = self.product(std::slice::from_ref(down), gated, routes, placed);
 
@@ -122,18 +121,19 @@ impl Shelf {
             let out = Destination { first: part.first, ..Destination::whole(&values, picks, rows) };
             let gather = |list| GatherLaunch::new(list, placed.argument(), share);
             if let Some(groups) = &routes.groups {
-                let x = encode::launch(gpu, input, None, Encoding::Halves, 0);
+                let x = halves::launch(gpu, input, 0);
+                let out = Destination { factors: Some(&x.factors), ..out };
                 tiled::launch_gathered(
                     gpu,
                     part,
-                    &x,
+                    &x.values,
                     input.tokens,
                     gather(groups.argument()),
                     groups.tiling,
                     out,
                 );
             } else {
-                let x = encode::launch(gpu, input, None, vector::encoding(part.layout), 0);
+                let x = encode::launch(gpu, input, vector::encoding(part.layout), 0);
                 vector::launch_gathered(
                     gpu,
                     part,

@@ -1,11 +1,11 @@
-//! Transformed activations, encoded as a product reads them.
+//! Transformed activations, encoded as the product for a few tokens reads them.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use portfire_layout::{QUAD_ORDER, ROUND, padded_blocks};
 
 use super::input::{Input, Source, UNITS, own_chunk, read};
-use crate::chunk::{Chunk, Eight, pack};
+use crate::chunk::{Chunk, Eight};
 use crate::gpu::{Gpu, cubes, slice, units};
 use crate::team::{Fold, across_team};
 
@@ -16,8 +16,6 @@ pub enum Encoding {
     Bytes,
     /// `[token][2][chunk]`: for each chunk of a row of f16 weights, in its order, four values and four more.
     Floats,
-    /// `[token][chunk]`, with the chunks of each round in the weights' order.
-    Halves,
 }
 
 impl Encoding {
@@ -25,17 +23,16 @@ impl Encoding {
         match self {
             Self::Bytes => 3,
             Self::Floats => 8,
-            Self::Halves => 4,
         }
     }
 }
 
-/// The rows, each over its divisor, in a buffer with `room` for that many; the rest is left unwritten.
-pub fn launch(gpu: &Gpu, input: Input, divisors: Option<&Handle>, encoding: Encoding, room: usize) -> Handle {
+/// The rows, in a buffer with `room` for that many; the rest is left unwritten.
+pub fn launch(gpu: &Gpu, input: Input, encoding: Encoding, room: usize) -> Handle {
     let blocks = padded_blocks(input.width);
     let words = room.max(input.tokens) * blocks * encoding.chunks_per_block() * 4;
     let out = gpu.floats(words);
-    let (vector, source) = input.source(divisors);
+    let (vector, source) = input.source();
     let (grid, cube) = (cubes(input.tokens, (4 * blocks).div_ceil(UNITS), 1), units(UNITS));
     let (chunks, team) = (slice::<u32>(&out, words), gpu.target.team);
     // SAFETY: reads stop at the end of each row, and writes at its last block.
@@ -54,15 +51,9 @@ fn encode<N: Size>(
     let row = CUBE_POS_X as usize * comptime!(blocks * encoding.chunks_per_block());
     let values = read(source, own_chunk(), team);
     let (block, quarter) = (own_chunk() / 4, own_chunk() % 4);
-    let at = row + block / ROUND * comptime!(4 * ROUND) + quarter * ROUND + block % ROUND;
     match encoding {
-        Encoding::Halves => {
-            if block < blocks {
-                out[at] = pack(&Eight::read(values.as_slice(), 0usize));
-            }
-        }
         Encoding::Floats => {
-            let eight = Eight::read(values.as_slice(), 0usize);
+            let (eight, at) = (Eight::read(values.as_slice(), 0usize), row + chunk_place(own_chunk()));
             if block < blocks {
                 out[at] = Chunk::reinterpret(eight.low);
                 out[at + 4 * blocks] = Chunk::reinterpret(eight.high);
@@ -77,6 +68,13 @@ fn encode<N: Size>(
             }
         }
     }
+}
+
+/// Where a row of f16 weights has its chunk number `chunk`.
+#[cube]
+pub fn chunk_place(chunk: usize) -> usize {
+    let (block, quarter) = (chunk / 4, chunk % 4);
+    block / ROUND * comptime!(4 * ROUND) + quarter * ROUND + block % ROUND
 }
 
 /// Four lanes quantise a block. Each gets its own quads followed by its neighbour's, and the block's

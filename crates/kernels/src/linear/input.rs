@@ -12,8 +12,6 @@ use crate::gpu::{Gpu, cubes, slice, units};
 use crate::team::{Fold, across_cube};
 
 pub const UNITS: usize = 256;
-/// Half of f16's range.
-const SAFE_HALF: f32 = 32_768.0;
 
 /// What happens to each row before it is used.
 #[derive(Clone, Copy)]
@@ -29,11 +27,8 @@ pub enum Transform<'a> {
         epsilon: f32,
     },
     Activate(Activation),
-    /// The row is `[gate, up]`, and becomes `activation(gate) * up`, which `is_large` if it may overflow f16.
-    Gate {
-        activation: Activation,
-        is_large: bool,
-    },
+    /// The row is `[gate, up]`, and becomes `activation(gate) * up`.
+    Gate(Activation),
 }
 
 /// `tokens` rows of f32, each `width` long after its transform.
@@ -50,43 +45,28 @@ impl Input<'_> {
     pub fn transformed(&self, gpu: &Gpu, residual: Option<&Handle>) -> Handle {
         let (values, addends) = (gpu.floats(self.tokens * self.width), Addends { bias: None, residual });
         let out = Destination { addends, ..Destination::whole(&values, self.tokens, self.width) }.argument();
-        let (vector, source) = self.source(None);
+        let (vector, source) = self.source();
         let (grid, cube) = (cubes(self.tokens, self.width.div_ceil(8 * UNITS), 1), units(UNITS));
         // SAFETY: reads and writes stop at the end of each row, and the slices hold every row.
         unsafe { transform::launch_unchecked(&gpu.client, grid, cube, vector, source, out, gpu.target.team) };
         values
     }
 
-    /// For each token, what to divide its row by so that it fits f16. `None` where every row does.
-    pub(super) fn divisors(&self, gpu: &Gpu) -> Option<Handle> {
-        matches!(self.transform, Transform::Gate { is_large: true, .. }).then(|| {
-            let (divisors, (vector, source)) = (gpu.floats(self.tokens), self.source(None));
-            let (grid, out, team) =
-                (cubes(self.tokens, 1, 1), slice::<f32>(&divisors, self.tokens), gpu.target.team);
-            // SAFETY: a cube reads its own row, and writes its own divisor.
-            unsafe {
-                find_divisor::launch_unchecked(&gpu.client, grid, units(UNITS), vector, source, out, team)
-            };
-            divisors
-        })
-    }
-
-    pub(super) fn source<N: Size>(&self, divisors: Option<&Handle>) -> (usize, SourceLaunch<N>) {
+    pub(super) fn source<N: Size>(&self) -> (usize, SourceLaunch<N>) {
         let (weight, bias, epsilon, activation) = match self.transform {
             Transform::None => (None, None, 0.0, None),
             Transform::RmsNorm { weight, epsilon } => (Some(weight), None, epsilon, None),
             Transform::LayerNorm { weight, bias, epsilon } => (Some(weight), Some(bias), epsilon, None),
-            Transform::Activate(activation) | Transform::Gate { activation, .. } => {
+            Transform::Activate(activation) | Transform::Gate(activation) => {
                 (None, None, 0.0, Some(activation))
             }
         };
-        let gated = matches!(self.transform, Transform::Gate { .. });
+        let gated = matches!(self.transform, Transform::Gate(_));
         let values = slice::<f32>(self.values, self.tokens * self.width * if gated { 2 } else { 1 });
         let [weight, bias] = [weight, bias].map(|row| row.map(|row| slice::<f32>(row, self.width)));
-        let divisors = divisors.map(|divisors| slice::<f32>(divisors, self.tokens));
-        let (weight, bias, divisors) = (weight.into(), bias.into(), divisors.into());
+        let (weight, bias) = (weight.into(), bias.into());
         let vector = if self.width.is_multiple_of(4) { 4 } else { 1 };
-        (vector, SourceLaunch::new(values, weight, bias, divisors, epsilon, activation, gated, self.width))
+        (vector, SourceLaunch::new(values, weight, bias, epsilon, activation, gated, self.width))
     }
 }
 
@@ -96,7 +76,6 @@ pub struct Source<N: Size> {
     norm_weight: ComptimeOption<Box<[Vector<f32, N>]>>,
     /// Makes the norm a layer norm.
     norm_bias: ComptimeOption<Box<[Vector<f32, N>]>>,
-    divisors: ComptimeOption<Box<[f32]>>,
     epsilon: f32,
     #[cube(comptime)]
     activation: Option<Activation>,
@@ -121,43 +100,69 @@ fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> V
     }
 }
 
-/// Values `8 * chunk..8 * chunk + 8` of this cube's token, with zeros past the end of the row.
+/// What a norm takes off a row, and then multiplies it by.
+#[derive(CubeType)]
+pub struct Moments {
+    mean: f32,
+    scale: f32,
+}
+
+/// Of this cube's token. All its `units` must make the call.
 #[cube]
-pub fn read<N: Size>(source: &Source<N>, chunk: usize, #[comptime] team: usize) -> Array<f32> {
-    let vector = N::value().comptime();
-    let (length, count) = comptime!((source.width / vector, 8 / vector));
-    let row = CUBE_POS_X as usize * comptime!(if source.gated { 2 * length } else { length });
-    // Asked for ahead of a norm's barriers.
-    let mut inputs = Sequence::<Vector<f32, N>>::new();
-    let mut factors = Sequence::<Vector<f32, N>>::new();
-    #[unroll]
-    for i in 0..count {
-        let at = (chunk * count + i).min(length - 1);
-        inputs.push(source.values[row + at]);
-        factors.push(factor(source, row + length, at));
-    }
+pub fn moments<N: Size>(source: &Source<N>, #[comptime] units: usize, #[comptime] team: usize) -> Moments {
     let mut mean = 0.0f32;
     let mut scale = 1.0f32;
     if comptime!(source.norm_bias.is_some()) {
-        mean = row_mean(source, mean, false, team);
+        mean = row_mean(source, mean, false, units, team);
     }
     if comptime!(source.norm_weight.is_some()) {
-        scale = (row_mean(source, mean, true, team) + source.epsilon).inverse_sqrt();
+        scale = (row_mean(source, mean, true, units, team) + source.epsilon).inverse_sqrt();
     }
-    #[comptime]
-    if let ComptimeOption::Some(divisors) = &source.divisors {
-        scale /= divisors[CUBE_POS_X as usize];
-    }
+    Moments { mean, scale }
+}
 
+/// Values `8 * chunk..8 * chunk + 8` of this cube's token, with zeros past the end of the row.
+#[cube]
+pub fn read<N: Size>(source: &Source<N>, chunk: usize, #[comptime] team: usize) -> Array<f32> {
+    // Asked for ahead of a norm's barriers.
+    let loaded = load(source, chunk);
+    transformed(source, chunk, &loaded, &moments(source, UNITS, team))
+}
+
+/// For each vector of a chunk, its input and then its factor.
+#[cube]
+pub fn load<N: Size>(source: &Source<N>, chunk: usize) -> Sequence<Vector<f32, N>> {
+    let vector = N::value().comptime();
+    let (length, count) = comptime!((source.width / vector, 8 / vector));
+    let row = CUBE_POS_X as usize * comptime!(if source.gated { 2 * length } else { length });
+    let mut loaded = Sequence::<Vector<f32, N>>::new();
+    #[unroll]
+    for i in 0..count {
+        let at = (chunk * count + i).min(length - 1);
+        loaded.push(source.values[row + at]);
+        loaded.push(factor(source, row + length, at));
+    }
+    loaded
+}
+
+#[cube]
+pub fn transformed<N: Size>(
+    source: &Source<N>,
+    chunk: usize,
+    loaded: &Sequence<Vector<f32, N>>,
+    moments: &Moments,
+) -> Array<f32> {
+    let vector = N::value().comptime();
+    let (length, count) = comptime!((source.width / vector, 8 / vector));
     let mut values = filled(8usize, 0.0);
     #[unroll]
     for i in 0..count {
         let at = chunk * count + i;
-        let mut x = *inputs.index(i) - Vector::new(mean);
+        let mut x = *loaded.index(comptime!(2 * i)) - Vector::new(moments.mean);
         if comptime!(source.activation.is_some()) {
             x = activate(x, comptime!(source.activation.unwrap()));
         }
-        x = x * Vector::new(scale) * *factors.index(i);
+        x = x * Vector::new(moments.scale) * *loaded.index(comptime!(2 * i + 1));
         #[comptime]
         if let ComptimeOption::Some(bias) = &source.norm_bias {
             x += bias[at.min(length - 1)];
@@ -191,14 +196,15 @@ fn row_mean<N: Size>(
     source: &Source<N>,
     centre: f32,
     #[comptime] squares: bool,
+    #[comptime] units: usize,
     #[comptime] team: usize,
 ) -> f32 {
     let vector = N::value().comptime();
     let length = comptime!(source.width / vector);
     let mut sum = 0.0f32;
     #[unroll]
-    for i in 0..comptime!(length.div_ceil(UNITS)) {
-        let at = i * UNITS + UNIT_POS as usize;
+    for i in 0..comptime!(length.div_ceil(units)) {
+        let at = i * units + UNIT_POS as usize;
         let x = source.values[CUBE_POS_X as usize * length + at.min(length - 1)] - Vector::new(centre);
         let x = if squares { x * x } else { x };
         #[unroll]
@@ -206,7 +212,7 @@ fn row_mean<N: Size>(
             sum += select(at < length, x.extract(e), 0.0);
         }
     }
-    across_cube(sum, UNITS, team, Fold::Sum) * comptime!(1.0 / source.width as f32)
+    across_cube(sum, units, team, Fold::Sum) * comptime!(1.0 / source.width as f32)
 }
 
 #[cube]
@@ -228,25 +234,5 @@ fn transform<N: Size>(source: &Source<N>, out: &mut Output, #[comptime] team: us
         if first + i < source.width {
             out.store(token, first + i, values[i] + addends[i]);
         }
-    }
-}
-
-/// Needs no activation: none is larger than its input, or than 1 where that is less.
-#[cube(launch_unchecked)]
-fn find_divisor<N: Size>(source: &Source<N>, divisors: &mut [f32], #[comptime] team: usize) {
-    let vector = N::value().comptime();
-    let length = comptime!(source.width / vector);
-    let row = CUBE_POS_X as usize * 2 * length;
-    let mut largest = f32::new(SAFE_HALF);
-    for at in range_stepped(UNIT_POS as usize, length, UNITS) {
-        let (gate, up) = (source.values[row + at], source.values[row + length + at]);
-        #[unroll]
-        for e in 0..vector {
-            largest = largest.max(gate.extract(e).max(1.0) * up.extract(e).abs());
-        }
-    }
-    let largest = across_cube(largest, UNITS, team, Fold::Max);
-    if UNIT_POS == 0 {
-        divisors[CUBE_POS_X as usize] = largest / SAFE_HALF;
     }
 }

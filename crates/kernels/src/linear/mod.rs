@@ -3,6 +3,7 @@
 mod block;
 pub(crate) mod encode;
 pub(crate) mod gather;
+pub(crate) mod halves;
 mod input;
 mod lookup;
 pub(crate) mod output;
@@ -15,7 +16,6 @@ use portfire_formats::{DType, RawTensor};
 
 use crate::gpu::Gpu;
 use block::{RowsLaunch, rows_argument};
-use encode::Encoding;
 pub use input::{Input, Transform};
 pub use output::Addends;
 use output::Destination;
@@ -103,24 +103,20 @@ impl Matrix {
         assert_eq!(input.width, self.columns, "the input's width differs from the matrix's");
         let (gpu, tokens) = (&self.gpu, input.tokens);
         let values = gpu.floats(tokens * self.rows);
-        let is_few = tokens <= vector::MAX_TOKENS;
-        let room = if is_few {
-            tokens.next_power_of_two()
-        } else {
-            tokens.next_multiple_of(tiled::tile_for(gpu, tokens).tokens)
-        };
-        let encoding = |part: &Part| if is_few { vector::encoding(part.layout) } else { Encoding::Halves };
-        let launch = if is_few { vector::launch } else { tiled::launch };
-        let divisors = if is_few { None } else { input.divisors(gpu) };
-        let out = Destination {
-            addends,
-            factors: divisors.as_ref(),
-            ..Destination::whole(&values, tokens, self.rows)
-        };
+        let out = Destination { addends, ..Destination::whole(&values, tokens, self.rows) };
+        if tokens > vector::MAX_TOKENS {
+            let x = halves::launch(gpu, input, tokens.next_multiple_of(tiled::tile_for(gpu, tokens).tokens));
+            for part in &self.parts {
+                let out = Destination { first: part.first, factors: Some(&x.factors), ..out };
+                tiled::launch(gpu, part, &x.values, out);
+            }
+            return values;
+        }
+        let encoding = |part: &Part| vector::encoding(part.layout);
         for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
-            let x = encode::launch(gpu, input, divisors.as_ref(), encoding(&parts[0]), room);
+            let x = encode::launch(gpu, input, encoding(&parts[0]), tokens.next_power_of_two());
             for part in parts {
-                launch(gpu, part, &x, Destination { first: part.first, ..out });
+                vector::launch(gpu, part, &x, Destination { first: part.first, ..out });
             }
         }
         values

@@ -17,7 +17,7 @@ pub struct Addends<'a> {
 pub struct Destination<'a> {
     pub values: &'a Handle,
     pub addends: Addends<'a>,
-    /// For each token, what its sums are multiplied by.
+    /// For each row of the input, what its sums are multiplied by.
     pub factors: Option<&'a Handle>,
     pub tokens: usize,
     pub width: usize,

@@ -280,7 +280,9 @@ fn store(
                 for e in 0..4usize {
                     let token =
                         job.output_row(gather, (own_token + comptime!(4 * quad + e)).min(job.count - 1));
-                    values.push(four.extract(e) * out.factor(token) + out.addend(token, row));
+                    values.push(
+                        four.extract(e) * out.factor(input_row(gather, token)) + out.addend(token, row),
+                    );
                 }
             }
             #[unroll]

@@ -2,17 +2,18 @@
 
 use burn::tensor::Tensor;
 
-use crate::ops::{self, Before, HeadNorms};
-use crate::{AttentionShape, Error, Linear, Norm, Result, Step, Weights};
+use crate::ops::HeadNorms;
+use crate::{AttentionShape, Error, Kv, Linear, Norm, Result, Step, Weights};
 
 /// Grouped-query attention over its own layer of the step's cache. Call it once in each `forward`, on a row
-/// for every token.
+/// for every token. For another arrangement, put your own steps between [`project`](Self::project),
+/// [`attend`](Self::attend) and [`output`](Self::output).
 pub struct Attention {
     joined: Linear,
     head_norms: Option<HeadNorms>,
     output: Linear,
     head_dim: usize,
-    cache_layer: usize,
+    kv: Kv,
 }
 
 impl Attention {
@@ -23,8 +24,8 @@ impl Attention {
         output.expect([queries, output.outputs()])?;
         joined.expect([joined.inputs, queries + 2 * keys])?;
         let head_dim = shape.head_dim;
-        let shape = AttentionShape { block: joined.block.filter(|_| shape.is_causal), ..shape };
-        Ok(Self { joined, head_norms: None, output, head_dim, cache_layer: weights.cache_layer(shape)? })
+        let kv = Kv::in_block(weights, shape, joined.block, joined.home.clone())?;
+        Ok(Self { joined, head_norms: None, output, head_dim, kv })
     }
 
     /// Takes `q_proj`, `k_proj`, `v_proj` and `o_proj`.
@@ -58,18 +59,28 @@ impl Attention {
 
     /// `attention(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.joined.home.visit(x, |x| self.output.forward(self.attend(x, norm.into(), step)))
+        self.joined.home.visit(x, |x| self.output.forward(self.attend(self.project(x, norm), step)))
     }
 
     /// `x + attention(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.joined.home.carry(x, |x| {
-            self.output.fused(self.attend(x.clone(), norm.into(), step), Before::Nothing, Some(x))
-        })
+        self.joined
+            .home
+            .carry(x, |x| self.output.forward_plus(self.attend(self.project(x.clone(), norm), step), x))
     }
 
-    fn attend(&self, x: Tensor<2>, norm: Option<&Norm>, step: &Step) -> Tensor<2> {
-        assert_eq!(x.dims()[0], step.batch.rows(), "attention needs a row for each token of the step");
-        ops::attend(self.joined.after(x, norm), self.head_norms.as_ref(), self.cache_layer, step)
+    /// The queries, keys and values of `norm(x)`, side by side.
+    pub fn project<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
+        self.joined.after(x, norm.into())
+    }
+
+    /// Applies the norms of heads, if it has any, and then [`Kv::attend_joined`].
+    pub fn attend(&self, joined: Tensor<2>, step: &Step) -> Tensor<2> {
+        self.kv.attend_normed(joined, self.head_norms.as_ref(), step)
+    }
+
+    /// The last projection.
+    pub fn output(&self) -> &Linear {
+        &self.output
     }
 }

@@ -54,7 +54,7 @@ impl CrossAttention {
             |all: &Tensor<2>, head| all.clone().narrow(1, head * self.shape.head_dim, self.shape.head_dim);
         heads
             .iter()
-            .map(|&head| ops::matmul_f32(of_head(&queries, head), of_head(&keys, head).transpose()))
+            .map(|&head| of_head(&queries, head).matmul(of_head(&keys, head).transpose()))
             .map(|scores| scores * self.shape.scale)
             .collect()
     }

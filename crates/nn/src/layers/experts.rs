@@ -18,7 +18,8 @@ impl Experts {
     pub fn load(weights: &Weights, width: usize, shape: ExpertsShape) -> Result<Self> {
         shape.check()?;
         let router = Linear::load_unquantized(&weights.at("gate"), width, shape.count)?;
-        Ok(Self { router, weights: weights.at("experts").experts(width, &shape)?, shape })
+        let (weights, factor) = weights.at("experts").experts(width, &shape)?;
+        Ok(Self { router, weights, shape: ExpertsShape { scale: shape.scale * factor, ..shape } })
     }
 
     /// `experts(norm(x))`. The norm may be `None`.
@@ -36,8 +37,7 @@ impl Experts {
             return self.mix(norm.forward(x), None, residual, step);
         }
         let logits = self.router.after(x.clone(), norm);
-        let mixture =
-            Mixture { weights: &self.weights, shape: &self.shape, is_decode: step.batch.is_decode() };
+        let mixture = Mixture { weights: &self.weights, shape: &self.shape, is_decode: step.is_decode };
         ops::mix(x, norm.map_or(Before::Nothing, Norm::before), logits, &mixture, residual)
     }
 }

@@ -97,6 +97,12 @@ impl Linear {
         })
     }
 
+    /// `self.forward(x) + residual`, in less time.
+    pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
+        let x = self.home.receive(x);
+        self.home.carry(residual, |residual| self.fused(x, Before::Nothing, Some(residual)))
+    }
+
     pub(super) fn after(&self, x: Tensor<2>, norm: Option<&Norm>) -> Tensor<2> {
         if let Some(norm) = norm { self.forward_normed(x, norm) } else { self.forward(x) }
     }

@@ -3,51 +3,85 @@
 use burn::tensor::Tensor;
 
 use crate::ops::Before;
-use crate::{Activation, Linear, Norm, Result, Weights};
+use crate::{Activation, Linear, Norm, Result, Weights, split};
+
+/// Made from an [`Activation`], which is fused into the next product, or from any function of a tensor.
+pub struct ActivationFn(Form);
+
+enum Form {
+    Fused(Activation),
+    Other(Box<dyn Fn(Tensor<2>) -> Tensor<2>>),
+}
+
+impl From<Activation> for ActivationFn {
+    fn from(activation: Activation) -> Self {
+        Self(Form::Fused(activation))
+    }
+}
+
+impl<F: Fn(Tensor<2>) -> Tensor<2> + 'static> From<F> for ActivationFn {
+    fn from(function: F) -> Self {
+        Self(Form::Other(Box::new(function)))
+    }
+}
 
 /// Two products, with an activation or a gate between them.
 pub struct Mlp {
     up: Linear,
-    between: Before<'static>,
+    activation: Form,
+    is_gated: bool,
     down: Linear,
 }
 
 impl Mlp {
     /// `down(activation(up(x)))`.
-    pub fn new(up: Linear, activation: Activation, down: Linear) -> Result<Self> {
+    pub fn new(up: Linear, activation: impl Into<ActivationFn>, down: Linear) -> Result<Self> {
         up.expect([up.inputs, down.inputs])?;
-        Ok(Self { up, between: Before::Activate(activation), down })
+        Ok(Self { up, activation: activation.into().0, is_gated: false, down })
     }
 
     /// `down(activation(gate(x)) * up(x))`, where the outputs of `gate_and_up` are the gate's and then the rest.
-    pub fn gated(gate_and_up: Linear, activation: Activation, down: Linear) -> Result<Self> {
+    pub fn gated(gate_and_up: Linear, activation: impl Into<ActivationFn>, down: Linear) -> Result<Self> {
         gate_and_up.expect([gate_and_up.inputs, 2 * down.inputs])?;
-        Ok(Self { up: gate_and_up, between: Before::Gate { activation, is_large: false }, down })
+        Ok(Self { up: gate_and_up, activation: activation.into().0, is_gated: true, down })
     }
 
     /// A gated block from `gate_proj`, `up_proj` and `down_proj`.
-    pub fn load(weights: &Weights, width: usize, inner: usize, activation: Activation) -> Result<Self> {
+    pub fn load(
+        weights: &Weights,
+        width: usize,
+        inner: usize,
+        activation: impl Into<ActivationFn>,
+    ) -> Result<Self> {
         let gate_and_up = Linear::stack(weights, width, &[("gate_proj", inner), ("up_proj", inner)])?;
         Self::gated(gate_and_up, activation, Linear::load(&weights.at("down_proj"), inner, width)?)
     }
 
-    /// Lets a gate's products pass f16's 65,504, as Gemma's do, for one more small kernel in prefill.
-    pub fn with_large_activations(mut self) -> Self {
-        if let Before::Gate { is_large, .. } = &mut self.between {
-            *is_large = true;
-        }
+    /// The same block: every one takes activations past f16's 65,504.
+    pub fn with_large_activations(self) -> Self {
         self
     }
 
     /// `mlp(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.home.visit(x, |x| self.down.fused(self.up.after(x, norm.into()), self.between, None))
+        self.down.home.visit(x, |x| self.finish(self.up.after(x, norm.into()), None))
     }
 
     /// `x + mlp(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down
-            .home
-            .carry(x, |x| self.down.fused(self.up.after(x.clone(), norm.into()), self.between, Some(x)))
+        self.down.home.carry(x, |x| self.finish(self.up.after(x.clone(), norm.into()), Some(x)))
+    }
+
+    fn finish(&self, inner: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {
+        let (inner, before) = match (&self.activation, self.is_gated) {
+            (&Form::Fused(activation), true) => (inner, Before::Gate(activation)),
+            (&Form::Fused(activation), false) => (inner, Before::Activate(activation)),
+            (Form::Other(activate), true) => {
+                let [gate, up] = split(inner);
+                (activate(gate) * up, Before::Nothing)
+            }
+            (Form::Other(activate), false) => (activate(inner), Before::Nothing),
+        };
+        self.down.fused(inner, before, residual)
     }
 }

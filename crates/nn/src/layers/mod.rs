@@ -2,19 +2,34 @@
 //! operation may stand between two of them.
 
 mod attention;
+mod causal_conv;
 mod convolution;
 mod cross_attention;
 mod embedding;
 mod experts;
+mod kv;
 mod linear;
 mod mlp;
 mod norm;
+mod slot;
+
+use burn::tensor::Tensor;
 
 pub use attention::Attention;
+pub use causal_conv::CausalConv;
 pub use convolution::Convolution;
 pub use cross_attention::CrossAttention;
 pub use embedding::Embedding;
 pub use experts::Experts;
+pub use kv::Kv;
 pub use linear::Linear;
-pub use mlp::Mlp;
+pub use mlp::{ActivationFn, Mlp};
 pub use norm::Norm;
+pub use slot::Slot;
+
+/// The columns of `x`, in `N` equal parts.
+pub fn split<const N: usize>(x: Tensor<2>) -> [Tensor<2>; N] {
+    let width = x.dims()[1];
+    assert!(width.is_multiple_of(N), "rows of {width} do not split into {N} equal parts");
+    std::array::from_fn(|part| x.clone().narrow(1, part * width / N, width / N))
+}

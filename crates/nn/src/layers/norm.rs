@@ -67,6 +67,25 @@ impl Norm {
         self.home.carry(residual, |residual| self.apply(x, Some(residual)))
     }
 
+    /// Applies each of some RMS norms to its own columns of `x`, one after another from the first. Any columns
+    /// after those stay as they are.
+    pub fn forward_each(norms: &[&Self], x: Tensor<2>) -> Tensor<2> {
+        let Some(first) = norms.first() else { return x };
+        let is_alike = |norm: &&Self| norm.bias.is_none() && norm.home == first.home;
+        assert!(norms.iter().all(is_alike), "`forward_each` takes RMS norms of one layer");
+        first.home.visit(x, |x| {
+            let mut column = 0;
+            for norm in norms {
+                let [width] = norm.weight.dims();
+                assert!(column + width <= x.dims()[1], "`{}` lies past the end of its rows", norm.module);
+                trace::note(&norm.module, || norm.apply(x.clone().narrow(1, column, width), None));
+                column += width;
+            }
+            let runs: Vec<_> = norms.iter().map(|norm| (&norm.weight, norm.epsilon)).collect();
+            ops::norm_runs(x, &runs, first.kernels)
+        })
+    }
+
     fn apply(&self, x: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {
         ops::transform(x, self.before(), residual, self.kernels)
     }

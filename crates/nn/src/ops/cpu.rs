@@ -26,7 +26,7 @@ impl Fused for Flex {
                     portfire_cpu::layer_norm(values(&x), values(&weight), values(&bias), epsilon, out);
                 }
                 Transform::Activate { activation } => portfire_cpu::activate(activation, values(&x), out),
-                Transform::Gate { activation, .. } => portfire_cpu::gate(activation, values(&x), width, out),
+                Transform::Gate { activation } => portfire_cpu::gate(activation, values(&x), width, out),
             }
             add_to_rows(residual, out);
         })
@@ -80,7 +80,7 @@ impl Fused for Flex {
     }
 
     fn attend(joined: Floats, norms: Norms<Self>, layer: &Layer, step: &Step) -> Floats {
-        let Storage::Cpu(cache) = &layer.storage else {
+        let Storage::Cpu(cache) = &mut *layer.storage.borrow_mut() else {
             panic!("the cache is on another device than its input")
         };
         let (shape, spans) = (&layer.shape, &step.batch.spans);
@@ -106,11 +106,12 @@ impl Fused for Flex {
             soft_cap: shape.soft_cap,
             window: shape.window,
             is_causal: shape.is_causal,
+            sinks: shape.sinks.as_deref(),
         };
         filled([joined.shape()[0], shape.widths().0], |out| {
             let joined = contiguous(joined);
             let Some(keys) = shape.source else {
-                return cache.borrow_mut().attend(values(&joined), &sequences, settings, out);
+                return cache.attend(values(&joined), &sequences, settings, out);
             };
             // The beams of one window go together, and so read its keys once.
             sequences.dedup_by(|next, kept| {
@@ -119,7 +120,7 @@ impl Fused for Flex {
                 is_alike
             });
             out.copy_from_slice(values(&joined));
-            cache.borrow().recall(&sequences, keys, settings, out);
+            cache.recall(&sequences, keys, settings, out);
         })
     }
 }

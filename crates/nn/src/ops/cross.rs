@@ -15,33 +15,30 @@ pub fn remember(keys_and_values: Tensor<2>, cache_layer: usize, step: &Step) {
     let [span @ Span { start: 0, .. }] = &step.batch.spans[..] else {
         panic!("the step must be one new sequence")
     };
-    match &layer.storage {
+    match &mut *layer.storage.borrow_mut() {
         Storage::Plain(cache) => {
             let fresh = keys_and_values.reshape([rows, 2 * shape.key_value_heads, shape.head_dim]);
-            cache.borrow_mut().store(0, &layer.pages(span), fresh);
+            cache.store(0, &layer.pages(span), fresh);
         }
         Storage::Cpu(cache) => {
             // Burn's own `as_slice` visits every value.
             let values = keys_and_values.into_data().convert::<f32>();
-            cache.borrow_mut().remember(bytemuck::cast_slice(values.as_bytes()), &layer.pages(span));
+            cache.remember(bytemuck::cast_slice(values.as_bytes()), &layer.pages(span));
         }
         #[cfg(feature = "gpu")]
         Storage::Gpu(cache) => {
-            let batch = step.tables[layer.site].as_ref().expect("the step is on the cache's device");
             // SAFETY: the span starts at 0, and a replay of this step changes only its source.
-            unsafe { cache.remember(&crate::buffer_of(keys_and_values), batch) };
+            unsafe { cache.remember(&crate::buffer_of(keys_and_values), step.table(layer.site)) };
         }
     }
 }
 
 pub fn fork(layer: &Layer, step: &Step) {
     let copies = step.batch.spans.iter().filter_map(|span| Some((span.fork?, span.pages[span.start / PAGE])));
-    match &layer.storage {
-        Storage::Plain(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
-        Storage::Cpu(cache) => copies.for_each(|(from, to)| cache.borrow_mut().copy_page(from, to)),
+    match &mut *layer.storage.borrow_mut() {
+        Storage::Plain(cache) => copies.for_each(|(from, to)| cache.copy_page(from, to)),
+        Storage::Cpu(cache) => copies.for_each(|(from, to)| cache.copy_page(from, to)),
         #[cfg(feature = "gpu")]
-        Storage::Gpu(cache) => {
-            cache.fork(step.tables[layer.site].as_ref().expect("the step is on the cache's device"))
-        }
+        Storage::Gpu(cache) => cache.fork(step.table(layer.site)),
     }
 }

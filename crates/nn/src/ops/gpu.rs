@@ -1,14 +1,15 @@
 //! The fused operations on every CubeCL device: `portfire-kernels`.
 
 use burn::backend::TensorMetadata;
-use burn::tensor::DType;
+use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
-use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input, Routes, Routing};
+use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input, NormedRun, Routes, Routing};
 
 use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::cache::{Layer, Storage};
+use crate::step_buffer::primitive;
 use crate::{ExpertsShape, Step};
 
 impl Fused for CubeBackend {
@@ -63,7 +64,7 @@ impl Fused for CubeBackend {
     }
 
     fn attend(joined: CubeTensor, norms: Norms<Self>, layer: &Layer, step: &Step) -> CubeTensor {
-        let (Storage::Gpu(cache), Some(batch)) = (&layer.storage, &step.tables[layer.site]) else {
+        let Storage::Gpu(cache) = &*layer.storage.borrow() else {
             panic!("the cache is on another device than its input")
         };
         let weights = match norms {
@@ -71,8 +72,39 @@ impl Fused for CubeBackend {
             Norms::Absent => None,
         };
         let norms = weights.as_ref().map(|(query, key, epsilon)| HeadNorms { query, key, epsilon: *epsilon });
-        rows_beside(&joined, layer.shape.widths().0, cache.attend(&floats(&joined), norms, batch))
+        rows_beside(
+            &joined,
+            layer.shape.widths().0,
+            cache.attend(&floats(&joined), norms, step.table(layer.site)),
+        )
     }
+}
+
+/// `None` on the CPU.
+pub fn norm_runs(x: &Tensor<2>, runs: &[(&Tensor<1>, f32)]) -> Option<Tensor<2>> {
+    let on_card = x.clone().try_into_primitive::<CubeBackend>().ok()?;
+    let weights: Vec<_> = runs.iter().map(|run| floats(&primitive(run.0.clone()))).collect();
+    let run = |(weight, &(own, epsilon)): (_, &(&Tensor<1>, f32))| NormedRun {
+        weight,
+        width: own.dims()[0],
+        epsilon,
+    };
+    let runs: Vec<_> = weights.iter().zip(runs).map(run).collect();
+    let values = kernels::norm_runs(&Gpu::new(on_card.client.clone()), &floats(&on_card), x.dims(), &runs);
+    Some(tensor_beside(x, x.dims(), values))
+}
+
+/// `values` as a tensor on the card of `like`.
+pub fn tensor_beside(like: &Tensor<2>, shape: [usize; 2], values: Handle) -> Tensor<2> {
+    let like = primitive(like.clone());
+    let (client, device) = (like.client.clone(), like.device.clone());
+    Tensor::from_primitive::<CubeBackend>(CubeTensor::new_contiguous(
+        client,
+        device,
+        shape.into(),
+        values,
+        DType::F32,
+    ))
 }
 
 fn on_card(matrix: &Matrix) -> &kernels::Matrix {
@@ -94,9 +126,7 @@ fn with_input<T>(x: &CubeTensor, transform: Transform<CubeBackend>, run: impl Fn
             (width, kernels::Transform::LayerNorm { weight: &norm_weight, bias: &norm_bias, epsilon })
         }
         Transform::Activate { activation } => (width, kernels::Transform::Activate(activation)),
-        Transform::Gate { activation, is_large } => {
-            (width / 2, kernels::Transform::Gate { activation, is_large })
-        }
+        Transform::Gate { activation } => (width / 2, kernels::Transform::Gate(activation)),
     };
     values = floats(x);
     run(Input { values: &values, tokens, width, transform })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Tensor, TensorData};
 use portfire_formats::{DType, RawTensor};
 
 use crate::Placement;
@@ -18,6 +18,8 @@ pub enum Matrix {
     Cpu(Arc<portfire_cpu::Matrix>),
     #[cfg(feature = "gpu")]
     Gpu(Arc<portfire_kernels::Matrix>),
+    /// With a factor for each of its rows, as `[1, rows]`.
+    Scaled(Box<Matrix>, Tensor<2>),
 }
 
 impl Matrix {
@@ -31,6 +33,14 @@ impl Matrix {
                 Self::Gpu(placement.resident(|| portfire_kernels::Matrix::new(gpu, tensors)).into())
             }
         }
+    }
+
+    pub(crate) fn times(self, factors: Vec<f32>, placement: &Placement) -> Self {
+        if factors.iter().all(|&factor| factor == 1.0) {
+            return self;
+        }
+        let shape = [1, factors.len()];
+        Self::Scaled(self.into(), Tensor::from_data(TensorData::new(factors, shape), &placement.device))
     }
 
     pub fn bytes(placement: &Placement, dtype: DType, rows: usize, columns: usize) -> usize {

@@ -5,9 +5,10 @@ mod cross;
 mod experts;
 #[cfg(feature = "gpu")]
 mod gpu;
-mod matmul;
 mod matrix;
 mod plain;
+mod plain_attention;
+mod slots;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
@@ -19,9 +20,9 @@ pub use cross::remember;
 pub(crate) use experts::{ExpertWeights, Mixture};
 #[cfg(feature = "gpu")]
 pub(crate) use gpu::contiguous;
-pub(crate) use matmul::matmul_f32;
 pub use matrix::Matrix;
-pub(crate) use plain::PlainCache;
+pub(crate) use plain_attention::PlainCache;
+pub(crate) use slots::{convolve, scan};
 
 /// What happens to each row before a product reads it.
 #[derive(Clone, Copy)]
@@ -30,16 +31,13 @@ pub enum Before<'a> {
     RmsNorm(&'a Tensor<1>, f32),
     LayerNorm(&'a Tensor<1>, &'a Tensor<1>, f32),
     Activate(Activation),
-    /// The row is `[gate, up]`, and becomes `activation(gate) * up`, which `is_large` if it may overflow f16.
-    Gate {
-        activation: Activation,
-        is_large: bool,
-    },
+    /// The row is `[gate, up]`, and becomes `activation(gate) * up`.
+    Gate(Activation),
 }
 
 impl Before<'_> {
     pub(crate) fn output_shape(self, [rows, width]: [usize; 2]) -> [usize; 2] {
-        [rows, if matches!(self, Self::Gate { .. }) { width / 2 } else { width }]
+        [rows, if matches!(self, Self::Gate(_)) { width / 2 } else { width }]
     }
 }
 
@@ -56,7 +54,7 @@ pub enum Transform<B: Backend> {
     RmsNorm { weight: FloatTensor<B>, epsilon: f32 },
     LayerNorm { weight: FloatTensor<B>, bias: FloatTensor<B>, epsilon: f32 },
     Activate { activation: Activation },
-    Gate { activation: Activation, is_large: bool },
+    Gate { activation: Activation },
 }
 
 #[derive(ExtensionType)]
@@ -124,7 +122,7 @@ impl From<Before<'_>> for Transform<Dispatch> {
                 epsilon,
             },
             Before::Activate(activation) => Self::Activate { activation },
-            Before::Gate { activation, is_large } => Self::Gate { activation, is_large },
+            Before::Gate(activation) => Self::Gate { activation },
         }
     }
 }
@@ -153,8 +151,12 @@ pub fn product(
     bias: Option<Tensor<1>>,
     residual: Option<Tensor<2>>,
 ) -> Tensor<2> {
-    if let Matrix::Plain(weights) = matrix {
-        return plain::product(x, before, weights, bias, residual);
+    match matrix {
+        Matrix::Plain(weights) => return plain::product(x, before, weights, bias, residual),
+        Matrix::Scaled(matrix, factors) => {
+            return plain::add(product(x, before, matrix, None, None) * factors.clone(), bias, residual);
+        }
+        _ => {}
     }
     Tensor::from_dispatch(Dispatch::product(
         x.into_dispatch(),
@@ -186,20 +188,58 @@ pub(crate) fn mix(
 }
 
 pub fn lookup(tokens: Tensor<1, Int>, matrix: &Matrix) -> Tensor<2> {
-    if let Matrix::Plain(weights) = matrix {
-        return weights.clone().select(0, tokens);
+    match matrix {
+        Matrix::Plain(weights) => weights.clone().select(0, tokens),
+        // A table is one tensor, and so has one factor.
+        Matrix::Scaled(matrix, factors) => lookup(tokens, matrix) * factors.clone().narrow(1, 0, 1),
+        _ => Tensor::from_dispatch(Dispatch::lookup(tokens.into_dispatch(), matrix)),
     }
-    Tensor::from_dispatch(Dispatch::lookup(tokens.into_dispatch(), matrix))
+}
+
+/// RMSNorm of each row's first columns, by one weight and its epsilon after another. The rest stay as they are.
+pub fn norm_runs(x: Tensor<2>, runs: &[(&Tensor<1>, f32)], kernels: Kernels) -> Tensor<2> {
+    #[cfg(feature = "gpu")]
+    if kernels == Kernels::Fused
+        && let Some(normed) = gpu::norm_runs(&x, runs)
+    {
+        return normed;
+    }
+    let (mut parts, mut first, width) = (Vec::new(), 0, x.dims()[1]);
+    for &(weight, epsilon) in runs {
+        let [length] = weight.dims();
+        parts.push(transform(
+            x.clone().narrow(1, first, length),
+            Before::RmsNorm(weight, epsilon),
+            None,
+            kernels,
+        ));
+        first += length;
+    }
+    parts.extend((first < width).then(|| x.narrow(1, first, width - first)));
+    Tensor::cat(parts, 1)
 }
 
 pub fn attend(joined: Tensor<2>, norms: Option<&HeadNorms>, cache_layer: usize, step: &Step) -> Tensor<2> {
-    let layer = &step.cache.layers[cache_layer];
-    if step.cache.capacity.forks && layer.shape.source.is_none() {
+    let (cache, layer) = (&step.cache, &step.cache.layers[cache_layer]);
+    let is_self_attention = layer.shape.source.is_none();
+    if cache.capacity.forks && is_self_attention {
         cross::fork(layer, step);
     }
-    if let Storage::Plain(cache) = &layer.storage {
-        return plain::attend(joined, norms, layer, &mut cache.borrow_mut(), &step.batch);
+    if let Storage::Plain(pages) = &mut *layer.storage.borrow_mut() {
+        return plain_attention::attend(joined, norms, layer, pages, &step.batch);
     }
+    if let Some(has_changed) = cache.rescaled.get().filter(|_| is_self_attention) {
+        cache
+            .rescaled
+            .set(Some(layer.range.borrow_mut().measure(&joined, norms, &layer.shape) || has_changed));
+    }
+    let range = layer.range.borrow();
+    let Some(scales) = &range.scales else { return attend_fused(joined, norms, layer, step) };
+    let (joined, norms) = scales.apply(joined, norms);
+    attend_fused(joined, norms.as_ref(), layer, step) * scales.values
+}
+
+fn attend_fused(joined: Tensor<2>, norms: Option<&HeadNorms>, layer: &Layer, step: &Step) -> Tensor<2> {
     let norms = norms.map_or(Norms::Absent, |HeadNorms { query, key, epsilon }| Norms::Present {
         query: query.clone().into_dispatch(),
         key: key.clone().into_dispatch(),

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use portfire_devices::{Card, Kind};
-use portfire_sched::{Batch, PAGE, Span, Token};
+use portfire_sched::{Batch, PAGE, Span, Window};
 
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, HeadNorms};
@@ -19,7 +19,7 @@ const EPSILON: f32 = 0.1;
 type Steps = &'static [[usize; 2]];
 const SHORT: Steps = &[[1, 1], [70, 3], [1, 28], [57, 0], [1, 1], [1, 1], [0, 1]];
 const LONG: Steps = &[[400, 127], [1, 1], [1, 1], [250, 0], [1, 0]];
-/// Small steps, so that a layer with a window keeps a ring, and goes round it.
+/// Small steps, so that a layer with a window keeps only that, and uses its pages again.
 const MANY: Steps = &[[40, 1], [33, 7], [1, 1], [40, 0], [39, 2], [1, 1], [40, 1], [1, 1]];
 const WHOLE: Steps = &[[150, 37]];
 
@@ -34,6 +34,11 @@ enum Extra {
     /// With no rotation either, as in an encoder.
     NotCausal,
     Q8Cache,
+    Sinks,
+    /// Keys and values far past f16's range, and queries far below it.
+    Huge,
+    /// Every page has held values that are not finite.
+    Spoilt,
 }
 
 pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
@@ -47,10 +52,14 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         (8, 1, 128, SHORT, &[]),
         (2, 1, 96, SHORT, &[LongRope]),
         (2, 1, 256, MANY, &[Window(50), HeadNorms]),
+        (4, 2, 32, SHORT, &[Sinks]),
+        (2, 1, 32, SHORT, &[Huge]),
+        (2, 1, 32, SHORT, &[Spoilt]),
         (2, 1, 32, LONG, &[]),
         (2, 1, 32, LONG, &[Window(200)]),
         (3, 3, 32, WHOLE, &[NotCausal]),
         (2, 2, 48, SHORT, &[HeadNorms, Q8Cache]),
+        (2, 2, 48, SHORT, &[HeadNorms, Q8Cache, Spoilt]),
         (8, 1, 128, SHORT, &[Q8Cache]),
         (2, 1, 256, MANY, &[Window(50), Q8Cache]),
     ];
@@ -88,7 +97,10 @@ fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
     let rotary = &mut shape.rotary;
     match *extra {
         Extra::Window(keys) => shape.window = Some(keys),
-        Extra::HeadNorms | Extra::Q8Cache => {}
+        Extra::HeadNorms | Extra::Q8Cache | Extra::Huge | Extra::Spoilt => {}
+        Extra::Sinks => {
+            shape.sinks = Some(noise(shape.query_heads, 6).iter().map(|sink| 3.0 + 2.0 * sink).collect())
+        }
         Extra::SoftCap => shape.soft_cap = Some(2.5),
         Extra::LongRope => {
             (rotary.frequencies, rotary.long) = (frequencies(36, 1e4), Some((0, frequencies(36, 300.0))));
@@ -105,17 +117,35 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, extras: &[Extra], s
     let values = if extras.contains(&Extra::Q8Cache) { KvCache::Q8_0 } else { KvCache::F16 };
     let capacity =
         Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens, values, ..Capacity::default() };
-    let cache = Rc::new(Cache::new(Spread::on(placement), std::slice::from_ref(shape), capacity));
+    let capacity = capacity.with_window_of(std::slice::from_ref(shape));
+    let cache = Rc::new(Cache::new(Spread::on(placement), &shape.clone().into(), capacity));
     let weights = extras.contains(&Extra::HeadNorms).then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
     let norms = weights.as_ref().map(|weights| {
         let [query, key] = weights.each_ref().map(|weight| tensor(weight, [shape.head_dim], placement));
         HeadNorms { query, key, epsilon: EPSILON }
     });
     let width = shape.widths().0 + 2 * shape.widths().1;
+    let run = |joined: &[f32], batch: &Batch| {
+        let (joined, step) =
+            (tensor(joined, [batch.rows(), width], placement), cache.inputs(batch, Rows::All).1);
+        ops::attend(joined, norms.as_ref(), 0, &step)
+    };
+    let rows_of = |count: usize, seed| {
+        let factor = |at: usize| if at % width < shape.widths().0 { 1e-7 } else { 1e7 };
+        let rows = noise(count * width, seed).into_iter().enumerate();
+        rows.map(|(at, x)| if extras.contains(&Extra::Huge) { x * factor(at) } else { x }).collect::<Vec<_>>()
+    };
+    let whole_page = |page| Batch { spans: vec![Span { pages: vec![page], ..Span::alone(0, &[0; PAGE]) }] };
+    if extras.contains(&Extra::Huge) {
+        cache.fit_ranges(|| drop(run(&rows_of(PAGE, 99), &whole_page(0))));
+    }
+    for page in (0..PAGES as u32).filter(|_| extras.contains(&Extra::Spoilt)) {
+        run(&vec![[f32::NAN, f32::INFINITY, 1e9][page as usize % 3]; PAGE * width], &whole_page(page));
+    }
     let mut histories: [Vec<Vec<f64>>; 2] = Default::default();
     let mut worst = 0f64;
     for (seed, counts) in (0..).zip(steps) {
-        let joined = noise((counts[0] + counts[1]) * width, seed);
+        let joined = rows_of(counts[0] + counts[1], seed);
         let (mut rows, mut batch, mut want) = (joined.chunks(width), Batch::default(), Vec::new());
         for (sequence, history) in
             histories.iter_mut().enumerate().filter(|(sequence, _)| counts[*sequence] > 0)
@@ -133,19 +163,14 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, extras: &[Extra], s
             // Scattered, and interleaved with the other sequence's.
             let pages =
                 (0..history.len().div_ceil(PAGE)).map(|page| ((2 * page + sequence) * 17 % PAGES) as u32);
-            let (tokens, ring) = (vec![Token::Known(0); counts[sequence]], Some(1 - sequence as u32));
-            batch.spans.push(Span {
-                start,
-                tokens,
-                pages: pages.collect(),
-                ring,
-                is_long,
-                ..Span::filler(0)
-            });
+            let in_turn = |pool: Window| {
+                let own = pool.pages / 2;
+                (0..pages.len()).map(|page| Some((page % own + (1 - sequence) * own) as u32)).collect()
+            };
+            let (window, tokens) = (capacity.window_pool().map(in_turn), vec![0; counts[sequence]]);
+            batch.spans.push(Span { pages: pages.collect(), window, is_long, ..Span::alone(start, &tokens) });
         }
-        let (joined, step) =
-            (tensor(&joined, [batch.rows(), width], placement), cache.inputs(&batch, Rows::All).1);
-        worst = worst.max(error(ops::attend(joined, norms.as_ref(), 0, &step), &want));
+        worst = worst.max(error(run(&joined, &batch), &want));
     }
     worst
 }
@@ -185,7 +210,8 @@ fn attend(history: &[Vec<f64>], position: usize, shape: &AttentionShape) -> Vec<
         let weight =
             |row: &Vec<f64>| capped(dot(query, &row[key_at..][..dim]) * f64::from(shape.scale)).exp();
         let weights: Vec<f64> = visible.iter().map(weight).collect();
-        let total: f64 = weights.iter().sum();
+        let sink = shape.sinks.as_ref().map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+        let total = weights.iter().sum::<f64>() + sink;
         for (row, weight) in visible.iter().zip(weights) {
             let value = &row[key_at + shape.key_value_heads * dim..];
             out.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight / total * value);

@@ -49,7 +49,7 @@ fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
         forks: true,
         ..Capacity::default()
     };
-    Rc::new(Cache::new(Spread::on(placement), &[shape], capacity))
+    Rc::new(Cache::new(Spread::on(placement), &shape.into(), capacity))
 }
 
 fn cross_error(placement: &Placement, keys: usize, counts: [usize; 3]) -> f64 {

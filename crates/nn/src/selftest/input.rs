@@ -20,6 +20,8 @@ pub enum Fusion {
     GateAndResidual,
     /// With GELU's `tanh` form, and products far past f16's range.
     LargeGate,
+    /// Bare, and far below f16's range.
+    Tiny,
 }
 
 pub struct Input {
@@ -39,6 +41,7 @@ impl Input {
             match fusion {
                 Fusion::LayerNormAndBias => *value += 3.0,
                 Fusion::LargeGate if at % stored >= width => *value *= 1e6,
+                Fusion::Tiny => *value *= 1e-9,
                 _ => {}
             }
         }
@@ -50,7 +53,7 @@ impl Input {
                     * f64::from(weight[i])
             };
             transformed.extend(row[..width].iter().enumerate().map(|(i, &x)| match fusion {
-                Fusion::Bare => x,
+                Fusion::Bare | Fusion::Tiny => x,
                 Fusion::NormAndBias => normed(i, 0.0),
                 Fusion::LayerNormAndBias => normed(i, mean) + f64::from(bias[i]),
                 Fusion::GeluAndResidual => x / 2.0 * (1.0 + erf(x * FRAC_1_SQRT_2)),
@@ -68,12 +71,12 @@ impl Input {
 
     pub fn before(&self) -> Before<'_> {
         match self.fusion {
-            Fusion::Bare => Before::Nothing,
+            Fusion::Bare | Fusion::Tiny => Before::Nothing,
             Fusion::NormAndBias => Before::RmsNorm(&self.norm_weight, EPSILON),
             Fusion::LayerNormAndBias => Before::LayerNorm(&self.norm_weight, &self.norm_bias, EPSILON),
             Fusion::GeluAndResidual => Before::Activate(Activation::Gelu),
-            Fusion::GateAndResidual => Before::Gate { activation: Activation::Silu, is_large: false },
-            Fusion::LargeGate => Before::Gate { activation: Activation::GeluTanh, is_large: true },
+            Fusion::GateAndResidual => Before::Gate(Activation::Silu),
+            Fusion::LargeGate => Before::Gate(Activation::GeluTanh),
         }
     }
 }

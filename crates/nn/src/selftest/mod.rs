@@ -7,6 +7,7 @@ mod input;
 mod products;
 #[cfg(feature = "gpu")]
 mod sampling;
+mod slots;
 
 use burn::tensor::{Tensor, TensorData};
 use portfire_devices::Card;
@@ -39,6 +40,7 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     cases.extend(attention::cases(placement, card));
     cases.extend(experts::cases(placement, card));
     cases.extend(cross::cases());
+    cases.extend(slots::cases());
     #[cfg(feature = "gpu")]
     cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());
     cases

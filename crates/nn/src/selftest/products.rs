@@ -65,6 +65,7 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         (DType::F16, 416, 37, GeluAndResidual),
         (DType::Q4_0, 416, 1, LargeGate),
         (DType::Q4_0, 5376, 37, LargeGate),
+        (DType::Q4_0, 416, 37, Tiny),
     ] {
         product(&[(dtype, 37)], columns, tokens, fusion);
     }
@@ -82,7 +83,37 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         let run = move |placement: &Placement| transform_error(placement, width, fusion);
         cases.push(Case::new(format!("{name} and residual, {width} wide"), SINGLE, run));
     }
+    cases.push(Case::new("RMSNorm of runs of columns".into(), SINGLE, runs_error));
+    cases.push(Case::new("Burn's own product of f32".into(), SINGLE, matmul_error));
     cases
+}
+
+fn runs_error(placement: &Placement) -> f64 {
+    const RUNS: [(usize, f32); 2] = [(1030, 0.01), (75, 0.2)];
+    let (shape, weights) = ([3, 1700], RUNS.map(|(width, _)| noise(width, width as u64)));
+    let x = noise(shape[0] * shape[1], 1);
+    let mut want = widen(&x);
+    for mut rest in want.chunks_mut(shape[1]) {
+        for (weight, (width, epsilon)) in weights.iter().zip(RUNS) {
+            let run = rest.split_off_mut(..width).expect("the runs fit a row");
+            let rms = (dot(run, run) / width as f64 + f64::from(epsilon)).sqrt();
+            run.iter_mut().zip(weight).for_each(|(value, &weight)| *value *= f64::from(weight) / rms);
+        }
+    }
+    let weights = weights.map(|weight| tensor(&weight, [weight.len()], placement));
+    let runs = [0, 1].map(|run| (&weights[run], RUNS[run].1));
+    error(ops::norm_runs(tensor(&x, shape, placement), &runs, placement.kernels()), &want)
+}
+
+/// As a model calls it between its layers. With TF32 it would be off by about 1e-3.
+fn matmul_error(placement: &Placement) -> f64 {
+    const SIZE: usize = 64;
+    let factors = [1, 2].map(|seed| noise(SIZE * SIZE, seed));
+    let [left, right] = factors.each_ref().map(|values| widen(values));
+    let want: Vec<f64> =
+        left.chunks(SIZE).flat_map(|row| right.chunks(SIZE).map(|other| dot(row, other))).collect();
+    let [left, right] = factors.map(|values| tensor(&values, [SIZE, SIZE], placement));
+    error(left.matmul(right.transpose()), &want)
 }
 
 fn transform_error(placement: &Placement, width: usize, fusion: Fusion) -> f64 {
@@ -114,7 +145,7 @@ fn product_error(
         let product =
             dot(&input.transformed[token * columns..][..columns], &weights[row * columns..][..columns]);
         match fusion {
-            Fusion::Bare | Fusion::LargeGate => product,
+            Fusion::Bare | Fusion::LargeGate | Fusion::Tiny => product,
             Fusion::NormAndBias | Fusion::LayerNormAndBias => product + f64::from(addend[row]),
             Fusion::GateAndResidual | Fusion::GeluAndResidual => product + f64::from(addend[at]),
         }

@@ -50,9 +50,4 @@ impl Bank {
         let [hits, misses] = [0, 1].map(|index| u64::from(now[index].wrapping_sub(before[index])));
         Ok(ExpertCounts { hits, misses, missed_bytes: misses * self.form.bytes() as u64 })
     }
-
-    pub fn clear(&self, gpu: &Gpu) {
-        self.lru.clear(gpu);
-        self.seen.take();
-    }
 }

@@ -186,14 +186,9 @@ impl Store {
         Ok(self.counts.get())
     }
 
-    /// Forgets what is on the card, since a failed step may have left a slot unfilled.
-    pub fn clear(&self) {
-        self.ahead.take().inspect(|_| self.gpu.wait_for(&self.second_stream));
-        self.banks.borrow().iter().for_each(|bank| bank.clear(&self.gpu));
-    }
-
     /// Replaces every buffer on the card.
     pub fn renew(&self) {
+        self.ahead.take().inspect(|_| self.gpu.wait_for(&self.second_stream));
         self.banks.take();
         self.banks.replace(bank::furnish(&self.placement, &self.gpu, &self.offload));
     }

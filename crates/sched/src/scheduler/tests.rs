@@ -1,42 +1,78 @@
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::Window;
 
 /// A model whose next token depends on every earlier one, in order.
 fn next_token(history: &[u32]) -> u32 {
     history.iter().fold(7u32, |hash, &token| hash.wrapping_mul(31).wrapping_add(token) % 1009) % 3
 }
 
-/// Runs steps against a cache of tokens, so that a wrong page or position gives a wrong reply.
+fn request(prompt: &[u32], max_tokens: usize) -> Request {
+    Request { prompt: prompt.into(), max_tokens, sampling: Sampling::GREEDY, scope: Scope::default() }
+}
+
+/// Runs steps against a cache in which each place holds all the tokens up to it, so that a wrong page or slot shows.
 struct Card {
     limits: Limits,
     /// Each token, and whether it was written as a long sequence's.
-    cache: Vec<(u32, bool)>,
-    /// Each token with its position, in the shortest ring that the window allows.
-    rings: Vec<Vec<(u32, usize)>>,
+    pages: Vec<(u32, bool)>,
+    window: Vec<Vec<u32>>,
+    slots: Vec<Vec<u32>>,
     drawn: Vec<u32>,
 }
 
 impl Card {
     fn new(limits: Limits) -> Self {
-        let rings = vec![vec![(99, 0); limits.ring_window.unwrap_or(0) + limits.rows]; limits.sequences];
-        Self { limits, cache: vec![(99, false); limits.pages * PAGE], rings, drawn: Vec::new() }
+        let window = vec![Vec::new(); limits.window.map_or(0, |window| window.pages * PAGE)];
+        let (pages, slots) = (vec![(99, false); limits.pages * PAGE], vec![Vec::new(); limits.slots]);
+        Self { limits, pages, window, slots, drawn: Vec::new() }
     }
 
-    fn check(&self, span: &Span) {
-        assert!(span.draws_for.is_none() || span.is_long == self.limits.is_long(span.end()));
-        assert!((0..span.end()).all(|at| self.cache[span.slot(at)].1 == span.is_long));
-        let Some(window) = self.limits.ring_window else { return };
-        let ring = &self.rings[span.ring.unwrap() as usize];
-        for at in (span.start + 1).saturating_sub(window)..span.end() {
-            assert_eq!(ring[at % ring.len()], (self.cache[span.slot(at)].0, at));
+    fn history(&self, span: &Span, length: usize) -> Vec<u32> {
+        (0..length).map(|at| self.pages[span.slot(at)].0).collect()
+    }
+
+    fn in_window(span: &Span, at: usize) -> usize {
+        span.window.as_ref().unwrap()[at / PAGE].expect("a page is missing") as usize * PAGE + at % PAGE
+    }
+
+    fn write(&mut self, span: &Span) {
+        for (at, token) in (span.start..).zip(&span.tokens) {
+            let token = match *token {
+                Token::Known(token) => token,
+                Token::Drawn(span) => self.drawn[span],
+            };
+            self.pages[span.slot(at)] = (token, span.is_long);
+            if self.limits.window.is_some() {
+                self.window[Self::in_window(span, at)] = self.history(span, at + 1);
+            }
+        }
+        if self.limits.slots > 0 {
+            self.slots[span.slots.unwrap().to as usize] = self.history(span, span.end());
         }
     }
 
-    fn run(&mut self, batch: &Batch) -> Vec<(Id, u32)> {
+    fn check(&self, span: &Span) {
+        assert!(span.draws == 0 || span.is_long == self.limits.is_long(span.end()));
+        assert!((0..span.end()).all(|at| self.pages[span.slot(at)].1 == span.is_long));
+        let history = self.history(span, span.end());
+        if let Some(window) = self.limits.window {
+            for at in (span.start + 1).saturating_sub(window.tokens)..span.end() {
+                assert_eq!(self.window[Self::in_window(span, at)], history[..=at]);
+            }
+        }
+        if let Some(Slots { from, to }) = span.slots {
+            assert_eq!(from.map_or(&[][..], |from| &self.slots[from as usize]), &history[..span.start]);
+            assert_eq!(self.slots[to as usize], history);
+        }
+    }
+
+    /// For each sequence that draws, the guesses that were right and the token after them.
+    fn run(&mut self, batch: &Batch) -> Vec<(Id, Vec<u32>)> {
         for (index, span) in batch.spans.iter().enumerate() {
             let others = batch.spans.iter().enumerate().filter(|&(other, _)| other != index);
             let mut theirs = others.flat_map(|(_, other)| &other.pages);
@@ -44,71 +80,98 @@ impl Card {
                 !theirs.any(|page| span.pages[span.start / PAGE..].contains(page)),
                 "a writer shares its page"
             );
-            for (position, token) in (span.start..).zip(&span.tokens) {
-                let token = match *token {
-                    Token::Known(token) => token,
-                    Token::Drawn(span) => self.drawn[span],
-                };
-                self.cache[span.slot(position)] = (token, span.is_long);
-                if let Some(ring) = span.ring.map(|ring| &mut self.rings[ring as usize]) {
-                    let length = ring.len();
-                    ring[position % length] = (token, position);
-                }
-            }
+            self.write(span);
         }
         batch.spans.iter().for_each(|span| self.check(span));
-        let history = |span: &Span| (0..span.end()).map(|at| self.cache[span.slot(at)].0).collect::<Vec<_>>();
-        self.drawn = batch.spans.iter().map(|span| next_token(&history(span))).collect();
-        batch
-            .spans
-            .iter()
-            .zip(&self.drawn)
-            .filter_map(|(span, &token)| Some((span.draws_for?, token)))
-            .collect()
+        self.drawn = batch.spans.iter().map(|span| next_token(&self.history(span, span.end()))).collect();
+        let verify = |span: &Span| {
+            let (history, first) = (self.history(span, span.end()), span.end() + 1 - span.draws);
+            let is_wrong = |&at: &usize| history[at] != next_token(&history[..at]);
+            let last = (first..span.end()).find(is_wrong).unwrap_or(span.end());
+            (span.sequence.unwrap(), (first..=last).map(|at| next_token(&history[..at])).collect())
+        };
+        batch.spans.iter().filter(|span| span.draws > 0).map(verify).collect()
     }
 }
 
+#[derive(Clone)]
+struct Client {
+    history: Vec<u32>,
+    left: usize,
+    is_steered: bool,
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
 
     #[test]
     fn every_sequence_gets_the_reply_that_it_would_get_alone(
-        requests in prop::collection::vec((0..70usize, prop::collection::vec(0..3u32, 1..20), 1..40usize, 0..45usize, any::<bool>()), 1..10),
-        (pages, rows, sequences, depth) in (4..12usize, 1..80usize, 1..5usize, 1..=2usize),
-        (ring_window, short_length) in (prop::option::of(1..50usize), prop::option::of(1..100usize)),
+        requests in prop::collection::vec((0..100usize, prop::collection::vec(0..3u32, 1..20), 1..40usize, 0..45usize, any::<bool>()), 1..10),
+        (pages, rows, sequences, depth) in (5..14usize, 1..80usize, 1..5usize, 1..=2usize),
+        (window, slots) in (prop::option::of((1..50usize, 0..8usize)), prop::option::of(2..12usize)),
+        short_length in prop::option::of(1..100usize),
         wipes in prop::collection::vec(0..100, 0..3),
+        seed in any::<u64>(),
     ) {
-        let limits = Limits { pages, rows, sequences, ring_window, short_length };
+        let window = window.map(|(tokens, more)| Window { tokens, pages: Window::pages_for_one(tokens, rows) + more });
+        let limits = Limits { pages, rows, sequences, window, slots: slots.unwrap_or(0), short_length };
         let (mut scheduler, mut card) = (Scheduler::new(limits), Card::new(limits));
-        let mut waiting = requests.into_iter();
-        let mut running = HashMap::new();
-        let mut in_flight = VecDeque::new();
+        let (mut waiting, mut running, mut in_flight) = (requests.into_iter(), BTreeMap::new(), VecDeque::new());
+        let (mut seed, mut detours) = (seed, 0..12);
+        let mut below = |limit: usize| {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (seed >> 33) as usize % limit
+        };
         for tick in 0.. {
-            prop_assert!(tick < 20_000, "no progress");
+            prop_assert!(tick < 50_000, "no progress");
             if tick % 5 == 0 && let Some((shared, own, max_tokens, stop_after, is_steered)) = waiting.next() {
-                let prompt = [vec![1; shared], own].concat();
-                let id = scheduler.submit(&prompt, max_tokens, Sampling::GREEDY, is_steered);
-                running.insert(id, (prompt, max_tokens.min(stop_after), is_steered));
+                let history = [vec![1; shared], own].concat();
+                let id = scheduler.submit(request(&history, max_tokens), is_steered);
+                running.insert(id, Client { history, left: max_tokens.min(stop_after), is_steered });
             }
             // Some are cancelled while they wait or prefill.
-            for (id, _) in running.extract_if(|_, (_, left, _)| *left == 0 && tick % 5 == 1) {
+            for (id, _) in running.extract_if(.., |_, client| client.left == 0 && tick % 5 == 1) {
                 scheduler.finish(id);
             }
             while in_flight.len() < depth && let Some(batch) = scheduler.plan() {
                 prop_assert!(batch.rows() <= rows && batch.spans.len() <= sequences);
                 in_flight.push_back(card.run(&batch));
             }
-            for (id, token) in in_flight.pop_front().unwrap_or_default() {
+            for (id, mut tokens) in in_flight.pop_front().unwrap_or_default() {
                 prop_assert_eq!(scheduler.reused(id).is_some(), running.contains_key(&id));
-                let Some((history, left, is_steered)) = running.get_mut(&id) else { continue };
-                prop_assert_eq!(token, next_token(history));
-                let token = token + u32::from(*is_steered);
-                scheduler.accept(id, token);
-                history.push(token);
-                *left = left.saturating_sub(1);
-                if *left == 0 {
+                let Some(client) = running.get_mut(&id) else { continue };
+                for &token in &tokens {
+                    prop_assert_eq!(token, next_token(&client.history));
+                    client.history.push(token);
+                }
+                *tokens.last_mut().unwrap() += u32::from(client.is_steered);
+                *client.history.last_mut().unwrap() += u32::from(client.is_steered);
+                scheduler.commit(id, &tokens);
+                client.left = client.left.saturating_sub(tokens.len());
+                if client.left == 0 {
                     running.remove(&id);
                     scheduler.finish(id);
+                } else if depth == 1 || client.is_steered {
+                    match below(12) {
+                        0..4 => {
+                            let mut guessed = client.history.clone();
+                            for _ in 0..below(6) {
+                                guessed.push(next_token(&guessed) + u32::from(below(4) == 0));
+                            }
+                            scheduler.propose(id, &guessed[client.history.len()..]);
+                        }
+                        4 if detours.next().is_some() => {
+                            client.history.truncate(client.history.len().saturating_sub(below(45)).max(1));
+                            scheduler.rewind(id, client.history.len());
+                        }
+                        5 if detours.next().is_some() => {
+                            let twin = client.clone();
+                            running.insert(scheduler.fork(id, Sampling::GREEDY).unwrap(), twin);
+                        }
+                        _ => {}
+                    }
                 }
             }
             if wipes.contains(&tick) {
@@ -120,35 +183,43 @@ proptest! {
             }
         }
         prop_assert_eq!(scheduler.census().used_pages, 0);
-        let mut holders: Vec<Held> = (0..sequences).map(|_| Held::default()).collect();
-        prop_assert!(holders.iter_mut().all(|held| scheduler.pages.grow(held, 0)), "every ring comes back");
-        prop_assert!(!scheduler.pages.grow(&mut holders[0], pages * PAGE + 1));
-        let mut all = holders.remove(0).pages;
-        all.sort_unstable();
-        prop_assert_eq!(all, (0..pages as u32).collect::<Vec<_>>(), "every page comes back, once");
+        scheduler.cut_prefixes(0);
+        let pools = &scheduler.cache.pools;
+        let all = [pages, window.map_or(0, |window| window.pages), limits.slots];
+        prop_assert_eq!([&pools.pages, &pools.window, &pools.slots].map(|pool| pool.free()), all);
     }
 }
 
-fn scheduler(pages: usize, ring_window: Option<usize>) -> Scheduler {
-    Scheduler::new(Limits { pages, rows: 512, sequences: 4, ring_window, short_length: None })
+fn limits(pages: usize) -> Limits {
+    Limits { pages, rows: 512, sequences: 4, ..Limits::default() }
+}
+
+/// With pages alone, with a window, and with slots.
+fn each_kind_of_state(pages: usize) -> [Scheduler; 3] {
+    let window = Some(Window { tokens: 40, pages });
+    [limits(pages), Limits { window, ..limits(pages) }, Limits { slots: 16, ..limits(pages) }]
+        .map(Scheduler::new)
 }
 
 /// Runs a prompt to a reply of `6, 7`, and gives how much of it was in the cache.
-fn answer(scheduler: &mut Scheduler, prompt: &[u32]) -> usize {
-    let id = scheduler.submit(prompt, 2, Sampling::GREEDY, false);
+fn answer_request(scheduler: &mut Scheduler, request: Request) -> usize {
+    let id = scheduler.submit(request, false);
     for token in [6, 7] {
-        scheduler.plan().unwrap();
-        scheduler.accept(id, token);
+        while scheduler.plan().unwrap().spans[0].draws == 0 {}
+        scheduler.commit(id, &[token]);
     }
     let reused = scheduler.reused(id).unwrap();
     scheduler.finish(id);
     reused
 }
 
+fn answer(scheduler: &mut Scheduler, prompt: &[u32]) -> usize {
+    answer_request(scheduler, request(prompt, 2))
+}
+
 #[test]
 fn a_new_turn_prefills_only_its_own_tokens_whoever_came_between() {
-    for ring_window in [None, Some(4)] {
-        let mut scheduler = scheduler(8, ring_window);
+    for mut scheduler in each_kind_of_state(8) {
         assert_eq!(answer(&mut scheduler, &[5; 40]), 0);
         answer(&mut scheduler, &[5, 5, 5, 9, 9]);
         assert_eq!(answer(&mut scheduler, &[&[5; 40][..], &[6, 7, 8]].concat()), 41);
@@ -156,29 +227,57 @@ fn a_new_turn_prefills_only_its_own_tokens_whoever_came_between() {
 }
 
 #[test]
+fn a_turn_whose_reply_was_rewritten_goes_on_from_the_end_of_its_prompt() {
+    for mut scheduler in each_kind_of_state(8) {
+        answer(&mut scheduler, &[5; 100]);
+        assert_eq!(answer(&mut scheduler, &[&[5; 100][..], &[8; 9]].concat()), 100);
+        assert!(answer(&mut scheduler, &[&[5; 98][..], &[9; 9]].concat()) >= 96);
+    }
+}
+
+#[test]
+fn a_shared_beginning_outlives_the_window_that_has_moved_past_it() {
+    let window = Some(Window { tokens: 40, pages: 12 });
+    let mut scheduler = Scheduler::new(Limits { window, rows: 64, ..limits(100) });
+    let reused = [1, 2, 3].map(|own| answer(&mut scheduler, &[vec![5; 100], vec![own; 600]].concat()));
+    assert_eq!(reused, [0, 0, 96]);
+}
+
+#[test]
+fn no_scope_reuses_or_waits_for_what_another_has_sent() {
+    for mut scheduler in each_kind_of_state(16) {
+        let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..request(&[5; 65], 2) };
+        assert_eq!(["a", "b", "", "a"].map(|name| answer_request(&mut scheduler, of(name))), [0, 0, 0, 64]);
+        let ids = ["c", "d"].map(|name| scheduler.submit(of(name), false));
+        scheduler.plan();
+        assert_eq!(ids.map(|id| scheduler.reused(id)), [Some(0); 2]);
+    }
+}
+
+#[test]
 fn the_least_recently_used_prefix_goes_first() {
-    let mut scheduler = scheduler(6, None);
+    let mut scheduler = Scheduler::new(limits(6));
     let reused = [1, 2, 3, 1, 4, 1, 3, 2].map(|token| answer(&mut scheduler, &[token; 40]));
     assert_eq!(reused, [0, 0, 0, 39, 0, 39, 39, 0]);
 }
 
 #[test]
 fn prompts_that_come_together_share_their_pages() {
-    let mut scheduler = scheduler(6, None);
-    let ids =
-        [1, 2, 3].map(|own| scheduler.submit(&[&[5; 100][..], &[own]].concat(), 9, Sampling::GREEDY, false));
-    assert_eq!([0; 2].map(|_| scheduler.plan().unwrap().rows()), [101, 1 + 5 + 5]);
-    assert_eq!(ids.map(|id| scheduler.reused(id).unwrap()), [0, 96, 96]);
+    for (mut scheduler, rows) in each_kind_of_state(6).into_iter().zip([[101, 11], [101, 11], [96, 15]]) {
+        let ids = [1, 2, 3].map(|own| scheduler.submit(request(&[&[5; 100][..], &[own]].concat(), 9), false));
+        assert_eq!([0; 2].map(|_| scheduler.plan().unwrap().rows()), rows);
+        assert_eq!(ids.map(|id| scheduler.reused(id).unwrap()), [0, 96, 96]);
+    }
 }
 
 #[test]
 fn a_long_prompt_leaves_room_in_each_step_for_those_that_decode() {
-    let mut scheduler = scheduler(100, None);
-    let first = scheduler.submit(&[1], 99, Sampling::GREEDY, false);
-    scheduler.submit(&[2; 2000], 1, Sampling::GREEDY, false);
+    let mut scheduler = Scheduler::new(limits(100));
+    let first = scheduler.submit(request(&[1], 99), false);
+    scheduler.submit(request(&[2; 2000], 1), false);
     for _ in 0..4 {
-        let batch = scheduler.plan().unwrap();
-        assert_eq!((batch.spans[0].draws_for, batch.spans.len()), (Some(first), 2));
-        scheduler.accept(first, 3);
+        let spans = scheduler.plan().unwrap().spans;
+        assert_eq!((spans[0].sequence, spans[0].draws, spans.len()), (Some(first), 1, 2));
+        scheduler.commit(first, &[3]);
     }
 }

@@ -1,0 +1,156 @@
+//! State of a fixed size for each sequence. A span reads one slot and writes another, so no kernel here races.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use crate::attention::span::Span;
+use crate::gpu::{Gpu, cubes, slice, units};
+use crate::{ABSENT, Batch};
+
+const UNITS: usize = 128;
+
+/// One layer's slots, each of `width` f32.
+pub struct Slots {
+    gpu: Gpu,
+    values: Handle,
+    count: usize,
+    width: usize,
+}
+
+impl Slots {
+    pub fn new(gpu: &Gpu, count: usize, width: usize) -> Self {
+        Self { gpu: gpu.clone(), values: gpu.floats(count * width), count, width }
+    }
+
+    /// The most that one allocation, and a 32-bit index, can hold.
+    pub fn most(gpu: &Gpu, width: usize) -> usize {
+        gpu.allocation_limit().min(u32::MAX as usize) / (width * size_of::<f32>())
+    }
+
+    fn argument(&self) -> BufferArg {
+        slice::<f32>(&self.values, self.count * self.width)
+    }
+
+    /// A row for each span: its state before the step.
+    pub fn read(&self, batch: &Batch) -> Handle {
+        let states = self.gpu.floats(batch.shape.spans * self.width);
+        let (grid, rows) = self.rows(batch, &states);
+        // SAFETY: `Batch` vouches for its slots, and units past the width do nothing.
+        unsafe {
+            read_slot::launch_unchecked(
+                &self.gpu.client,
+                grid,
+                units(UNITS),
+                self.argument(),
+                batch.argument(),
+                rows,
+                self.width,
+            )
+        };
+        states
+    }
+
+    /// Makes a row of `states` each span's state after the step.
+    pub fn write(&self, states: &Handle, batch: &Batch) {
+        let (grid, rows) = self.rows(batch, states);
+        // SAFETY: as in `read`.
+        unsafe {
+            write_slot::launch_unchecked(
+                &self.gpu.client,
+                grid,
+                units(UNITS),
+                self.argument(),
+                batch.argument(),
+                rows,
+                self.width,
+            )
+        };
+    }
+
+    fn rows(&self, batch: &Batch, states: &Handle) -> (CubeCount, BufferArg) {
+        let spans = batch.shape.spans;
+        (cubes(self.width.div_ceil(UNITS), spans, 1), slice::<f32>(states, spans * self.width))
+    }
+
+    /// Convolves each channel of `x` along its sequence. `weights` has a row for each of `taps`, the oldest first,
+    /// and then the bias. A slot holds the last `taps - 1` rows.
+    pub fn convolve(&self, x: &Handle, weights: &Handle, taps: usize, batch: &Batch) -> Handle {
+        let (channels, rows) = (self.width / (taps - 1), batch.shape.rows);
+        let out = self.gpu.floats(rows * channels);
+        // SAFETY: `Batch` vouches for its rows and slots, and units past the channels do nothing.
+        unsafe {
+            causal_convolution::launch_unchecked(
+                &self.gpu.client,
+                cubes(channels.div_ceil(UNITS), rows, 1),
+                units(UNITS),
+                slice::<f32>(x, rows * channels),
+                slice::<f32>(weights, (taps + 1) * channels),
+                self.argument(),
+                batch.argument(),
+                slice::<f32>(&out, rows * channels),
+                batch.shape.spans as u32,
+                channels,
+                taps,
+            )
+        };
+        out
+    }
+}
+
+#[cube]
+fn state(slots: &[f32], span: &Span, at: usize, #[comptime] width: usize) -> f32 {
+    // Not a branch: lavapipe reads an address that all lanes share even where none takes it.
+    let is_new = span.from_slot == ABSENT;
+    select(is_new, 0.0, slots[select(is_new, 0u32, span.from_slot) as usize * width + at])
+}
+
+#[cube(launch_unchecked)]
+fn read_slot(slots: &[f32], table: &[u32], states: &mut [f32], #[comptime] width: usize) {
+    let (span, at) = (Span::read(table, CUBE_POS_Y), ABSOLUTE_POS_X as usize);
+    if at < width {
+        states[CUBE_POS_Y as usize * width + at] = state(slots, &span, at, width);
+    }
+}
+
+#[cube(launch_unchecked)]
+fn write_slot(slots: &mut [f32], table: &[u32], states: &[f32], #[comptime] width: usize) {
+    let (span, at) = (Span::read(table, CUBE_POS_Y), ABSOLUTE_POS_X as usize);
+    if at < width {
+        slots[span.to_slot as usize * width + at] = states[CUBE_POS_Y as usize * width + at];
+    }
+}
+
+#[cube(launch_unchecked)]
+fn causal_convolution(
+    x: &[f32],
+    weights: &[f32],
+    slots: &mut [f32],
+    table: &[u32],
+    out: &mut [f32],
+    spans: u32,
+    #[comptime] channels: usize,
+    #[comptime] taps: usize,
+) {
+    let (row, channel) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
+    let span = Span::of_row(table, spans, row);
+    let (token, width) = (row - span.first_row, comptime!((taps - 1) * channels));
+    if channel < channels && token < span.tokens {
+        let mut sum = weights[taps * channels + channel];
+        #[unroll]
+        for tap in 0..taps {
+            let age = comptime!(taps - 1 - tap);
+            let input = if token + 1 > age {
+                x[(row.max(age) - age) * channels + channel]
+            } else {
+                state(&*slots, &span, (token + tap) * channels + channel, width)
+            };
+            sum += weights[tap * channels + channel] * input;
+            if comptime!(tap > 0) {
+                if token + 1 == span.tokens {
+                    slots[span.to_slot as usize * width + comptime!((tap - 1) * channels) + channel] = input;
+                }
+            }
+        }
+        out[row * channels + channel] = sum;
+    }
+}

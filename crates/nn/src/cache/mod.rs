@@ -1,0 +1,128 @@
+//! What a model's layers keep of each sequence: pages of keys and values, and slots of a fixed size.
+
+mod capacity;
+mod pages;
+mod range;
+mod slots;
+
+use std::cell::Cell;
+
+use portfire_sched::{Limits, PAGE};
+
+use crate::{AttentionShape, Placement, Spread};
+pub use capacity::{Capacity, KvCache};
+#[cfg(feature = "gpu")]
+pub(crate) use pages::window_pages;
+pub use pages::{Layer, Storage};
+pub use slots::{SlotLayer, SlotShape, SlotStorage};
+
+/// The state that layers have declared.
+#[derive(Clone, Debug, Default)]
+pub struct StateShapes {
+    pub attention: Vec<AttentionShape>,
+    pub slots: Vec<SlotShape>,
+}
+
+impl From<AttentionShape> for StateShapes {
+    fn from(shape: AttentionShape) -> Self {
+        Self { attention: vec![shape], slots: Vec::new() }
+    }
+}
+
+impl StateShapes {
+    pub fn of_block(&self, block: Option<usize>) -> Self {
+        Self {
+            attention: self.attention.iter().filter(|shape| shape.block == block).cloned().collect(),
+            slots: self.slots.iter().filter(|shape| shape.block == block).copied().collect(),
+        }
+    }
+
+    /// Whether a layer's queries see later keys, as an encoder's do.
+    pub fn looks_ahead(&self) -> bool {
+        self.attention.iter().any(|shape| !shape.is_causal)
+    }
+
+    /// The memory that a cache for them takes, and whether the device can address each layer's.
+    pub fn measure(&self, placement: &Placement, capacity: Capacity) -> (u64, bool) {
+        let pages =
+            |shape| (capacity.pages(shape), pages::measure_page(placement, shape, capacity.is_quantized()));
+        let slots = |shape| (capacity.scratch_slot() + 1, slots::measure_slot(placement, shape));
+        let layers = self.attention.iter().map(pages).chain(self.slots.iter().map(slots));
+        layers.fold((0, true), |(bytes, is_addressable), (count, (each, most))| {
+            (
+                (count as u64).saturating_mul(each as u64).saturating_add(bytes),
+                is_addressable && count <= most,
+            )
+        })
+    }
+}
+
+/// Every layer's state. A page's or a slot's number means the same tokens in each.
+pub struct Cache {
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) slots: Vec<SlotLayer>,
+    pub capacity: Capacity,
+    pub spread: Spread,
+    /// While ranges are being measured, whether any layer's scales have changed.
+    pub(crate) rescaled: Cell<Option<bool>>,
+}
+
+impl Cache {
+    pub fn new(spread: Spread, shapes: &StateShapes, capacity: Capacity) -> Self {
+        Self {
+            layers: shapes.attention.iter().map(|shape| Layer::new(&spread, shape, capacity)).collect(),
+            slots: shapes.slots.iter().map(|&shape| SlotLayer::new(&spread, shape, capacity)).collect(),
+            capacity,
+            spread,
+            rescaled: Cell::default(),
+        }
+    }
+
+    /// What the scheduler must keep to.
+    pub fn limits(&self) -> Limits {
+        let (capacity, shapes) = (self.capacity, self.layers.iter().map(|layer| &layer.shape));
+        Limits {
+            pages: capacity.scratch_page(),
+            window: capacity.window_pool(),
+            slots: if self.slots.is_empty() { 0 } else { capacity.scratch_slot() },
+            rows: capacity.step_tokens,
+            sequences: capacity.sequences,
+            short_length: shapes.filter_map(|shape| Some(shape.rotary.long.as_ref()?.0)).min(),
+        }
+    }
+
+    /// The bytes that a new token reads, after `length` others.
+    pub fn bytes_read(&self, length: usize) -> usize {
+        let visible =
+            |layer: &Layer| layer.shape.source.unwrap_or(length.min(layer.shape.window.unwrap_or(length)));
+        let pages = self.layers.iter().map(|layer| visible(layer) * layer.page_bytes / PAGE);
+        pages.chain(self.slots.iter().map(|layer| layer.shape.width * size_of::<f32>())).sum()
+    }
+
+    /// Whether any layer runs as its plain twin.
+    pub fn has_plain_layer(&self) -> bool {
+        self.layers.iter().any(Layer::is_plain)
+    }
+
+    /// Whether the host walks through a prompt's tokens for some layer.
+    pub fn has_scanned_layer(&self) -> bool {
+        self.slots.iter().any(|layer| layer.shape.is_scanned)
+    }
+
+    /// Has each layer fit f16's range to the eager steps that `run` makes. If that changes any, it says so: all
+    /// that the cache holds, and every graph, is then out of date.
+    pub fn fit_ranges(&self, run: impl FnOnce()) -> bool {
+        self.rescaled.set(Some(false));
+        run();
+        self.rescaled.take() == Some(true)
+    }
+
+    /// Replaces every buffer, since a failed step can leave those that it wrote unreadable.
+    pub fn renew(&self) {
+        self.rescaled.take();
+        #[cfg(feature = "gpu")]
+        self.spread.stores().for_each(crate::store::Store::renew);
+        self.layers.iter().for_each(|layer| layer.renew(&self.spread, self.capacity));
+        self.slots.iter().for_each(|layer| layer.renew(&self.spread, self.capacity));
+    }
+}

@@ -1,0 +1,47 @@
+//! A short convolution along each sequence.
+
+use burn::tensor::Tensor;
+
+use crate::spread::Home;
+use crate::{Error, Kernels, Result, Step, Weights, ops};
+
+const MAX_TAPS: usize = 64;
+
+/// Each channel is a weighted sum of its last few values in its sequence, which the layer keeps in a slot. Call it
+/// once in each `forward`, on a row for every token.
+pub struct CausalConv {
+    /// A row for each tap, the oldest first, and then the bias.
+    weights: Tensor<2>,
+    layer: usize,
+    kernels: Kernels,
+    home: Home,
+}
+
+impl CausalConv {
+    /// Takes `weight`, of shape `[width, 1, taps]` or `[width, taps]`, and `bias` if the checkpoint has one.
+    pub fn load(weights: &Weights, width: usize, taps: usize) -> Result<Self> {
+        if !(2..=MAX_TAPS).contains(&taps) {
+            return Err(Error::new(format!("a causal convolution takes 2 to {MAX_TAPS} taps, not {taps}")));
+        }
+        let shape: &[usize] =
+            if weights.rank("weight") == Some(2) { &[width, taps] } else { &[width, 1, taps] };
+        let stored = weights.values("weight", shape)?;
+        let bias =
+            if weights.contains("bias") { weights.values("bias", &[width])? } else { vec![0.0; width] };
+        let rows = (0..taps * width).map(|at| stored[at % width * taps + at / width]).chain(bias);
+        Ok(Self {
+            // Placed flat, so that Burn does not pad its rows.
+            weights: weights.place(rows.collect(), [(taps + 1) * width]).reshape([taps + 1, width]),
+            layer: weights.slot_layer((taps - 1) * width, false),
+            kernels: weights.kernels(),
+            home: weights.home(),
+        })
+    }
+
+    /// From `[tokens, width]` to the same shape.
+    pub fn forward(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
+        let shape = [step.rows(), self.weights.dims()[1]];
+        assert_eq!(x.dims(), shape, "a convolution needs a row of its width for each token of the step");
+        self.home.visit(x, |x| ops::convolve(x, &self.weights, self.layer, step, self.kernels))
+    }
+}

@@ -1,0 +1,136 @@
+//! What attention means, in Burn's own operations.
+
+use std::ops::Range;
+
+use burn::tensor::activation::softmax;
+use burn::tensor::{Bool, Device, Int, Tensor, TensorData};
+use portfire_sched::{Batch, PAGE, Span};
+
+use super::HeadNorms;
+use super::plain::rms_norm;
+use crate::AttentionShape;
+use crate::cache::Layer;
+
+/// Pages of `[slot, key heads then value heads, dim]`, each made when it is first written.
+pub struct PlainCache {
+    pages: Vec<Option<Tensor<3>>>,
+}
+
+impl PlainCache {
+    pub fn new(pages: usize) -> Self {
+        Self { pages: vec![None; pages] }
+    }
+
+    /// Stores the keys and values of the positions from `start` on.
+    pub fn store(&mut self, start: usize, pages: &[u32], fresh: Tensor<3>) {
+        let [tokens, heads, dim] = fresh.dims();
+        for (index, &page) in pages[..(start + tokens).div_ceil(PAGE)].iter().enumerate().skip(start / PAGE) {
+            let (from, to) = (start.max(index * PAGE), (start + tokens).min((index + 1) * PAGE));
+            let page = &mut self.pages[page as usize];
+            let old = page.take().unwrap_or_else(|| Tensor::zeros([PAGE, heads, dim], &fresh.device()));
+            let rows = fresh.clone().narrow(0, from - start, to - from);
+            *page = Some(old.slice_assign(from % PAGE..to - index * PAGE, rows));
+        }
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) {
+        self.pages[to as usize] = self.pages[from as usize].clone();
+    }
+
+    fn read(&self, pages: &[u32], positions: Range<usize>) -> Tensor<3> {
+        let pages = &pages[positions.start / PAGE..positions.end.div_ceil(PAGE)];
+        let pages = pages.iter().filter_map(|&page| self.pages[page as usize].clone());
+        Tensor::cat(pages.collect(), 0).narrow(0, positions.start % PAGE, positions.len())
+    }
+}
+
+pub fn attend(
+    joined: Tensor<2>,
+    norms: Option<&HeadNorms>,
+    layer: &Layer,
+    cache: &mut PlainCache,
+    batch: &Batch,
+) -> Tensor<2> {
+    let shape = &layer.shape;
+    let (heads, kv_heads, dim) = (shape.query_heads, shape.key_value_heads, shape.head_dim);
+    let mut first_row = 0;
+    let outputs = batch.spans.iter().map(|span| {
+        let tokens = span.tokens.len();
+        let rows = joined.clone().narrow(0, first_row, tokens).reshape([tokens, joined.dims()[1] / dim, dim]);
+        first_row += tokens;
+        let prepare = |first, count, norm: Option<(&Tensor<1>, f32)>| {
+            let x = rows.clone().narrow(1, first, count);
+            rotate(norm.into_iter().fold(x, |x, (weight, epsilon)| rms_norm(x, weight, epsilon)), span, shape)
+        };
+        let queries = prepare(0, heads, norms.map(|norms| (&norms.query, norms.epsilon)));
+        let pages = layer.pages(span);
+        if shape.source.is_none() {
+            let keys = prepare(heads, kv_heads, norms.map(|norms| (&norms.key, norms.epsilon)));
+            cache.store(span.start, &pages, entries(keys, rows.narrow(1, heads + kv_heads, kv_heads)));
+        }
+        let oldest = shape.window.map_or(0, |window| (span.start + 1).saturating_sub(window));
+        let seen = oldest..shape.source.unwrap_or(span.end());
+        let (cached, length) = (cache.read(&pages, seen.clone()).swap_dims(0, 1), seen.len());
+        let (keys, values) = (cached.clone().narrow(0, 0, kv_heads), cached.narrow(0, kv_heads, kv_heads));
+
+        let queries = queries.swap_dims(0, 1).reshape([kv_heads, heads / kv_heads * tokens, dim]);
+        let mut scores = (queries.matmul(keys.transpose()) * shape.scale).reshape([heads, tokens, length]);
+        if let Some(cap) = shape.soft_cap {
+            scores = (scores / cap).tanh() * cap;
+        }
+        if shape.is_causal {
+            let hidden = hidden(span, seen, shape.window, &joined.device());
+            scores = scores.mask_fill(hidden.expand([heads, tokens, length]), -1e30);
+        }
+        if let Some(sinks) = &shape.sinks {
+            let sinks =
+                Tensor::<3>::from_data(TensorData::new(sinks.clone(), [heads, 1, 1]), &joined.device());
+            scores = Tensor::cat(vec![scores, sinks.expand([heads, tokens, 1])], 2);
+        }
+        let weights = softmax(scores, 2).narrow(2, 0, length);
+        let mixed = weights.reshape([kv_heads, heads / kv_heads * tokens, length]).matmul(values);
+        mixed.reshape([heads, tokens, dim]).swap_dims(0, 1).reshape([tokens, heads * dim])
+    });
+    Tensor::cat(outputs.collect(), 0)
+}
+
+/// Hidden values are multiplied by zero, so one that is not finite spoils its key instead, and only those who see it.
+fn entries(keys: Tensor<3>, values: Tensor<3>) -> Tensor<3> {
+    let is_spoilt = values.clone().is_finite().bool_not();
+    Tensor::cat(
+        vec![keys.mask_where(is_spoilt.clone(), values.clone() * 0.0), values.mask_fill(is_spoilt, 0.0)],
+        1,
+    )
+}
+
+/// With `n` frequencies, value `i` of each head turns with value `i + n`. Those past `2n` stay.
+fn rotate(x: Tensor<3>, span: &Span, shape: &AttentionShape) -> Tensor<3> {
+    let frequencies = shape.frequencies(span.is_long);
+    let half = frequencies.len();
+    if half == 0 {
+        return x;
+    }
+    let [cos, sin] = [f64::cos, f64::sin].map(|wave| {
+        let row = |position: usize| {
+            frequencies
+                .iter()
+                .map(move |frequency| wave(position as f64 * frequency) as f32 * shape.rotary.factor)
+        };
+        let values: Vec<f32> = (span.start..span.end()).flat_map(row).collect();
+        Tensor::<3>::from_data(TensorData::new(values, [span.tokens.len(), 1, half]), &x.device())
+    });
+    let (first, second) = (x.clone().narrow(2, 0, half), x.clone().narrow(2, half, half));
+    let mut parts =
+        vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
+    parts.extend((2 * half < shape.head_dim).then(|| x.narrow(2, 2 * half, shape.head_dim - 2 * half)));
+    Tensor::cat(parts, 2)
+}
+
+/// For each of the span's queries, which of `keys` it may not see.
+fn hidden(span: &Span, keys: Range<usize>, window: Option<usize>, device: &Device) -> Tensor<3, Bool> {
+    let positions = |from: usize| Tensor::<1, Int>::arange(from as i64..span.end() as i64, device).float();
+    let age = positions(span.start).reshape([1, span.tokens.len(), 1])
+        - positions(keys.start).reshape([1, 1, keys.len()]);
+    let oldest = window.unwrap_or(span.end()).min(span.end()) as f32 - 1.0;
+    age.clone().not_equal(age.clamp(0.0, oldest))
+}

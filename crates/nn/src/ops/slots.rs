@@ -1,0 +1,110 @@
+//! Recurrences: each token's output depends on a state that the tokens before it have left.
+
+use burn::tensor::{Tensor, TensorData};
+
+use crate::cache::{SlotLayer, SlotStorage};
+use crate::{Kernels, Step};
+
+/// `advance` takes some sequences' states and a row of each, and gives their next states and their outputs.
+pub fn scan(
+    x: Tensor<2>,
+    slot_layer: usize,
+    step: &Step,
+    advance: impl Fn(Tensor<2>, Tensor<2>) -> (Tensor<2>, Tensor<2>),
+) -> Tensor<2> {
+    let layer = &step.cache.slots[slot_layer];
+    let states = read(layer, step, &x);
+    let advance = |states: Tensor<2>, rows| {
+        let shape = states.dims();
+        let (states, outputs) = advance(states, rows);
+        assert_eq!(states.dims(), shape, "a recurrence must keep the shape of its state");
+        (states, outputs)
+    };
+    if step.is_decode {
+        let (states, outputs) = advance(states, x);
+        write(layer, step, states);
+        return outputs;
+    }
+    let (mut last_states, mut outputs) = (Vec::new(), Vec::new());
+    for (index, span) in step.batch.spans.iter().enumerate() {
+        last_states.push(span.tokens.iter().fold(states.clone().narrow(0, index, 1), |state, _| {
+            let (state, output) = advance(state, x.clone().narrow(0, outputs.len(), 1));
+            outputs.push(output);
+            state
+        }));
+    }
+    write(layer, step, Tensor::cat(last_states, 0));
+    Tensor::cat(outputs, 0)
+}
+
+/// `weights` has a row for each tap, the oldest first, and then the bias. The state is the last rows of `x`.
+pub fn convolve(
+    x: Tensor<2>,
+    weights: &Tensor<2>,
+    slot_layer: usize,
+    step: &Step,
+    kernels: Kernels,
+) -> Tensor<2> {
+    let ([rows, channels], taps) = (x.dims(), weights.dims()[0] - 1);
+    if kernels == Kernels::Plain {
+        return scan(x, slot_layer, step, |earlier, newest| {
+            let (inputs, count) = (Tensor::cat(vec![earlier, newest.clone()], 1), newest.dims()[0]);
+            let products = inputs.clone().reshape([count, taps, channels])
+                * weights.clone().narrow(0, 0, taps).unsqueeze();
+            let sums = products.sum_dim(1).reshape([count, channels]) + weights.clone().narrow(0, taps, 1);
+            (inputs.narrow(1, channels, (taps - 1) * channels), sums)
+        });
+    }
+    let layer = &step.cache.slots[slot_layer];
+    match &mut *layer.storage.borrow_mut() {
+        SlotStorage::Host(slots) => {
+            let (device, mut out) = (x.device(), vec![0.0; rows * channels]);
+            let ([x, weights], mut first) = ([x, weights.clone()].map(values), 0);
+            for span in &step.batch.spans {
+                let (mut state, own) = (slots.before(span), first..first + span.tokens.len() * channels);
+                first = own.end;
+                portfire_cpu::convolve(&x[own.clone()], &weights, channels, &mut state, &mut out[own]);
+                slots.set_after(span, state);
+            }
+            Tensor::from_data(TensorData::new(out, [rows, channels]), &device)
+        }
+        #[cfg(feature = "gpu")]
+        SlotStorage::Gpu(slots) => {
+            let [inputs, weights] = [x.clone(), weights.clone()].map(crate::buffer_of);
+            super::gpu::tensor_beside(
+                &x,
+                x.dims(),
+                slots.convolve(&inputs, &weights, taps, step.table(layer.site)),
+            )
+        }
+    }
+}
+
+/// A row for each span, on the device of `x`.
+fn read(layer: &SlotLayer, step: &Step, x: &Tensor<2>) -> Tensor<2> {
+    let shape = [if step.is_decode { step.rows() } else { step.batch.spans.len() }, layer.shape.width];
+    match &*layer.storage.borrow() {
+        SlotStorage::Host(slots) => {
+            let states: Vec<_> = step.batch.spans.iter().map(|span| slots.before(span)).collect();
+            Tensor::from_data(TensorData::new(states.concat(), shape), &x.device())
+        }
+        #[cfg(feature = "gpu")]
+        SlotStorage::Gpu(slots) => super::gpu::tensor_beside(x, shape, slots.read(step.table(layer.site))),
+    }
+}
+
+fn write(layer: &SlotLayer, step: &Step, states: Tensor<2>) {
+    match &mut *layer.storage.borrow_mut() {
+        SlotStorage::Host(slots) => {
+            for (span, state) in step.batch.spans.iter().zip(values(states).chunks(layer.shape.width)) {
+                slots.set_after(span, state.into());
+            }
+        }
+        #[cfg(feature = "gpu")]
+        SlotStorage::Gpu(slots) => slots.write(&crate::buffer_of(states), step.table(layer.site)),
+    }
+}
+
+fn values(tensor: Tensor<2>) -> Vec<f32> {
+    bytemuck::pod_collect_to_vec(tensor.into_data().convert::<f32>().as_bytes())
+}
