@@ -8,6 +8,8 @@ use portfire_hub::Name;
 use crate::mock::NAME;
 use crate::{World, weights};
 
+type NamedFile<'a> = (&'a str, &'a [u8]);
+
 const F32: u32 = 0;
 const IQ2_XXS: u32 = 16;
 /// Of 256 values each: 1 MiB.
@@ -85,7 +87,7 @@ fn safetensors_are_refused_on_their_config_alone() {
 #[test]
 fn gguf_is_refused_on_its_headers_alone() {
     let [first, second] = split_gguf(IQ2_XXS);
-    let cases: [(&[(&str, &[u8])], _); _] = [
+    let cases: [(&[NamedFile], _); _] = [
         (&[("m.gguf", &gguf("qwen3", F32, 200_000))], "qwen3 is no llama"),
         (&[("m.gguf", &gguf("mamba", F32, 0))], "owner/model:m.gguf: the architecture `mamba`"),
         (&[("m.gguf", &gguf("llama", IQ2_XXS, 0))], "IQ2_XXS"),
