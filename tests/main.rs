@@ -20,6 +20,7 @@ mod python;
 mod quantize;
 mod range;
 mod rope;
+mod scripts;
 mod server;
 mod split;
 mod support;
