@@ -1,9 +1,12 @@
 //! `portfire transcribe`, on recordings as people save them.
 
 use std::fs;
-use std::io::{Cursor, Read, repeat};
+use std::io::{self, Cursor, Read, repeat};
 use std::ops::ControlFlow;
 use std::process::Command;
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, channel};
+use std::thread::{self, ThreadId};
 
 use portfire::{Audio, Heard, TranscribeSettings, Transcriber};
 use serde_json::{Value, json};
@@ -34,7 +37,7 @@ fn assert_is_the_sentence(text: &str) {
     assert!(words(text).join(" ").contains(ENDING), "{text}");
 }
 
-const FORMS: [&str; 11] = [
+const FORMS: [&str; 12] = [
     "english.wav",
     "piped.wav",
     "96k-24bit-stereo.WAV",
@@ -46,6 +49,7 @@ const FORMS: [&str; 11] = [
     "stereo.flac",
     "stereo.ogg",
     "stereo.m4a",
+    "opus.ogg",
 ];
 
 #[test]
@@ -87,7 +91,7 @@ fn from_standard_input() {
 
 /// Eight channels of f64 reach the size in 35 minutes.
 #[test]
-fn a_piped_wav_may_end_early_but_is_not_cut_at_the_size_that_it_claims() {
+fn a_piped_wav_may_end_early_or_outgrow_the_size_that_it_claims() {
     let words = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
     let format = words(&[16, 3 | 8 << 16, 16_000, 64 * 16_000, 64 | 64 << 16]);
     let header = [b"RIFF", &words(&[0x7fff_f024])[..], b"WAVEfmt ", &format, b"data", &words(&[0x7fff_f000])];
@@ -97,8 +101,76 @@ fn a_piped_wav_may_end_early_but_is_not_cut_at_the_size_that_it_claims() {
             .map(<[f32]>::len)
     };
     assert_eq!(samples(64 * 16_000).unwrap(), 16_000);
-    let error = samples(3 << 30).unwrap_err().to_string();
-    assert!(error.contains("outgrows the 2 GiB that its header claims, at 2097 s"), "{error}");
+    assert_eq!(samples(64 * 16_000 * 2100).unwrap(), 16_000 * 2100);
+}
+
+/// The default track, which is the second, starts at 5 s. The sentence comes again at 40 s, after a hole.
+#[test]
+fn times_are_those_of_the_video() {
+    let folder = tempfile::tempdir().unwrap();
+    let times = |flags: &str, file: &str| {
+        let heard = run(command(&format!("--format json {flags}")).arg(file).current_dir(&folder), "").json();
+        assert_is_the_sentence(text(&heard));
+        let segments = heard["segments"].as_array().unwrap().iter();
+        let spans =
+            segments.flat_map(|it| [it].into_iter().chain(it["words"].as_array().into_iter().flatten()));
+        spans.flat_map(|span| ["start", "end"].map(|key| span[key].as_f64().unwrap())).collect::<Vec<_>>()
+    };
+    let ffmpeg = |words: &str| {
+        run(Command::new("ffmpeg").args(["-v", "error"]).args(words.split(' ')).current_dir(&folder), "").ok()
+    };
+    fs::copy(recording("english.wav"), folder.path().join("english.wav")).unwrap();
+    // To a whole number of packets, 6.144 s.
+    ffmpeg("-i english.wav -af apad=whole_len=98304 once.wav");
+    let video = "-f lavfi -i color=s=16x16:r=1:d=50 -f lavfi -i sine=d=50 -stream_loop 1 -i once.wav \
+        -map 0 -map 1 -map 2 -disposition:a:0 0 -disposition:a:1 default -c:v mpeg4 \
+        -filter:a:1 asetpts=PTS+(5+gte(T\\,6.1)*(35-6.144))/TB";
+    for (flags, codec, name) in [("", "alac", "a.mp4"), ("--batch --word-timestamps", "pcm_s16le", "a.mkv")] {
+        ffmpeg(&format!("{video} -c:a {codec} {name}"));
+        let alone = times(flags, "once.wav");
+        let expected: Vec<f64> =
+            [5.0, 40.0].iter().flat_map(|at| alone.iter().map(move |time| at + time)).collect();
+        let heard = times(&format!("--no-context {flags}"), name);
+        let is_near = |(heard, expected): (&f64, &f64)| (heard - expected).abs() < 0.05;
+        assert!(
+            heard.len() == expected.len() && heard.iter().zip(&expected).all(is_near),
+            "{name}: {heard:?}"
+        );
+    }
+}
+
+/// The server serves its other clients in those turns.
+#[test]
+fn the_caller_has_turns_while_a_recording_is_slow_to_read() {
+    struct Gate(Mutex<Receiver<()>>, ThreadId);
+    impl Read for Gate {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            if thread::current().id() == self.1 {
+                return Err(io::Error::other("this is the device's thread"));
+            }
+            let _ = self.0.lock().unwrap().recv();
+            Ok(0)
+        }
+    }
+    let mut transcriber = Transcriber::load(&data("tiny-whisper"), &On::Cpu.options()).unwrap();
+    for split in [false, true] {
+        let ((key, gate), mut settings) = (channel(), TranscribeSettings::default());
+        (settings.split, settings.fallback) = (split, false);
+        let bytes = Cursor::new(fs::read(recording("english.wav")).unwrap());
+        let audio = Audio::reader("it", Gate(gate.into(), thread::current().id()).chain(bytes));
+        let (mut key, mut turns, mut has_ended) = (Some(key), 0, false);
+        let on_heard = |_, heard| {
+            match heard {
+                Heard::Failure(error) => panic!("{error}"),
+                Heard::End(_) => has_ended = true,
+                _ => turns += 1,
+            }
+            key.take_if(|_| turns == 10);
+            ControlFlow::Continue(())
+        };
+        transcriber.stream(vec![audio], &settings, on_heard).unwrap();
+        assert!(has_ended && key.is_none());
+    }
 }
 
 #[test]
@@ -178,8 +250,7 @@ fn ffmpeg_reads_the_subtitles() {
 #[test]
 fn bad_files_are_named_and_the_others_finished() {
     let folder = tempfile::tempdir().unwrap();
-    let mut messages =
-        vec!["opus.ogg holds Opus".into(), "ffmpeg -i".into(), "missing.wav cannot be read".into()];
+    let mut messages = vec!["ffmpeg -i".into(), "missing.wav cannot be read".into()];
     let mut command = command("--output-dir out missing.wav");
     let mut add = |name: &str, bytes: &[u8], problem: &str| {
         fs::write(folder.path().join(name), bytes).unwrap();
@@ -188,11 +259,11 @@ fn bad_files_are_named_and_the_others_finished() {
     };
     add("empty.wav", b"", "is empty");
     add("page.mp3", "<html>Not found</html>".repeat(99).as_bytes(), "is not audio");
-    for name in ["english.wav", "stereo.mp3", "stereo.flac", "stereo.ogg", "stereo.m4a"] {
+    for name in ["english.wav", "stereo.mp3", "stereo.flac", "stereo.ogg", "stereo.m4a", "opus.ogg"] {
         let whole = fs::read(recording(name)).unwrap();
         add(&format!("{}-half", name.replace('.', "-")), &whole[..whole.len() / 2], "is truncated");
     }
-    command.args([recording("opus.ogg"), recording("english.wav")]).current_dir(&folder);
+    command.arg(recording("english.wav")).current_dir(&folder);
     let ran = run(&mut command, "");
     ran.fails(&messages.iter().map(String::as_str).collect::<Vec<_>>());
     ran.says(&["9 of the 10 recordings failed"]);

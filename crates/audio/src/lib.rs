@@ -1,12 +1,17 @@
 //! Audio files, log-mel features and subtitles.
 
+mod codec;
+mod container;
 mod decode;
 mod error;
+mod input;
 mod loudness;
 mod mel;
+mod opus;
 mod resample;
 mod source;
 pub mod subtitles;
+mod timeline;
 mod transcript;
 
 pub use error::{Error, Result};

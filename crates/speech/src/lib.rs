@@ -3,6 +3,7 @@
 
 mod align;
 mod error;
+mod feed;
 mod queue;
 mod rules;
 mod search;

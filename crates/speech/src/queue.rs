@@ -2,15 +2,23 @@
 //! next track at once, and results are handed over in order.
 
 use std::collections::VecDeque;
+use std::iter::Enumerate;
 use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::vec;
 
-use portfire_audio::{Audio, HOP, Mel, RATE, Segment, quietest_point};
+use portfire_audio::{Audio, HOP, Mel, RATE, Segment};
 use portfire_sched::Batch;
 
+use crate::feed::{Feed, Next};
 use crate::rules::{Prompt, Rules};
-use crate::track::{Next, Track};
+use crate::track::Track;
 use crate::window::Window;
 use crate::{Dimensions, Network, TranscribeSettings};
+
+/// While audio is awaited, the caller has a turn this often. One whose turns take longer never waits.
+const TURN: Duration = Duration::from_millis(1);
 
 /// All the events of one recording come before any of the next.
 pub enum Event {
@@ -19,7 +27,7 @@ pub enum Event {
     Progress(f64, Option<f64>),
     /// The recording is over: its language, or why it could not be read to its end.
     End(portfire_audio::Result<Option<String>>),
-    /// A step has run. It is only a chance to break off.
+    /// A step has run, or audio is awaited. It is only a chance to break off.
     Step,
 }
 
@@ -29,7 +37,7 @@ struct Job {
     recording: usize,
     /// `None` when it is over.
     track: Option<Track>,
-    /// With its slot. `None` in a silence, too.
+    /// With its slot. `None` in a silence too, and while audio is awaited.
     window: Option<(usize, Window)>,
     events: Vec<Event>,
     /// The length of the whole recording, where the track is only a part of it.
@@ -39,7 +47,8 @@ struct Job {
 /// The recording that is being cut into parts.
 struct Cutting {
     recording: usize,
-    rest: Track,
+    parts: Feed<Option<Audio>>,
+    prompt: Prompt,
 }
 
 struct Queue<'a, N> {
@@ -47,8 +56,9 @@ struct Queue<'a, N> {
     dimensions: Dimensions,
     rules: &'a Rules,
     settings: &'a TranscribeSettings,
-    mel: Mel,
+    mel: Arc<Mel>,
     prompt: Prompt,
+    recordings: Enumerate<vec::IntoIter<Audio>>,
     cutting: Option<Cutting>,
     jobs: VecDeque<Job>,
 }
@@ -62,89 +72,100 @@ pub fn transcribe<N: Network>(
     on_event: &mut dyn FnMut(usize, Event) -> ControlFlow<()>,
 ) -> Result<(), N::Error> {
     let dimensions = network.dimensions();
-    let (mel, prompt) = (Mel::new(dimensions.bands), rules.prompt(settings, dimensions)?);
+    let (mel, prompt) = (Arc::new(Mel::new(dimensions.bands)), rules.prompt(settings, dimensions)?);
+    let (recordings, jobs) = (recordings.into_iter().enumerate(), VecDeque::new());
     let mut queue =
-        Queue { network, dimensions, rules, settings, mel, prompt, cutting: None, jobs: VecDeque::new() };
-    let mut recordings = recordings.into_iter().enumerate();
-    loop {
-        while queue.has_room() && queue.admit(&mut recordings) {
-            queue.open_window(queue.jobs.len() - 1)?;
+        Queue { network, dimensions, rules, settings, mel, prompt, recordings, cutting: None, jobs };
+    let mut deadline = Instant::now();
+    while !queue.jobs.is_empty() || queue.has_more() {
+        while queue.can_admit() && queue.admit(deadline) {}
+        for index in 0..queue.jobs.len() {
+            queue.open_window(index, deadline)?;
         }
-        if queue.jobs.is_empty() || queue.hand_over(on_event).is_break() {
-            return Ok(());
+        // No step runs without a window that is on its way, so that batches do not depend on timing.
+        if !queue.can_admit() && queue.jobs.iter().all(|job| job.track.is_none() || job.window.is_some()) {
+            queue.step()?;
         }
-        queue.step()?;
+        deadline = Instant::now() + TURN;
+        if queue.hand_over(on_event).is_break() {
+            break;
+        }
     }
+    Ok(())
 }
 
 impl<N: Network> Queue<'_, N> {
-    fn has_room(&self) -> bool {
+    fn has_more(&self) -> bool {
+        self.cutting.is_some() || self.recordings.len() > 0
+    }
+
+    fn can_admit(&self) -> bool {
         let running = self.jobs.iter().filter(|job| job.track.is_some());
         // Later parts wait for the first to find the language.
         let is_waiting = self.cutting.as_ref().is_some_and(|cutting| {
-            cutting.rest.prompt.lacks_language()
-                && running.clone().any(|job| job.recording == cutting.recording)
+            cutting.prompt.lacks_language() && running.clone().any(|job| job.recording == cutting.recording)
         });
-        running.count() < self.dimensions.slots && !is_waiting
+        self.has_more() && running.count() < self.dimensions.slots && !is_waiting
     }
 
-    /// Adds a job, if any audio is left.
-    fn admit(&mut self, recordings: &mut impl Iterator<Item = (usize, Audio)>) -> bool {
-        if self.cutting.is_none() {
-            let Some((recording, audio)) = recordings.next() else { return false };
-            let track = Track::new(audio, self.prompt.clone(), 0);
-            if !self.settings.split {
-                self.jobs.push_back(Job { recording, track: Some(track), ..Job::default() });
-                return true;
+    /// Adds a job, if its audio is ready by then.
+    fn admit(&mut self, deadline: Instant) -> bool {
+        let frames = self.dimensions.frames;
+        let track = |audio, prompt: &Prompt| {
+            Track::new(Feed::windows(audio, self.mel.clone(), frames), prompt.clone())
+        };
+        let Some(Cutting { recording, parts, prompt }) = &self.cutting else {
+            let Some((recording, audio)) = self.recordings.next() else { return false };
+            if self.settings.split {
+                let parts = Feed::parts(audio, frames * HOP);
+                self.cutting = Some(Cutting { recording, parts, prompt: self.prompt.clone() });
+            } else {
+                self.jobs.push_back(Job {
+                    recording,
+                    track: Some(track(audio, &self.prompt)),
+                    ..Job::default()
+                });
             }
-            self.cutting = Some(Cutting { recording, rest: track });
-        }
-        let Some(Cutting { recording, mut rest }) = self.cutting.take() else { return false };
-        let (mut job, window) = (Job { recording, ..Job::default() }, self.dimensions.frames * HOP);
-        match rest.audio.peek(window + 1) {
-            Ok([]) => job.events.push(Event::End(Ok(self.rules.language(&rest.prompt).map(String::from)))),
-            Err(error) => job.events.push(Event::End(Err(error))),
-            Ok(samples) => {
-                let length =
-                    if samples.len() > window { quietest_point(&samples[..window]) } else { samples.len() };
-                job.track = Some(Track::new(
-                    Audio::samples(samples[..length].into()),
-                    rest.prompt.clone(),
-                    rest.position,
-                ));
-                job.whole = Some(rest.audio.seconds());
-                rest.skip(length);
-                self.cutting = Some(Cutting { recording, rest });
-            }
+            return true;
+        };
+        let Some(reading) = parts.take(deadline) else { return false };
+        let mut job = Job { recording: *recording, whole: Some(reading.seconds), ..Job::default() };
+        if let Ok(Some(part)) = reading.next {
+            job.track = Some(track(part, prompt));
+        } else {
+            job.events.push(Event::End(reading.next.map(|_| self.rules.language(prompt).map(String::from))));
+            self.cutting = None;
         }
         self.jobs.push_back(job);
         true
     }
 
-    /// Has a free slot listen to the job's next window, or else skips it or ends the job.
-    fn open_window(&mut self, index: usize) -> Result<(), N::Error> {
-        let is_taken =
-            |slot| self.jobs.iter().any(|job| job.window.as_ref().is_some_and(|(own, _)| *own == slot));
-        let slot = (0..).find(|&slot| !is_taken(slot)).expect("some slot is free");
-        let job = &mut self.jobs[index];
-        let Some(track) = &mut job.track else { return Ok(()) };
-        let next = track.next_window(&self.mel, self.dimensions.frames);
-        job.events.push(Event::Progress(
-            track.position as f64 / RATE as f64,
-            job.whole.unwrap_or(track.audio.seconds()),
-        ));
-        if let Ok(Next::Skipped) = next {
+    /// Has a free slot listen to the job's next window if that is ready by then, or else skips it or ends the job.
+    fn open_window(&mut self, index: usize, deadline: Instant) -> Result<(), N::Error> {
+        let Job { track: Some(track), window: None, events, whole, .. } = &mut self.jobs[index] else {
             return Ok(());
+        };
+        let Some(reading) = track.next_window(deadline) else { return Ok(()) };
+        events.push(Event::Progress(reading.position as f64 / RATE as f64, whole.unwrap_or(reading.seconds)));
+        match reading.next {
+            Ok(Next::Skipped) => {}
+            Ok(Next::Window { features, .. }) => {
+                let prompt = track.prompt.clone();
+                let is_taken = |slot| {
+                    self.jobs.iter().any(|job| job.window.as_ref().is_some_and(|(own, _)| *own == slot))
+                };
+                let slot = (0..).find(|&slot| !is_taken(slot)).expect("some slot is free");
+                let window = Window::new(self.rules, prompt, slot, self.dimensions, self.settings.fallback);
+                self.jobs[index].window = Some((slot, window));
+                self.network.listen(slot, &features)?;
+            }
+            end => {
+                let language = self.rules.language(&track.prompt).map(String::from);
+                // The end of a part is not that of its recording.
+                events.extend(whole.is_none().then(|| Event::End(end.map(|_| language))));
+                self.jobs[index].track = None;
+            }
         }
-        if let Ok(Next::Features(features)) = next {
-            let window =
-                Window::new(self.rules, track.prompt.clone(), slot, self.dimensions, self.settings.fallback);
-            job.window = Some((slot, window));
-            return self.network.listen(slot, &features);
-        }
-        let language = self.rules.language(&track.prompt).map(String::from);
-        job.events.extend(job.whole.is_none().then(|| Event::End(next.map(|_| language))));
-        job.track = None;
         Ok(())
     }
 
@@ -156,15 +177,12 @@ impl<N: Network> Queue<'_, N> {
             }
             self.jobs.pop_front();
         }
-        ControlFlow::Continue(())
+        self.cutting
+            .as_ref()
+            .map_or(ControlFlow::Continue(()), |cutting| on_event(cutting.recording, Event::Step))
     }
 
     fn step(&mut self) -> Result<(), N::Error> {
-        for index in 0..self.jobs.len() {
-            if matches!(self.jobs[index], Job { track: Some(_), window: None, .. }) {
-                self.open_window(index)?;
-            }
-        }
         let spans_of = |job: &Job| job.window.as_ref().map_or(Vec::new(), |(_, window)| window.spans());
         let spans: Vec<_> = self.jobs.iter().map(spans_of).collect();
         let batch = Batch { spans: spans.concat() };
@@ -184,9 +202,8 @@ impl<N: Network> Queue<'_, N> {
             job.window = None;
             if let Some(cutting) = self.cutting.as_mut().filter(|cutting| cutting.recording == job.recording)
             {
-                cutting.rest.prompt.language = track.prompt.language;
+                cutting.prompt.language = track.prompt.language;
             }
-            self.open_window(index)?;
         }
         Ok(())
     }

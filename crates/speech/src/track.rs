@@ -1,51 +1,39 @@
 //! A recording, or a part of one, heard window after window.
 
-use portfire_audio::{Audio, HOP, Mel, RATE, Segment, is_steady};
+use std::time::Instant;
 
+use portfire_audio::{HOP, RATE, Segment};
+
+use crate::feed::{Feed, Next, Reading};
 use crate::rules::{Prompt, Rules, most_earlier};
 use crate::window::Heard;
 use crate::{Network, TranscribeSettings, align, segments};
 
 /// Samples for each row of the encoder.
 const ROW: usize = 2 * HOP;
-/// Less than this, left at a recording's end, holds no word.
-const SHORTEST: usize = RATE / 10;
 /// Text that needed more heat than this is not a pattern for the next window.
 const MAX_CONDITIONING_TEMPERATURE: f32 = 0.5;
 
-pub enum Next {
-    Features(Vec<f32>),
-    /// It could hold no speech. One is skipped at a time, so that the caller can break off in a long silence.
-    Skipped,
-    End,
-}
-
 pub struct Track {
-    pub audio: Audio,
+    feed: Feed<Next>,
     pub prompt: Prompt,
     /// Where the current window begins in the whole recording, and its length, in samples.
-    pub position: usize,
+    position: usize,
     length: usize,
 }
 
 impl Track {
-    pub fn new(audio: Audio, prompt: Prompt, position: usize) -> Self {
-        Self { audio, prompt, position, length: 0 }
+    pub fn new(feed: Feed<Next>, prompt: Prompt) -> Self {
+        Self { feed, prompt, position: 0, length: 0 }
     }
 
-    pub fn next_window(&mut self, mel: &Mel, frames: usize) -> portfire_audio::Result<Next> {
-        let samples = self.audio.peek(frames * HOP)?;
-        self.length = samples.len();
-        if self.length < SHORTEST.min(frames * HOP) {
-            return Ok(Next::End);
+    /// `None` if it is not ready by then.
+    pub fn next_window(&mut self, deadline: Instant) -> Option<Reading<Next>> {
+        let reading = self.feed.take(deadline)?;
+        if let Ok(Next::Window { length, .. }) = reading.next {
+            (self.position, self.length) = (reading.position, length);
         }
-        let features = mel.features(samples, frames);
-        if !is_steady(&features[..self.length / HOP * mel.bands()], mel.bands()) {
-            return Ok(Next::Features(features));
-        }
-        // The window's last moment, too short to judge, may be the start of a word.
-        self.skip(if self.length == frames * HOP { self.length - self.length / 30 } else { self.length });
-        Ok(Next::Skipped)
+        Some(reading)
     }
 
     /// Turns the current window's text into segments, and moves past them.
@@ -86,12 +74,7 @@ impl Track {
             let kept = if has_use { most_earlier(network.dimensions()) } else { 0 };
             self.prompt.earlier.drain(..self.prompt.earlier.len().saturating_sub(kept));
         }
-        self.skip(end);
+        self.feed.skip(end);
         Ok(segments)
-    }
-
-    pub fn skip(&mut self, samples: usize) {
-        self.audio.skip(samples);
-        self.position += samples;
     }
 }

@@ -20,7 +20,7 @@ const FILES_AT_ONCE: usize = 4;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// WAV, MP3, FLAC, Ogg Vorbis or M4A; - reads standard input
+    /// WAV, MP3, FLAC, Ogg, Opus, M4A, or a video in MP4, MKV or WebM; - reads standard input
     #[arg(required = true, value_name = "AUDIO")]
     files: Vec<PathBuf>,
     #[arg(long, value_enum, default_value = "text")]

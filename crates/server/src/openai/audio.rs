@@ -1,7 +1,6 @@
 //! `/v1/audio/transcriptions` and `/v1/audio/translations`.
 
 use std::convert::Infallible;
-use std::io::Cursor;
 use std::sync::Arc;
 
 use async_stream::stream;
@@ -54,8 +53,7 @@ async fn read(form: Form) -> Result<Request> {
     while let Some(field) = form.next_field().await.map_err(refuse)? {
         let name = field.name().unwrap_or_default().to_owned();
         if name == "file" {
-            request.audio =
-                Some(Audio::reader("the file", Cursor::new(field.bytes().await.map_err(refuse)?)));
+            request.audio = Some(Audio::bytes("the file", field.bytes().await.map_err(refuse)?));
             continue;
         }
         let text = Some(field.text().await.map_err(refuse)?).filter(|text| !text.is_empty());
