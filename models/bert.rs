@@ -4,10 +4,33 @@
 use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
+use portfire_formats::Format;
 use portfire_nn::{
-    Activation, Attention, AttentionShape, Embedding, Encoder, Linear, Mlp, Norm, Result, Step, Weights,
+    Activation, Attention, AttentionShape, Embedding, Encoder, Family, Linear, Mlp, Norm, Result, Step,
+    Weights,
 };
 use serde::Deserialize;
+
+/// BERT, as a sentence encoder.
+pub const BERT: Family = Family::encoder(FORMAT, load);
+
+const FORMAT: Format = Format {
+    defaults: Some(
+        r#"{
+            "vocab_size": 30522, "hidden_size": 768, "intermediate_size": 3072,
+            "num_hidden_layers": 12, "num_attention_heads": 12, "hidden_act": "gelu",
+            "layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2
+        }"#,
+    ),
+    fixed: &[
+        ("position_embedding_type", r#""absolute""#),
+        ("is_decoder", "false"),
+        ("add_cross_attention", "false"),
+    ],
+    prefixes: &[("bert.", "")],
+    left_out: &["pooler.", "cls."],
+    ..Format::named("bert")
+};
 
 #[derive(Deserialize)]
 struct Config {
@@ -55,7 +78,7 @@ impl Encoder for Bert {
     }
 }
 
-pub fn load(weights: &Weights) -> Result<Box<dyn Encoder>> {
+fn load(weights: &Weights) -> Result<Box<dyn Encoder>> {
     let config: Config = weights.config()?;
     let (width, inner, heads) =
         (config.hidden_size, config.intermediate_size, config.num_attention_heads.get());

@@ -1,11 +1,70 @@
 //! Gemma 3's text model: a norm on both sides of each attention and MLP, and most layers local, with a window
 //! and rotary positions of their own.
 
+use std::num::NonZeroUsize;
+
 use burn::tensor::{Int, Tensor};
+use portfire_formats::gguf::{GgufFormat, GgufKeys, GgufWriter, Transform};
+use portfire_formats::{self as formats, Format};
 use portfire_nn::{
-    Activation, Attention, AttentionShape, Embedding, Error, Linear, Mlp, Model, Norm, Result, Step, Weights,
+    Activation, Attention, AttentionShape, Embedding, Error, Family, Linear, Mlp, Model, Norm, Result, Step,
+    Weights,
 };
 use serde::Deserialize;
+use serde_json::{Map, Value};
+
+/// Gemma 3, less its vision tower.
+pub const GEMMA3: Family = Family::decoder(FORMAT, load);
+
+const FORMAT: Format = Format {
+    wrappers: &["gemma3"],
+    defaults: Some(
+        r#"{
+            "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
+            "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+            "head_dim": 256, "query_pre_attn_scalar": 256, "attention_bias": false,
+            "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6,
+            "max_position_embeddings": 131072, "sliding_window": 4096,
+            "tie_word_embeddings": true, "bos_token_id": 2, "eos_token_id": 1
+        }"#,
+    ),
+    ignored: &["attn_logit_softcapping", "hidden_act", "use_sliding_window"],
+    fixed: &[("use_bidirectional_attention", "false")],
+    complete,
+    is_windowed: |config, layer| {
+        let period = config.get("sliding_window_pattern")?.map_or(USUAL_PERIOD, NonZeroUsize::get);
+        Ok(layer % period != period - 1)
+    },
+    rotates_whole_heads: true,
+    prefixes: &[
+        ("language_model.model.", "model."),
+        ("language_model.lm_head.", "lm_head."),
+        ("language_model.", "model."),
+        ("model.language_model.model.", "model."),
+        ("model.language_model.", "model."),
+    ],
+    left_out: &["vision_tower.", "multi_modal_projector."],
+    gguf: Some(GgufFormat {
+        read: read_gguf,
+        write: write_gguf,
+        has_window: true,
+        layer_modules: &[
+            ("post_attention_norm", "post_attention_layernorm"),
+            ("ffn_norm", "pre_feedforward_layernorm"),
+            ("post_ffw_norm", "post_feedforward_layernorm"),
+        ],
+        transforms: &[("norm", Transform::AddOne)],
+        ..GgufFormat::named("gemma3")
+    }),
+    ..Format::named("gemma3_text")
+};
+
+/// Every sixth layer is global.
+const USUAL_PERIOD: usize = 6;
+const LOCAL: &str = "sliding_attention";
+const GLOBAL: &str = "full_attention";
+const LOGIT_CAP: &str = "final_logit_softcapping";
+const GGUF_PATTERN: &str = "attention.sliding_window_pattern";
 
 #[derive(Deserialize)]
 struct Config {
@@ -60,7 +119,7 @@ impl Model for Gemma {
     }
 }
 
-pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
+fn load(weights: &Weights) -> Result<Box<dyn Model>> {
     let config: Config = weights.config()?;
     if let Some(cap) = config.final_logit_softcapping.filter(|&cap| cap <= 0.0) {
         return Err(Error::new(format!("`final_logit_softcapping` must be positive, not {cap}")));
@@ -95,4 +154,62 @@ pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
         Linear::load(&weights.at("lm_head"), width, vocabulary)?
     };
     Ok(Box::new(Gemma { embedding: embedding.scaled((width as f32).sqrt()), blocks, norm, head, config }))
+}
+
+/// Gathers the older rotary keys under each kind of layer. The old `rope_scaling` is the global layers'.
+fn complete(config: &mut formats::Config) -> formats::Result<()> {
+    // `transformers` caps the logits of the text-only model alone.
+    if config.get::<String>("model_type")?.is_some_and(|name| name == "gemma3") {
+        config.remove(LOGIT_CAP);
+    }
+    let mut scaling: Map<_, _> = config.get("rope_scaling")?.unwrap_or_default();
+    // Versions of `transformers` disagree on whether it counts.
+    if scaling.contains_key("type") && !scaling.contains_key("rope_type") {
+        return Err(config.error("Gemma's `rope_scaling` must spell `type` as `rope_type`"));
+    }
+    let mut kinds: Map<_, _> = config.get("rope_parameters")?.unwrap_or_default();
+    for (kind, theta_key, usual) in [(GLOBAL, "rope_theta", 1e6), (LOCAL, "rope_local_base_freq", 1e4)] {
+        if let Value::Object(rope) = kinds.entry(kind).or_insert(Map::new().into()) {
+            rope.entry("rope_theta").or_insert(config.get::<f64>(theta_key)?.unwrap_or(usual).into());
+            rope.append(&mut scaling);
+        }
+    }
+    config.remove("rope_scaling");
+    config.set("rope_parameters", kinds);
+    Ok(())
+}
+
+fn read_gguf(keys: &GgufKeys, config: &mut formats::Config) -> formats::Result<()> {
+    let count = |key| keys.required(key).map(NonZeroUsize::get);
+    let share = count("embedding_length")? / count("attention.head_count")?;
+    // The file lacks the queries' scale. Like llama.cpp, we know the 27B model by its depth.
+    let head_dim = keys.get("attention.key_length")?.unwrap_or(share);
+    config.set("query_pre_attn_scalar", if count("block_count")? == 62 { share } else { head_dim });
+    config.set(LOGIT_CAP, keys.get::<f64>(LOGIT_CAP)?.filter(|&cap| cap != 0.0));
+    // Ollama's files keep the two bases under keys of their own, and no default is safe for those.
+    config.set("rope_theta", keys.required::<f64>("rope.freq_base")?);
+    config.set("rope_local_base_freq", keys.get::<f64>("rope.freq_base_swa")?);
+    match keys.get::<Vec<u8>>(GGUF_PATTERN) {
+        _ if !keys.is_on("attention.sliding_window") => config.set("sliding_window_pattern", 1),
+        Ok(Some(flags)) => {
+            let kinds = flags.iter().map(|&is_local| if is_local == 0 { GLOBAL } else { LOCAL });
+            config.set("layer_types", Value::from_iter(kinds));
+        }
+        _ => config.set("sliding_window_pattern", keys.get(GGUF_PATTERN)?.map(NonZeroUsize::get)),
+    }
+    Ok(())
+}
+
+fn write_gguf(config: &formats::Config, file: &mut GgufWriter) -> formats::Result<()> {
+    let windows = config.windows()?;
+    if windows.iter().any(Option::is_some) {
+        let first_global = windows.iter().position(Option::is_none).unwrap_or(windows.len());
+        file.set(GGUF_PATTERN, first_global as u32 + 1);
+        let theta = config.required::<Value>("rope_parameters")?[LOCAL]["rope_theta"].as_f64();
+        file.set("rope.freq_base_swa", theta.unwrap_or_default() as f32);
+    }
+    if let Some(cap) = config.get::<f32>(LOGIT_CAP)? {
+        file.set(LOGIT_CAP, cap);
+    }
+    Ok(())
 }

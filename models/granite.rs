@@ -1,11 +1,49 @@
 //! Granite-MoE: Mixtral, with a multiplier on the embeddings, the scores, each block's output and the logits.
 
 use burn::tensor::{Int, Tensor};
-use portfire_nn::{Attention, AttentionShape, Model, Result, Step, Weights};
+use portfire_formats::Format;
+use portfire_formats::gguf::{GgufFormat, GgufKey};
+use portfire_nn::{Attention, AttentionShape, Family, Model, Result, Step, Weights};
 use serde::Deserialize;
 
 use crate::llama::{self, Config, FeedForward, Llama};
 use crate::mixtral;
+
+/// Granite-MoE.
+pub const GRANITE_MOE: Family = Family::decoder(FORMAT, load);
+
+const FORMAT: Format = Format {
+    defaults: Some(
+        r#"{
+            "num_local_experts": 8, "num_experts_per_tok": 2, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+            "max_position_embeddings": 2048, "attention_multiplier": 1.0, "embedding_multiplier": 1.0,
+            "residual_multiplier": 1.0, "logits_scaling": 1.0
+        }"#,
+    ),
+    ignored: &["layer_types", "sliding_window"],
+    aliases: mixtral::ALIASES,
+    rotates_whole_heads: true,
+    synonyms: &[
+        (".block_sparse_moe.", ".mlp."),
+        (".input_linear.", ".experts.gate_up_proj."),
+        (".output_linear.", ".experts.down_proj."),
+        (".router.layer.", ".gate."),
+        (".router.", ".gate."),
+    ],
+    gguf: Some(GgufFormat {
+        keys: &[
+            mixtral::EXPERTS,
+            mixtral::EXPERTS_USED,
+            GgufKey::Number("attention.scale", "attention_multiplier"),
+            GgufKey::Number("embedding_scale", "embedding_multiplier"),
+            GgufKey::Number("residual_scale", "residual_multiplier"),
+            GgufKey::Number("logit_scale", "logits_scaling"),
+        ],
+        transforms: llama::GGUF.transforms,
+        ..GgufFormat::named("granitemoe")
+    }),
+    ..Format::named("granitemoe")
+};
 
 #[derive(Deserialize)]
 struct Multipliers {
@@ -35,7 +73,7 @@ impl Model for Granite {
     }
 }
 
-pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
+fn load(weights: &Weights) -> Result<Box<dyn Model>> {
     Ok(Box::new(Granite(llama::parts(weights, attention, experts)?, weights.config()?)))
 }
 

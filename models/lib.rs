@@ -1,31 +1,33 @@
 //! The built-in model families, one to a file.
 
+#![allow(unexpected_cfgs, reason = "`inventory::submit` names a system that older compilers do not know")]
+
 mod bert;
 mod gemma3;
+mod gpt2;
 mod granite;
 mod llama;
 mod mixtral;
 mod phi3;
 mod qwen;
+mod synthetic;
 mod whisper;
 
-use portfire_nn::{Encoder, Model, Result, SpeechModel, Weights};
+pub use bert::BERT;
+pub use gemma3::GEMMA3;
+pub use gpt2::GPT2;
+pub use granite::GRANITE_MOE;
+pub use llama::{LLAMA, MISTRAL};
+pub use mixtral::MIXTRAL;
+pub use phi3::PHI3;
+use portfire_nn::{BuiltIn, Family};
+pub use qwen::{QWEN2, QWEN3, QWEN3_MOE};
+#[doc(hidden)]
+pub use synthetic::SHAPES;
+pub use whisper::WHISPER;
 
-pub type Load<T> = fn(&Weights) -> Result<Box<T>>;
+/// Every program that links this crate has these without registering them.
+pub const FAMILIES: &[Family] =
+    &[BERT, GEMMA3, GPT2, GRANITE_MOE, LLAMA, MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, WHISPER];
 
-/// Each under the `model_type` of its `config.json`.
-pub const DECODERS: [(&str, Load<dyn Model>); 9] = [
-    ("gemma3_text", gemma3::load),
-    ("granitemoe", granite::load),
-    ("llama", llama::load),
-    ("mistral", llama::load),
-    ("mixtral", mixtral::load),
-    ("phi3", phi3::load),
-    ("qwen2", qwen::load_qwen2),
-    ("qwen3", qwen::load_qwen3),
-    ("qwen3_moe", qwen::load_qwen3_moe),
-];
-
-pub const ENCODERS: [(&str, Load<dyn Encoder>); 1] = [("bert", bert::load)];
-
-pub const SPEECH: [(&str, Load<dyn SpeechModel>); 1] = [("whisper", whisper::load)];
+inventory::submit!(BuiltIn(FAMILIES));

@@ -3,11 +3,54 @@
 use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
+use portfire_formats::Format;
+use portfire_formats::gguf::{GgufFormat, Transform};
 use portfire_nn::{
-    Activation, Attention, AttentionShape, Embedding, Experts, Linear, Mlp, Model, Norm, Result, Step,
-    Weights,
+    Activation, Attention, AttentionShape, Embedding, Experts, Family, Linear, Mlp, Model, Norm, Result,
+    Step, Weights,
 };
 use serde::Deserialize;
+
+/// Llama 2 and 3, and SmolLM.
+pub const LLAMA: Family = Family::decoder(FORMAT, load);
+
+/// Llama, with a window in every layer. Without one, its GGUF file is a Llama's.
+pub const MISTRAL: Family = Family::decoder(
+    Format {
+        model_type: "mistral",
+        defaults: Some(
+            r#"{
+                "sliding_window": 4096, "num_key_value_heads": 8, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+                "max_position_embeddings": 131072
+            }"#,
+        ),
+        ignored: &[],
+        is_windowed: |_, _| Ok(true),
+        gguf: Some(GgufFormat {
+            matches: |keys| keys.is_on("attention.sliding_window") && !keys.is_on("expert_count"),
+            has_window: true,
+            ..GGUF
+        }),
+        ..FORMAT
+    },
+    load,
+);
+
+const FORMAT: Format = Format {
+    defaults: Some(r#"{ "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048 }"#),
+    ignored: &["sliding_window", "layer_types"],
+    rotates_whole_heads: true,
+    gguf: Some(GGUF),
+    ..Format::named("llama")
+};
+
+pub const GGUF: GgufFormat = GgufFormat {
+    matches: |keys| !keys.is_on("attention.sliding_window") && !keys.is_on("expert_count"),
+    has_rope_freqs: true,
+    has_longrope: true,
+    transforms: &[("attn_q", Transform::Interleave), ("attn_k", Transform::Interleave)],
+    ..GgufFormat::named("llama")
+};
 
 #[derive(Deserialize)]
 pub struct Config {

@@ -1,9 +1,44 @@
 //! Mixtral: Llama's blocks, with a mixture of experts for each MLP.
 
-use portfire_nn::{Experts, ExpertsShape, Model, Result, Weights};
+use portfire_formats::Format;
+use portfire_formats::gguf::{GgufFormat, GgufKey};
+use portfire_nn::{Experts, ExpertsShape, Family, Model, Result, Weights};
 use serde::Deserialize;
 
 use crate::llama::{self, Config, FeedForward};
+
+/// Mixtral. Its GGUF file is a Llama's that has experts.
+pub const MIXTRAL: Family = Family::decoder(FORMAT, load);
+
+const FORMAT: Format = Format {
+    defaults: Some(
+        r#"{
+            "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "hidden_act": "silu",
+            "rms_norm_eps": 1e-5, "max_position_embeddings": 131072, "rope_theta": 1e6
+        }"#,
+    ),
+    ignored: &["layer_types"],
+    aliases: ALIASES,
+    is_windowed: |_, _| Ok(true),
+    rotates_whole_heads: true,
+    synonyms: &[
+        (".block_sparse_moe.", ".mlp."),
+        (".w1.", ".gate_proj."),
+        (".w3.", ".up_proj."),
+        (".w2.", ".down_proj."),
+    ],
+    gguf: Some(GgufFormat {
+        matches: |keys| keys.is_on("expert_count"),
+        keys: &[EXPERTS, EXPERTS_USED],
+        has_window: true,
+        ..llama::GGUF
+    }),
+    ..Format::named("mixtral")
+};
+
+pub const ALIASES: &[(&str, &str)] = &[("num_experts", "num_local_experts")];
+pub const EXPERTS: GgufKey = GgufKey::Count("expert_count", "num_experts");
+pub const EXPERTS_USED: GgufKey = GgufKey::Count("expert_used_count", "num_experts_per_tok");
 
 #[derive(Deserialize)]
 struct Counts {
@@ -11,7 +46,7 @@ struct Counts {
     num_experts_per_tok: usize,
 }
 
-pub fn load(weights: &Weights) -> Result<Box<dyn Model>> {
+fn load(weights: &Weights) -> Result<Box<dyn Model>> {
     llama::assemble(weights, llama::attention, |weights, config| experts(weights, config, |_| {}))
 }
 

@@ -3,11 +3,23 @@
 use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
+use portfire_formats::Format;
 use portfire_nn::{
-    Activation, Attention, AttentionShape, Convolution, CrossAttention, Embedding, Linear, Mlp, Model, Norm,
-    Result, SpeechModel, Step, Weights,
+    Activation, Attention, AttentionShape, Convolution, CrossAttention, Embedding, Family, Linear, Mlp,
+    Model, Norm, Result, SpeechModel, Step, Weights,
 };
 use serde::Deserialize;
+
+/// Whisper.
+pub const WHISPER: Family = Family::speech(FORMAT, load);
+
+const FORMAT: Format = Format {
+    defaults: Some(r#"{ "activation_function": "gelu", "tie_word_embeddings": true }"#),
+    fixed: &[("scale_embedding", "false")],
+    prefixes: &[("proj_out.", "lm_head."), ("encoder.", "model.encoder."), ("decoder.", "model.decoder.")],
+    embeddings: "model.decoder.embed_tokens.weight",
+    ..Format::named("whisper")
+};
 
 #[derive(Deserialize)]
 struct Config {
@@ -129,7 +141,7 @@ impl SpeechModel for Whisper {
     }
 }
 
-pub fn load(weights: &Weights) -> Result<Box<dyn SpeechModel>> {
+fn load(weights: &Weights) -> Result<Box<dyn SpeechModel>> {
     let config: Config = weights.config()?;
     let (width, vocabulary, length) = (config.d_model, config.vocab_size, config.max_source_positions);
     let (encoder, decoder) = (weights.at("model.encoder"), weights.at("model.decoder"));

@@ -19,7 +19,7 @@ pub use portfire_engine::device::open_device;
 pub use portfire_engine::{
     Audio, Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, Heard, LogProb, Options,
     Quant, Result, Segment, Settings, Stats, TranscribeSettings, Transcriber, Transcript, Word, register,
-    register_encoder,
+    register_encoder, register_family,
 };
 pub use portfire_nn::{Kernels, KvCache, Misses};
 pub use portfire_text::Message;
@@ -31,6 +31,14 @@ pub mod nn {
         Activation, ActivationFn, Attention, AttentionShape, CausalConv, Embedding, Encoder, Error, Experts,
         ExpertsShape, Kv, Linear, Mlp, Model, Norm, Result, Rotary, Slot, Step, Weights, split,
     };
+}
+
+/// How a family's files are read and written, and the families that are built in.
+pub mod family {
+    pub use portfire_formats::gguf::{GgufFormat, GgufKey, GgufKeys, GgufWriter, Transform};
+    pub use portfire_formats::{Config, Error, Format, Result};
+    pub use portfire_models::*;
+    pub use portfire_nn::{Family, Load, ModelLoader};
 }
 
 /// What a kernel of your own needs. `#[cube]` looks for the name `cubecl`, so import it from here.

@@ -4,16 +4,19 @@ use std::path::Path;
 use std::process::Command;
 
 use portfire::burn::tensor::TensorData;
+use portfire::family::{Family, Format, GRANITE_MOE, MISTRAL};
 use portfire::nn::{
     Activation, Attention, AttentionShape, Embedding, Int, Linear, Mlp, Model, Norm, Result, Step, Tensor,
     Weights,
 };
+use portfire::{Engine, nn};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::agreement::assert_agrees;
 use crate::on_every_device;
-use crate::support::{On, PORTFIRE, data, example, expected, on_cpu, repository, run, with_setting};
+use crate::support::{On, PORTFIRE, data, edited, example, expected, on_cpu, repository, run, with_setting};
 
 #[derive(Deserialize)]
 struct Config {
@@ -23,6 +26,7 @@ struct Config {
     num_attention_heads: usize,
     num_key_value_heads: usize,
     rms_norm_eps: f32,
+    sliding_window: Option<usize>,
 }
 
 /// Mistral in two layers, with a `detour` after each that changes nothing.
@@ -56,7 +60,7 @@ pub fn load(weights: &Weights, detour: fn(Tensor<2>) -> Tensor<2>) -> Result<Det
     let norm = |weights: Weights| Norm::rms(&weights, width, config.rms_norm_eps);
     let block = |layer| {
         let mut shape = AttentionShape::new(config.num_attention_heads, config.num_key_value_heads, head_dim);
-        (shape.rotary, shape.window) = (weights.rotary(head_dim, layer)?, weights.window(layer)?);
+        (shape.rotary, shape.window) = (weights.rotary(head_dim, layer)?, config.sliding_window);
         let weights = weights.at(format!("model.layers.{layer}"));
         Ok((
             norm(weights.at("input_layernorm"))?,
@@ -78,7 +82,7 @@ pub fn load(weights: &Weights, detour: fn(Tensor<2>) -> Tensor<2>) -> Result<Det
 /// Whether it ran in a graph.
 pub fn agrees_as(on: On, model_type: &str, load: fn(&Weights) -> Result<Detouring>) -> bool {
     portfire::register(model_type, load);
-    let model = with_setting("tiny-mistral", "config.json", "model_type", json!(model_type));
+    let model = renamed("tiny-mistral", model_type);
     assert_agrees("tiny-mistral", model.path().to_str(), &on.options(), 0.04).has_hardware_graph()
 }
 
@@ -115,6 +119,46 @@ on_every_device!(
     an_upload_gives_the_right_answer,
     the_kernel_example
 );
+
+fn renamed(model: &str, model_type: &str) -> TempDir {
+    with_setting(model, "config.json", "model_type", json!(model_type))
+}
+
+fn refusal(model: &TempDir) -> String {
+    Engine::load(&data(model.path()), &On::Cpu.options()).err().expect("it loaded").to_string()
+}
+
+#[test]
+fn a_family_says_which_layers_have_the_window() {
+    let (model, silent) = (renamed("tiny-mistral", "windowing"), Format::named("windowing"));
+    portfire::register_family(Family { format: silent, ..MISTRAL });
+    assert!(refusal(&model).contains("which layers have the `sliding_window`"));
+    portfire::register_family(Family {
+        format: Format { is_windowed: |_, _| Ok(true), ..silent },
+        ..MISTRAL
+    });
+    assert_agrees("tiny-mistral", model.path().to_str(), &On::Cpu.options(), 0.04);
+}
+
+#[test]
+fn a_registered_name_is_found_outside_a_text_config() {
+    let model = edited("tiny-mistral", "config.json", |bytes| {
+        let text: Value = serde_json::from_slice(bytes).unwrap();
+        *bytes = json!({ "model_type": "wrapping", "text_config": text }).to_string().into();
+    });
+    portfire::register::<Detouring>("wrapping", |_| Err(nn::Error::new("the wrapper's own")));
+    assert!(refusal(&model).contains("the wrapper's own"));
+    portfire::register("wrapping", |weights| load(weights, |x| x));
+    assert_agrees("tiny-mistral", model.path().to_str(), &On::Cpu.options(), 0.04);
+}
+
+#[test]
+fn an_outside_family_loads_stacked_experts() {
+    let format = Format { model_type: "stacking", gguf: None, ..GRANITE_MOE.format };
+    portfire::register_family(Family { format, ..GRANITE_MOE });
+    let model = renamed("tiny-granite-moe", "stacking");
+    assert_agrees("tiny-granite-moe", model.path().to_str(), &On::Cpu.options(), 0.04);
+}
 
 fn gpt2(words: &str, model: impl AsRef<Path>) -> Command {
     let mut command = On::Cpu.command(example("custom_model"));

@@ -10,7 +10,7 @@ use portfire_sched::{Batch, Span};
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
 use crate::plan::Demands;
-use crate::registry::{self, Build, Family};
+use crate::registry::{self, Build, Builder};
 use crate::{Error, Options, Result};
 
 /// Every layer's output is held at once.
@@ -33,23 +33,23 @@ pub fn compare(model: &str, saved: &Path, options: &Options) -> Result<Vec<Diffe
         )));
     }
     guarded(|| {
-        let loader = Loader::open(model, options, text_family)?;
-        let differences = match text_family(loader.checkpoint.config())? {
-            Family::Decoder(build) => run(
+        let loader = Loader::open(model, options, text_builder)?;
+        let differences = match text_builder(loader.checkpoint.config())? {
+            Builder::Decoder(build) => run(
                 &loader,
                 &build,
                 &saved,
                 |model| model.vocabulary(),
                 |model, ids, step| model.forward(ids, step),
             ),
-            Family::Encoder(build) => run(
+            Builder::Encoder(build) => run(
                 &loader,
                 &build,
                 &saved,
                 |model| model.vocabulary(),
                 |model, ids, step| model.forward(ids, step),
             ),
-            Family::Speech(_) => unreachable!("it is no text family"),
+            Builder::Speech(_) => unreachable!("it is no text family"),
         }?;
         if differences.is_empty() {
             return Err(Error::Input("no saved module has the name of one of the model's layers".into()));
@@ -58,9 +58,9 @@ pub fn compare(model: &str, saved: &Path, options: &Options) -> Result<Vec<Diffe
     })
 }
 
-fn text_family(config: &Config) -> Result<Family> {
-    match registry::family(config)? {
-        speech @ Family::Speech(_) => Err(speech.refusal(config, "be compared on token ids")),
+fn text_builder(config: &Config) -> Result<Builder> {
+    match registry::builder(config)? {
+        speech @ Builder::Speech(_) => Err(speech.refusal(config, "be compared on token ids")),
         family => Ok(family),
     }
 }

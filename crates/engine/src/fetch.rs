@@ -6,12 +6,12 @@ use indicatif::DecimalBytes;
 use portfire_formats::{Activation, Checkpoint, Config};
 use portfire_hub::Progress;
 
-use crate::registry::{self, Family};
+use crate::registry::{self, Builder};
 use crate::{Result, progress};
 
 /// Opens a model of any kind that is supported.
 pub fn any(model: &str) -> Result<Checkpoint> {
-    open(model, registry::family)
+    open(model, registry::builder)
 }
 
 /// `accept` is asked only before a download, and refuses a model of the wrong kind.
@@ -29,7 +29,8 @@ pub(crate) fn open<T>(model: &str, accept: impl FnOnce(&Config) -> Result<T>) ->
         });
         shown.set_position(done);
     };
-    portfire_hub::open(model, |config| accept(config).and_then(|_| check_settings(config)), &show)
+    let vet = |config: &Config| accept(config).and_then(|_| check_settings(config));
+    portfire_hub::open(model, &registry::formats(), vet, &show)
 }
 
 /// What a built-in model would refuse as it loads. A user's own may read these settings its own way.
@@ -38,7 +39,7 @@ fn check_settings(config: &Config) -> Result<()> {
         return Ok(());
     }
     config.get::<Activation>("hidden_act")?;
-    if let (Family::Decoder(_), Some(head_dim)) = (registry::family(config)?, config.get("head_dim")?) {
+    if let (Builder::Decoder(_), Some(head_dim)) = (registry::builder(config)?, config.get("head_dim")?) {
         config.rotary(head_dim, 0)?;
     }
     Ok(())

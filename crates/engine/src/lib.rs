@@ -32,6 +32,6 @@ pub use options::{Options, Quant, Settings};
 pub use portfire_audio::{Audio, Segment, Transcript, Word};
 pub use portfire_devices::DeviceChoice;
 pub use portfire_speech::TranscribeSettings;
-pub use registry::{register, register_encoder};
+pub use registry::{register, register_encoder, register_family};
 pub use reply::{Completion, FinishReason, LogProb, Stats};
 pub use speech::{Heard, Transcriber};

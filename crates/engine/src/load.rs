@@ -55,8 +55,7 @@ impl<'a> Loader<'a> {
                 ledger.unquantized
             );
         }
-        let unused: Vec<&str> =
-            self.checkpoint.names().filter(|name| !ledger.used.contains_key(*name)).collect();
+        let unused = self.checkpoint.unused(|name| ledger.used.contains_key(name));
         if let Some(head) = unused.iter().find(|name| is_task_head(name)) {
             return Err(registry::headless(head));
         }

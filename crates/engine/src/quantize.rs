@@ -7,15 +7,15 @@ use portfire_formats::{Config, Mix};
 
 use crate::error::guarded;
 use crate::load::Loader;
-use crate::registry::{self, Family};
+use crate::registry::{self, Builder};
 use crate::{Options, Result, progress};
 
 /// Nothing is left at `output` unless the whole file is, and no file is replaced.
 pub fn write(model: &str, mix: Mix, output: &Path) -> Result<()> {
     guarded(|| {
         let options = Options { device: "cpu".parse()?, ..Options::default() };
-        let decoder = |config: &Config| match registry::family(config)? {
-            Family::Decoder(build) => Ok(build),
+        let decoder = |config: &Config| match registry::builder(config)? {
+            Builder::Decoder(build) => Ok(build),
             other => Err(other.refusal(config, "be written as GGUF, though --quant works while it loads")),
         };
         let loader = Loader::open(model, &options, decoder)?;

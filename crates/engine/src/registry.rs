@@ -1,23 +1,22 @@
-//! Which code builds a checkpoint's `model_type`.
+//! The families that this program has: those that it links, and those that it has registered.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use portfire_formats::Config;
-use portfire_nn::{Encoder, Model, SpeechModel, Weights};
+use portfire_formats::{Config, Format};
+use portfire_nn::{BuiltIn, Encoder, Family, Model, ModelLoader, SpeechModel, Weights};
 
 use crate::{Error, Result};
 
 pub type Build<T> = Arc<dyn Fn(&Weights) -> portfire_nn::Result<Box<T>> + Send + Sync>;
 
 #[derive(Clone)]
-pub enum Family {
+pub enum Builder {
     Decoder(Build<dyn Model>),
     Encoder(Build<dyn Encoder>),
     Speech(Build<dyn SpeechModel>),
 }
 
-impl Family {
+impl Builder {
     /// For a model that was asked to do `wanted`, which is another family's work.
     pub fn refusal(&self, config: &Config, wanted: &str) -> Error {
         let work = match self {
@@ -35,26 +34,49 @@ enum Origin {
     Registered,
 }
 
-fn families() -> MutexGuard<'static, BTreeMap<String, (Family, Origin)>> {
-    static FAMILIES: LazyLock<Mutex<BTreeMap<String, (Family, Origin)>>> = LazyLock::new(|| {
-        let decoders =
-            portfire_models::DECODERS.map(|(name, load)| (name.into(), Family::Decoder(Arc::new(load))));
-        let encoders =
-            portfire_models::ENCODERS.map(|(name, load)| (name.into(), Family::Encoder(Arc::new(load))));
-        let speech =
-            portfire_models::SPEECH.map(|(name, load)| (name.into(), Family::Speech(Arc::new(load))));
-        let all = decoders.into_iter().chain(encoders).chain(speech);
-        Mutex::new(all.map(|(name, family)| (name, (family, Origin::BuiltIn))).collect())
-    });
-    FAMILIES.lock().unwrap_or_else(PoisonError::into_inner)
+#[derive(Clone)]
+struct Entry {
+    format: Format,
+    builder: Option<Builder>,
+    origin: Origin,
 }
 
-/// From now on, `load` builds every checkpoint with this `model_type`, even one that is built in.
+impl Entry {
+    fn new(family: Family, origin: Origin) -> Self {
+        let builder = family.loader.map(|loader| match loader {
+            ModelLoader::Decoder(load) => Builder::Decoder(Arc::new(load)),
+            ModelLoader::Encoder(load) => Builder::Encoder(Arc::new(load)),
+            ModelLoader::Speech(load) => Builder::Speech(Arc::new(load)),
+        });
+        Self { format: family.format, builder, origin }
+    }
+
+    /// Where two families match one file, the later one has it.
+    fn add(self) {
+        let mut entries = entries();
+        entries.retain(|other| other.format.model_type != self.format.model_type);
+        entries.push(self);
+    }
+}
+
+fn entries() -> MutexGuard<'static, Vec<Entry>> {
+    static ENTRIES: LazyLock<Mutex<Vec<Entry>>> = LazyLock::new(|| {
+        Mutex::new(BuiltIn::families().map(|&family| Entry::new(family, Origin::BuiltIn)).collect())
+    });
+    ENTRIES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// From now on, `family` reads, builds and writes every checkpoint of its `model_type`, even one that is built in.
+pub fn register_family(family: Family) {
+    Entry::new(family, Origin::Registered).add();
+}
+
+/// From now on, `load` builds every checkpoint with this `model_type`, even one that is built in. Its files are
+/// read as that family's are, or else taken at their word.
 ///
 /// It is called twice for each model: first with no matrices read, to learn what memory the model needs.
 pub fn register<M: Model + 'static>(model_type: &str, load: fn(&Weights) -> portfire_nn::Result<M>) {
-    let family = Family::Decoder(Arc::new(move |weights| Ok(Box::new(load(weights)?))));
-    families().insert(model_type.into(), (family, Origin::Registered));
+    register_builder(model_type, Builder::Decoder(Arc::new(move |weights| Ok(Box::new(load(weights)?)))));
 }
 
 /// As [`register`], for a model that embeds texts.
@@ -62,28 +84,48 @@ pub fn register_encoder<E: Encoder + 'static>(
     model_type: &str,
     load: fn(&Weights) -> portfire_nn::Result<E>,
 ) {
-    let family = Family::Encoder(Arc::new(move |weights| Ok(Box::new(load(weights)?))));
-    families().insert(model_type.into(), (family, Origin::Registered));
+    register_builder(model_type, Builder::Encoder(Arc::new(move |weights| Ok(Box::new(load(weights)?)))));
 }
 
-pub fn family(config: &Config) -> Result<Family> {
-    let (families, model_type) = (families(), config.model_type());
-    let (family, origin) = families.get(model_type).cloned().ok_or_else(|| {
-        let known = families.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-        Error::Model(format!(
-            "the model type `{model_type}` is not supported; the supported types are {known}\n  \
-             docs/custom-models.md shows how to add one"
-        ))
-    })?;
+fn register_builder(model_type: &str, builder: Builder) {
+    let model_type: &'static str = String::from(model_type).leak();
+    let format = Format::find(&formats(), model_type).unwrap_or(Format::named(model_type));
+    Entry { format: Format { model_type, ..format }, builder: Some(builder), origin: Origin::Registered }
+        .add();
+}
+
+pub fn formats() -> Vec<Format> {
+    entries().iter().map(|entry| entry.format).collect()
+}
+
+fn entry(config: &Config) -> Option<Entry> {
+    entries().iter().find(|entry| entry.format.model_type == config.model_type()).cloned()
+}
+
+pub fn builder(config: &Config) -> Result<Builder> {
+    let Some(Entry { builder: Some(builder), origin, .. }) = entry(config) else {
+        let mut known: Vec<_> = entries()
+            .iter()
+            .filter(|entry| entry.builder.is_some())
+            .map(|entry| entry.format.model_type)
+            .collect();
+        known.sort_unstable();
+        return Err(Error::Model(format!(
+            "the model type `{}` is not supported; the supported types are {}\n  \
+             docs/custom-models.md shows how to add one",
+            config.model_type(),
+            known.join(", ")
+        )));
+    };
     // A user's own family may well run the head.
     match config.task_head() {
         Some(class) if origin == Origin::BuiltIn => Err(headless(class)),
-        _ => Ok(family),
+        _ => Ok(builder),
     }
 }
 
 pub fn is_built_in(config: &Config) -> bool {
-    matches!(families().get(config.model_type()), Some((_, Origin::BuiltIn)))
+    entry(config).is_some_and(|entry| entry.origin == Origin::BuiltIn)
 }
 
 pub fn headless(head: &str) -> Error {
@@ -94,22 +136,22 @@ pub fn headless(head: &str) -> Error {
 }
 
 pub fn decoder(config: &Config) -> Result<Build<dyn Model>> {
-    match family(config)? {
-        Family::Decoder(build) => Ok(build),
+    match builder(config)? {
+        Builder::Decoder(build) => Ok(build),
         other => Err(other.refusal(config, "generate text")),
     }
 }
 
 pub fn encoder(config: &Config) -> Result<Build<dyn Encoder>> {
-    match family(config)? {
-        Family::Encoder(build) => Ok(build),
+    match builder(config)? {
+        Builder::Encoder(build) => Ok(build),
         other => Err(other.refusal(config, "embed texts")),
     }
 }
 
 pub fn speech(config: &Config) -> Result<Build<dyn SpeechModel>> {
-    match family(config)? {
-        Family::Speech(build) => Ok(build),
+    match builder(config)? {
+        Builder::Speech(build) => Ok(build),
         other => Err(other.refusal(config, "transcribe")),
     }
 }

@@ -6,7 +6,7 @@ use portfire_sched::{Batch, Span};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 use crate::error::guarded;
-use crate::registry::{self, Family};
+use crate::registry::{self, Builder};
 pub use crate::runner::{Runner, Stepped};
 use crate::{Embedder, Engine, Result, Transcriber, fetch, progress};
 
@@ -18,10 +18,10 @@ pub enum Kind {
 }
 
 pub fn kind(model: &str) -> Result<Kind> {
-    Ok(match registry::family(fetch::any(model)?.config())? {
-        Family::Decoder(_) => Kind::Generator,
-        Family::Encoder(_) => Kind::Embedder,
-        Family::Speech(_) => Kind::Transcriber,
+    Ok(match registry::builder(fetch::any(model)?.config())? {
+        Builder::Decoder(_) => Kind::Generator,
+        Builder::Encoder(_) => Kind::Embedder,
+        Builder::Speech(_) => Kind::Transcriber,
     })
 }
 

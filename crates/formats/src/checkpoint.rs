@@ -1,5 +1,6 @@
 //! A model's settings and weights, whichever format holds them.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,14 +9,16 @@ use serde::de::DeserializeOwned;
 use crate::file::read_json;
 use crate::gguf::{self, Metadata};
 use crate::locate::{Location, locate};
-use crate::stored::Tensors;
-use crate::{Config, Deferred, Error, RawTensor, Result, TensorInfo, experts, safetensors};
+use crate::stored::{Stored, Tensors};
+use crate::{Config, Deferred, Error, Format, RawTensor, Result, TensorInfo, experts, safetensors};
 
 /// Settings and tensors, under their Hugging Face names and in Hugging Face's row order.
 #[derive(Debug)]
 pub struct Checkpoint {
     config: Config,
     tensors: Tensors,
+    /// Of experts, each of which is also in `tensors`.
+    stacks: Tensors,
     location: Location,
     metadata: Option<Metadata>,
 }
@@ -23,19 +26,20 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a `.gguf` file or a folder. After a folder, `:file.gguf` or `:Q4_K_M` picks one of its GGUF
     /// files. Weights stay in their files.
-    pub fn open(model: &str) -> Result<Self> {
-        Self::at(locate(model)?)
+    pub fn open(model: &str, formats: &[Format]) -> Result<Self> {
+        Self::at(locate(model)?, formats)
     }
 
-    pub fn at(location: Location) -> Result<Self> {
+    pub fn at(location: Location, formats: &[Format]) -> Result<Self> {
         let ((config, tensors), metadata) = match &location {
             Location::Gguf(path) => {
-                let (config, tensors, metadata) = gguf::open(path)?;
+                let (config, tensors, metadata) = gguf::open(path, formats)?;
                 ((config, tensors), Some(metadata))
             }
-            Location::Safetensors(folder) => (safetensors::open(folder)?, None),
+            Location::Safetensors(folder) => (safetensors::open(folder, formats)?, None),
         };
-        Ok(Self { tensors: experts::unstack(tensors, &config)?, config, location, metadata })
+        let (tensors, stacks) = experts::unstack(tensors, &config)?;
+        Ok(Self { tensors, stacks, config, location, metadata })
     }
 
     pub fn config(&self) -> &Config {
@@ -48,6 +52,15 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
+    /// The weights that a model has not `used`, neither by themselves nor as part of a stack of experts.
+    pub fn unused(&self, used: impl Fn(&str) -> bool) -> Vec<&str> {
+        let stacks = self.stacks.keys().filter(|name| used(name));
+        let whole: BTreeSet<_> = stacks.flat_map(|name| experts::kinds_in_stack(name)).collect();
+        let is_in_used_stack =
+            |name| experts::place_in_stack(name).is_some_and(|(kind, _)| whole.contains(&kind));
+        self.names().filter(|name| !used(name) && !is_in_used_stack(name)).collect()
+    }
+
     /// Up to three tensors whose names are most like `name`, the nearest first.
     pub fn nearest(&self, name: &str) -> impl Iterator<Item = (&str, &TensorInfo)> {
         let mut tensors: Vec<_> =
@@ -56,12 +69,16 @@ impl Checkpoint {
         tensors.into_iter().take(3)
     }
 
+    fn stored(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(name).or_else(|| self.stacks.get(name))
+    }
+
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.tensors.get(name).map(|stored| &stored.info)
+        self.stored(name).map(|stored| &stored.info)
     }
 
     pub fn deferred(&self, name: &str) -> Result<Deferred> {
-        let stored = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?.clone();
+        let stored = self.stored(name).ok_or_else(|| Error::MissingTensor(name.into()))?.clone();
         Ok(Arc::new(move || stored.load()))
     }
 

@@ -16,11 +16,12 @@ const STACKS: [(&str, &[&str]); 4] = [
     ("down_proj", &["down_proj"]),
 ];
 
-pub(crate) fn unstack(tensors: Tensors, config: &Config) -> Result<Tensors> {
+/// The tensors with each stack taken apart, and the stacks, which a model may also take whole.
+pub(crate) fn unstack(tensors: Tensors, config: &Config) -> Result<(Tensors, Tensors)> {
     let (stacks, mut tensors): (Tensors, Tensors) =
-        tensors.into_iter().partition(|(name, _)| config.family().has_experts && stack_parts(name).is_some());
-    for (name, stack) in stacks {
-        let (prefix, matrices) = stack_parts(&name).expect("the stacks were chosen so");
+        tensors.into_iter().partition(|(name, _)| stack_parts(name).is_some());
+    for (name, stack) in &stacks {
+        let (prefix, matrices) = stack_parts(name).expect("the stacks were chosen so");
         let (experts, rows) = match stack.info.shape[..] {
             [experts @ 1..=MAX_EXPERTS, rows, _] if rows.is_multiple_of(matrices.len()) => (experts, rows),
             ref shape => {
@@ -40,12 +41,18 @@ pub(crate) fn unstack(tensors: Tensors, config: &Config) -> Result<Tensors> {
             }
         }
     }
-    Ok(tensors)
+    Ok((tensors, stacks))
 }
 
 fn stack_parts(name: &str) -> Option<(&str, &'static [&'static str])> {
     let (prefix, kind) = name.trim_end_matches(".weight").rsplit_once(".experts.")?;
     Some((prefix, STACKS.iter().find(|stack| stack.0 == kind)?.1))
+}
+
+/// What [`place_in_stack`] calls the stack of each matrix in this one.
+pub(crate) fn kinds_in_stack(name: &str) -> Vec<String> {
+    let (prefix, matrices) = stack_parts(name).unwrap_or_default();
+    matrices.iter().map(|matrix| format!("{prefix}.experts.{matrix}.weight")).collect()
 }
 
 /// The name of the stack that an expert's matrix belongs to, and its place there.

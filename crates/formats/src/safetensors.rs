@@ -10,11 +10,10 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::family::Family;
 use crate::file::{ModelFile, read_json};
 use crate::layout::{CONFIG, INDEX, WEIGHTS, stays_inside};
 use crate::stored::{self, Tensors};
-use crate::{Config, DType, Error, Result, TensorInfo};
+use crate::{Config, DType, Error, Format, Result, TensorInfo};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -40,32 +39,32 @@ impl Index {
 
 impl Config {
     /// The settings of a model in safetensors, whose weights need not be there yet.
-    pub fn of_folder(folder: &Path) -> Result<Self> {
-        let config = Self::read(&folder.join(CONFIG))?;
+    pub fn of_folder(folder: &Path, formats: &[Format]) -> Result<Self> {
+        let config = Self::read(&folder.join(CONFIG), formats)?;
         refuse_quantized(&config)?;
         Ok(config)
     }
 }
 
-pub(crate) fn open(folder: &Path) -> Result<(Config, Tensors)> {
-    let mut config = Config::of_folder(folder)?;
-    let mut tensors = read_all(folder, config.family())?;
+pub(crate) fn open(folder: &Path, formats: &[Format]) -> Result<(Config, Tensors)> {
+    let mut config = Config::of_folder(folder, formats)?;
+    let mut tensors = read_all(folder, &config.format)?;
     settle_tied_head(&mut config, &mut tensors)?;
     Ok((config, tensors))
 }
 
-fn read_all(folder: &Path, family: &Family) -> Result<Tensors> {
+fn read_all(folder: &Path, format: &Format) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     // As in `transformers`, a single file comes before an index.
     if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
-        read(&folder.join(WEIGHTS), family, &mut tensors)?;
+        read(&folder.join(WEIGHTS), format, &mut tensors)?;
         return Ok(tensors);
     }
     let index = Index::read(&folder.join(INDEX))?;
     for shard in index.shards() {
-        read(&folder.join(shard), family, &mut tensors)?;
+        read(&folder.join(shard), format, &mut tensors)?;
     }
-    let is_missing = |name| family.weight_name(name).is_some_and(|name| !tensors.contains_key(&name));
+    let is_missing = |name| format.weight_name(name).is_some_and(|name| !tensors.contains_key(&name));
     match index.weight_map.iter().find(|(name, _)| is_missing(name)) {
         Some((name, shard)) => {
             Err(Error::damaged(&folder.join(shard), format!("it lacks {name}, which {INDEX} promises")))
@@ -80,7 +79,7 @@ fn settle_tied_head(config: &mut Config, tensors: &mut Tensors) -> Result<()> {
     const HEAD: &str = "lm_head.weight";
     const TIED: &str = "tie_word_embeddings";
     let (Some(head), Some(table), Some(true)) =
-        (tensors.get(HEAD), tensors.get(config.family().embeddings), config.get(TIED)?)
+        (tensors.get(HEAD), tensors.get(config.format.embeddings), config.get(TIED)?)
     else {
         return Ok(());
     };
@@ -88,7 +87,7 @@ fn settle_tied_head(config: &mut Config, tensors: &mut Tensors) -> Result<()> {
         tensors.remove(HEAD);
     } else {
         log::warn!("`{TIED}` is set, but the checkpoint has an {HEAD} of its own, which is used");
-        config.set(TIED, false.into());
+        config.set(TIED, false);
     }
     Ok(())
 }
@@ -102,11 +101,11 @@ fn refuse_quantized(config: &Config) -> Result<()> {
     )))
 }
 
-fn read(path: &Path, family: &Family, tensors: &mut Tensors) -> Result<()> {
+fn read(path: &Path, format: &Format, tensors: &mut Tensors) -> Result<()> {
     let file = Arc::new(ModelFile::open(path)?);
     let (header, data_start) = header(path, &file.map_all()?)?;
     for (name, entry) in BTreeMap::from_iter(header.tensors()) {
-        let Some(name) = family.weight_name(&name) else { continue };
+        let Some(name) = format.weight_name(&name) else { continue };
         let dtype = match entry.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,

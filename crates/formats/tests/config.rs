@@ -1,18 +1,9 @@
-use std::fs;
-
-use portfire_formats::{Config, Result, Rotary};
+use portfire_formats::Config;
+use safetensors::Dtype;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::support::{assert_refused, assert_same_rotary};
-
-fn read(text: &str) -> Result<Config> {
-    let folder = TempDir::new().unwrap();
-    let path = folder.path().join("config.json");
-    fs::write(&path, text).unwrap();
-    Config::read(&path)
-}
+use crate::support::{assert_refused, export, folder, open, read};
 
 fn llama(mut settings: Value) -> Config {
     settings["model_type"] = "llama".into();
@@ -29,55 +20,6 @@ struct Shape {
 }
 
 #[test]
-fn every_spelling_gives_what_transformers_gives() {
-    #[derive(Deserialize)]
-    struct Case {
-        config: Value,
-        /// For the first layers.
-        rotary: Vec<Recorded>,
-        windows: Vec<Option<usize>>,
-    }
-    #[derive(Deserialize)]
-    struct Recorded {
-        frequencies: Vec<f64>,
-        factor: f32,
-        long: Option<(usize, Vec<f64>)>,
-    }
-    let cases: Vec<Case> = serde_json::from_str(include_str!("expected/settings.json")).unwrap();
-    assert!(!cases.is_empty());
-    for case in cases {
-        let nested = json!({ "model_type": "wrapper", "text_config": case.config }).to_string();
-        let from_notepad = format!("\u{feff}{:#}\n", case.config).replace('\n', "\r\n");
-        for text in [case.config.to_string(), nested, from_notepad] {
-            let config = read(&text).unwrap();
-            assert_eq!(config.model_type(), case.config["model_type"]);
-            println!("{}", case.config);
-            for (layer, Recorded { frequencies, factor, long }) in case.rotary.iter().enumerate() {
-                let mut theirs = Rotary::default();
-                (theirs.frequencies, theirs.factor, theirs.long) =
-                    (frequencies.clone(), *factor, long.clone());
-                assert_same_rotary(&config.rotary(16, layer).unwrap(), &theirs);
-            }
-            for (layer, window) in case.windows.iter().enumerate() {
-                assert_eq!(config.window(layer).unwrap(), *window, "layer {layer}");
-            }
-        }
-    }
-}
-
-#[test]
-fn defaults_are_those_of_transformers() {
-    let cases: Vec<Value> = serde_json::from_str(include_str!("expected/defaults.json")).unwrap();
-    assert!(!cases.is_empty());
-    for case in cases {
-        let config = read(&json!({ "model_type": case["given"] }).to_string()).unwrap();
-        for (key, value) in case["settings"].as_object().unwrap() {
-            assert_eq!(config.get::<Value>(key).unwrap().unwrap_or_default(), *value, "{key} of {case}");
-        }
-    }
-}
-
-#[test]
 fn the_outer_stop_tokens_of_a_multimodal_model_count() {
     let text = json!({ "eos_token_id": 1, "hidden_size": 8 });
     let config = llama(json!({ "eos_token_id": [1, 106], "hidden_size": 4, "text_config": text }));
@@ -85,18 +27,6 @@ fn the_outer_stop_tokens_of_a_multimodal_model_count() {
         config.parse::<Shape>().unwrap(),
         Shape { hidden_size: 8, mlp_bias: false, eos_token_id: vec![1, 106] }
     );
-}
-
-#[test]
-fn another_kind_of_model_under_a_familys_name_is_refused() {
-    let cases = [
-        ("bert", "position_embedding_type", json!("relative_key")),
-        ("bert", "is_decoder", json!(true)),
-        ("gemma3_text", "use_bidirectional_attention", json!(true)),
-    ];
-    for (family, key, value) in cases {
-        assert_refused(read(&json!({ "model_type": family, key: value }).to_string()), &["config.json", key]);
-    }
 }
 
 #[test]
@@ -122,14 +52,6 @@ fn a_null_is_a_missing_key() {
     assert_eq!(config.get::<usize>("head_dim").unwrap(), None);
     let config = llama(json!({ "rope_scaling": { "type": null, "factor": null }, "rope_theta": 4 }));
     assert_eq!(config.rotary(4, 0).unwrap().frequencies, [1.0, 0.5]);
-}
-
-#[test]
-fn mistral_has_eight_key_heads_unless_they_are_null() {
-    let heads = |text| read(text).unwrap().get::<usize>("num_key_value_heads").unwrap();
-    assert_eq!(heads(r#"{"model_type": "mistral"}"#), Some(8));
-    let null = r#"{"model_type": "mistral", "hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": null}"#;
-    assert_eq!(heads(null), Some(2));
 }
 
 #[test]
@@ -170,24 +92,6 @@ fn rope_that_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
-fn a_familys_rope_that_makes_no_sense_is_refused_by_name() {
-    let longrope = |short: Value| json!({ "type": "longrope", "short_factor": short, "long_factor": [1, 2] });
-    let cases = [
-        ("phi3", json!({ "rope_scaling": longrope(json!([1])) }), "`short_factor` must be 2 positive"),
-        ("phi3", json!({ "rope_scaling": longrope(json!([1, 0])) }), "`short_factor` must be 2 positive"),
-        ("phi3", json!({ "partial_rotary_factor": 0.1 }), "0 of 4 elements"),
-        ("phi3", json!({ "partial_rotary_factor": 2 }), "8 of 4 elements"),
-        ("qwen2", json!({ "rope_theta": 1, "rope_scaling": { "type": "yarn" } }), "`rope_theta` of 1"),
-        ("gemma3_text", json!({ "rope_parameters": { "rope_theta": 5 } }), "under `full_attention`"),
-        ("gemma3_text", json!({ "sliding_window_pattern": 0 }), "sliding_window_pattern"),
-    ];
-    for (family, mut settings, words) in cases {
-        settings["model_type"] = family.into();
-        assert_refused(read(&settings.to_string()).unwrap().rotary(4, 0), &[words]);
-    }
-}
-
-#[test]
 fn a_window_that_makes_no_sense_is_refused_by_name() {
     let cases = [
         (json!({ "layer_types": ["chunked_attention"] }), "chunked_attention"),
@@ -198,5 +102,42 @@ fn a_window_that_makes_no_sense_is_refused_by_name() {
     ];
     for (settings, word) in cases {
         assert_refused(llama(settings).window(0), &[word]);
+    }
+}
+
+#[test]
+fn a_window_is_only_in_the_layers_that_are_said_to_have_it() {
+    let windows = |mut settings: Value| {
+        (settings["sliding_window"], settings["num_hidden_layers"]) = (8.into(), 3.into());
+        llama(settings).windows()
+    };
+    let kinds = ["full_attention", "sliding_attention", "full_attention"];
+    assert_eq!(windows(json!({ "layer_types": kinds })).unwrap(), [None, Some(8), None]);
+    assert_eq!(windows(json!({ "sliding_window_pattern": 2 })).unwrap(), [Some(8), None, Some(8)]);
+    assert_eq!(windows(json!({ "max_window_layers": 2 })).unwrap(), [None, None, Some(8)]);
+    assert_eq!(windows(json!({ "use_sliding_window": false })).unwrap(), [None; 3]);
+    assert_refused(windows(json!({})), &["layer_types", "is_windowed"]);
+}
+
+#[test]
+fn a_wrapper_that_is_known_comes_before_its_text_model() {
+    let wrapped = |outer: &str| {
+        let text = json!({ "model_type": "windowed", "hidden_size": 8 });
+        read(&json!({ "model_type": outer, "text_config": text }).to_string()).unwrap()
+    };
+    for (outer, family) in [("wrapper", "wrapper"), ("novel", "windowed")] {
+        let config = wrapped(outer);
+        assert_eq!((config.model_type(), config.window(0).unwrap()), (family, Some(4)));
+        assert_eq!(config.required::<Shape>("text_config").unwrap().hidden_size, 8);
+    }
+}
+
+#[test]
+fn a_null_outlasts_a_default_in_a_file_of_our_own_architecture() {
+    let text = json!({ "model_type": "windowed", "sliding_window": null });
+    for settings in [json!({ "model_type": "wrapper", "text_config": text }), text] {
+        let model = folder(settings, &[("w", Dtype::F32, 1.0)]);
+        let written = export(&open(&model).unwrap(), &model.path().join("m.gguf")).unwrap();
+        assert_eq!(written.config().window(0).unwrap(), None);
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::gguf_writer::{Gguf, float, integer, list, string};
-use crate::support::{assert_close, assert_refused, assert_same_weights, data, open, open_gguf};
+use crate::support::{assert_close, assert_refused, assert_same_weights, data, export, open, open_gguf};
 
 fn load(file: Gguf) -> Result<Checkpoint> {
     open_gguf(&file.bytes())
@@ -87,6 +87,20 @@ fn biases_of_queries_and_keys_are_put_back_in_order() {
     assert_eq!(bias("k"), [0.0, 1.0, 2.0, 3.0]);
     assert_eq!(bias("v"), stored[..4]);
     assert_eq!(checkpoint.config().get("attention_bias").unwrap(), Some(true));
+}
+
+#[test]
+fn a_family_has_its_own_names_for_tensors_and_for_its_tokenizer() {
+    let file = Gguf::of("plain").tensor("blk.0.short.conv.weight", 0, &[3, 2], &[1.0; 6]);
+    let folder = TempDir::new().unwrap();
+    let source = folder.path().join("source.gguf");
+    fs::write(&source, file.key("tokenizer.ggml.pre", string("plain")).bytes()).unwrap();
+    let read = open(source).unwrap();
+    let written = export(&read, &folder.path().join("m.gguf")).unwrap();
+    for checkpoint in [read, written] {
+        assert_eq!(checkpoint.tensor("model.layers.0.mixer.conv.weight").unwrap().shape(), [2, 1, 3]);
+        assert_eq!(checkpoint.metadata().unwrap().string("tokenizer.ggml.pre"), Some("gpt-2"));
+    }
 }
 
 #[test]
@@ -207,7 +221,7 @@ fn tensors_must_fill_the_file_in_their_order() {
 
 #[test]
 fn a_rerankers_head_is_known_by_its_name() {
-    let file = Gguf::of("qwen3").tensor("cls.output.weight", 0, &[8, 2], &[1.0; 16]);
+    let file = Gguf::llama().tensor("cls.output.weight", 0, &[8, 2], &[1.0; 16]);
     let reranker = open_gguf(&file.bytes()).unwrap();
     assert_eq!(reranker.names().filter(|name| is_task_head(name)).collect::<Vec<_>>(), ["cls.output.weight"]);
 }
@@ -218,10 +232,10 @@ fn the_start_of_a_file_gives_its_settings_or_its_fault() {
         let name = Path::new("far.gguf");
         let start = |len| Part::from_start(name, &bytes[..len], bytes.len()).transpose();
         let (len, part) = (0..=bytes.len()).find_map(|len| Some((len, start(len)?))).unwrap();
-        gguf::preview(name, vec![part?]).map(|config| (len, config))
+        gguf::preview(name, vec![part?], &crate::formats()).map(|config| (len, config))
     };
-    let (len, config) = preview(&fs::read(data("tiny-phi3.gguf")).unwrap()).unwrap();
-    assert!(len < 4096 && config.model_type() == "phi3", "{len}: {config:?}");
+    let (len, config) = preview(&fs::read(data("tiny-llama3.gguf")).unwrap()).unwrap();
+    assert!(len < 4096 && config.model_type() == "llama", "{len}: {config:?}");
     let sound = Gguf::llama().bytes();
     assert_refused(preview(&sound[..100]), &["far.gguf is truncated"]);
     assert_refused(preview(&sound[..sound.len() - 1]), &["far.gguf is truncated"]);

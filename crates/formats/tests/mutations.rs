@@ -11,8 +11,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use crate::gguf_writer::{Gguf, float, integer, list, string};
-use crate::safetensors::folder;
-use crate::support::{assert_refused, open, open_gguf};
+use crate::support::{assert_refused, folder, open, open_gguf};
 
 fn sound_gguf() -> Vec<u8> {
     let file = Gguf::llama()

@@ -4,8 +4,7 @@ use portfire_formats::{Pooling, PoolingMode, Result};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::safetensors::folder;
-use crate::support::{assert_refused, data, open};
+use crate::support::{assert_refused, data, folder, open};
 
 const POOLING: &str = "1_Pooling/config.json";
 const PROMPTS: &str = "config_sentence_transformers.json";
@@ -20,7 +19,8 @@ fn modules(classes: &[&str]) -> Value {
 
 /// An encoder that takes the mean, with these files in place of its own. A null takes a file away.
 fn load(files: &[(&str, Value)]) -> Result<Pooling> {
-    let model = folder(json!({ "model_type": "bert" }), &[("w", Dtype::F32, 1.0)]);
+    let model =
+        folder(json!({ "model_type": "encoder", "max_position_embeddings": 512 }), &[("w", Dtype::F32, 1.0)]);
     fs::create_dir(model.path().join("1_Pooling")).unwrap();
     let own = [("modules.json", modules(&["Transformer", "Pooling"])), (POOLING, json!({}))];
     for (name, content) in own.iter().chain(files) {
@@ -103,5 +103,5 @@ fn what_is_not_implemented_is_refused_by_name() {
         load(&[("sentence_bert_config.json", json!({ "max_seq_length": 0 }))]),
         &["max_seq_length"],
     );
-    assert_refused(Pooling::load(&open(data("tiny-qwen3.gguf")).unwrap()), &["GGUF", "safetensors"]);
+    assert_refused(Pooling::load(&open(data("tiny-llama3.gguf")).unwrap()), &["GGUF", "safetensors"]);
 }

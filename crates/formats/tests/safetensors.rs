@@ -3,25 +3,13 @@ use std::path::Path;
 
 use portfire_formats::{Checkpoint, DType, TensorInfo};
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{assert_refused, assert_same_weights, copy, data, open};
+use crate::support::{assert_refused, assert_same_weights, copy, data, folder, open};
 
 const EMBEDDINGS: &str = "model.embed_tokens.weight";
 const SECOND_SHARD: &str = "model-00002-of-00002.safetensors";
-
-/// A folder whose tensors are one value each, of four bytes.
-pub fn folder(config: Value, tensors: &[(&str, Dtype, f32)]) -> TempDir {
-    let views = tensors.iter().map(|(name, dtype, value)| {
-        (name, TensorView::new(*dtype, vec![1, 1], bytemuck::bytes_of(value)).unwrap())
-    });
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
-    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    folder
-}
 
 fn cut(path: &Path, len: u64) {
     File::options().write(true).open(path).unwrap().set_len(len).unwrap();

@@ -1,8 +1,15 @@
+//! Shared with the tests of `models`.
+
 use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use portfire_formats::{Checkpoint, Result, Rotary};
+use portfire_formats::export::Export;
+use portfire_formats::gguf::Fields;
+use portfire_formats::{Checkpoint, Config, Result, Role, Rotary};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn data(name: &str) -> PathBuf {
@@ -11,7 +18,35 @@ pub fn data(name: &str) -> PathBuf {
 }
 
 pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
-    Checkpoint::open(path.as_ref().to_str().unwrap())
+    Checkpoint::open(path.as_ref().to_str().unwrap(), &crate::formats())
+}
+
+/// `text`, as a `config.json`.
+pub fn read(text: &str) -> Result<Config> {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("config.json");
+    fs::write(&path, text).unwrap();
+    Config::read(&path, &crate::formats())
+}
+
+/// A folder whose tensors are one value each, of four bytes.
+pub fn folder(config: Value, tensors: &[(&str, Dtype, f32)]) -> TempDir {
+    let views = tensors.iter().map(|(name, dtype, value)| {
+        (name, TensorView::new(*dtype, vec![1, 1], bytemuck::bytes_of(value)).unwrap())
+    });
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+/// Writes every tensor to a GGUF file, and opens that.
+pub fn export(checkpoint: &Checkpoint, path: &Path) -> Result<Checkpoint> {
+    let roles = checkpoint.names().map(|name| (name.into(), Role::Values)).collect();
+    let mut text = Fields::default();
+    text.set("tokenizer.ggml.model", "none");
+    Export { checkpoint, roles: &roles, mix: "f16".parse().unwrap(), text }.write(path, |_, _| ())?;
+    open(path)
 }
 
 /// A copy of one of the test models' folders, to be spoilt.

@@ -17,7 +17,7 @@ mod update;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use portfire_formats::{Checkpoint, Config, Location};
+use portfire_formats::{Checkpoint, Config, Format, Location};
 
 use client::Client;
 pub use error::{Error, Result};
@@ -37,12 +37,13 @@ pub struct Progress<'a> {
 /// Opens a `.gguf` file, a folder or a hub name, which is downloaded as by [`Hub::fetch`].
 pub fn open<E: From<Error>>(
     model: &str,
+    formats: &[Format],
     vet: impl FnOnce(&Config) -> Result<(), E>,
     progress: &dyn Fn(Progress),
 ) -> Result<Checkpoint, E> {
     let checkpoint = match Name::parse(model) {
-        Some(name) => Checkpoint::at(Hub::from_env()?.fetch(&name, vet, progress)?),
-        None => Checkpoint::open(model),
+        Some(name) => Checkpoint::at(Hub::from_env()?.fetch(&name, formats, vet, progress)?, formats),
+        None => Checkpoint::open(model, formats),
     };
     Ok(checkpoint.map_err(Error::from)?)
 }
@@ -68,6 +69,7 @@ impl Hub {
     pub fn fetch<E: From<Error>>(
         &self,
         name: &Name,
+        formats: &[Format],
         vet: impl FnOnce(&Config) -> Result<(), E>,
         progress: &dyn Fn(Progress),
     ) -> Result<Location, E> {
@@ -82,7 +84,7 @@ impl Hub {
             let at_once = |error: Error| if fallback().is_some() { error.retry(Retry::Never) } else { error };
             let listing = retry::run(&client.sleep, || client.listing(name).map_err(at_once))?;
             let update = Update::new(client, &store, name, listing, progress)?;
-            match update.preview()?.as_ref().map(vet) {
+            match update.preview(formats)?.as_ref().map(vet) {
                 Some(Err(refusal)) => Ok(Err(refusal)),
                 _ => update.complete().map(Ok),
             }

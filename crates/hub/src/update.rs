@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use portfire_formats::layout::{self, CONFIG, Layout};
-use portfire_formats::{Config, Location, gguf};
+use portfire_formats::{Config, Format, Location, gguf};
 
 use crate::client::{Client, Listing, Remote};
 use crate::store::{Store, create_parent, is_damaged};
@@ -35,10 +35,10 @@ impl<'a> Update<'a> {
 
     /// The model's settings, at the cost of little more than their own bytes. `None` for GGUF files that
     /// are here already.
-    pub fn preview(&self) -> Result<Option<Config>> {
+    pub fn preview(&self, formats: &[Format]) -> Result<Option<Config>> {
         let Layout::Gguf(first) = &self.layout else {
             self.ensure(CONFIG)?;
-            return Ok(Some(Config::of_folder(&self.snapshot)?));
+            return Ok(Some(Config::of_folder(&self.snapshot, formats)?));
         };
         let parts = self.layout.weights(&self.snapshot, &self.files)?;
         if parts.iter().all(|part| self.snapshot.join(part).exists()) {
@@ -50,7 +50,7 @@ impl<'a> Update<'a> {
         }
         let headers = remotes.iter().map(|remote| download::gguf_header(self.client, remote));
         let name = format!("{}:{first}", self.name);
-        Ok(Some(gguf::preview(Path::new(&name), headers.collect::<Result<_>>()?)?))
+        Ok(Some(gguf::preview(Path::new(&name), headers.collect::<Result<_>>()?, formats)?))
     }
 
     pub fn complete(self) -> Result<Location> {

@@ -9,8 +9,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use portfire_formats::gguf::GgufFormat;
 use portfire_formats::layout::files_in;
-use portfire_formats::{Checkpoint, Config, Location, Pooling, PoolingMode};
+use portfire_formats::{Checkpoint, Config, Format, Location, Pooling, PoolingMode};
 use portfire_hub::{Hub, Name, Result};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -20,6 +21,10 @@ use mock::{Mock, NAME, TOKEN, commit, etag};
 
 const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
 const CONFIG: &[u8] = br#"{"model_type": "llama"}"#;
+const FORMATS: &[Format] = &[
+    Format { gguf: Some(GgufFormat::named("llama")), ..Format::named("llama") },
+    Format { gguf: Some(GgufFormat::named("qwen3")), ..Format::named("qwen3") },
+];
 
 /// A hub, and a user with an empty cache.
 struct World {
@@ -55,7 +60,7 @@ impl World {
     }
 
     fn locate(&self, model: &str, variables: &[(&str, &str)]) -> Result<Location> {
-        self.hub(variables)?.fetch(&Name::parse(model).unwrap(), |_: &Config| Ok(()), &|_| ())
+        self.hub(variables)?.fetch(&Name::parse(model).unwrap(), FORMATS, |_: &Config| Ok(()), &|_| ())
     }
 
     /// The seconds of each pause since the last call.
@@ -68,7 +73,7 @@ impl World {
     }
 
     fn open(&self, variables: &[(&str, &str)]) -> Checkpoint {
-        let checkpoint = Checkpoint::at(self.locate(NAME, variables).unwrap()).unwrap();
+        let checkpoint = Checkpoint::at(self.locate(NAME, variables).unwrap(), FORMATS).unwrap();
         assert_eq!(checkpoint.tensor("w").unwrap().to_f32(), values());
         checkpoint
     }
@@ -298,7 +303,11 @@ fn progress_runs_from_what_is_there_to_the_whole_file() {
     let note = |step: portfire_hub::Progress| {
         seen.lock().unwrap().push((step.file.to_owned(), step.done, step.size))
     };
-    world.hub(&[]).unwrap().fetch(&Name::parse(NAME).unwrap(), |_| Result::<()>::Ok(()), &note).unwrap();
+    world
+        .hub(&[])
+        .unwrap()
+        .fetch(&Name::parse(NAME).unwrap(), FORMATS, |_| Result::<()>::Ok(()), &note)
+        .unwrap();
     let (seen, size) = (seen.into_inner().unwrap(), weights("w").len() as u64);
     assert_eq!(
         [&seen[0], seen.last().unwrap()],

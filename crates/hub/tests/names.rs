@@ -32,7 +32,11 @@ fn each_revision_gives_its_own_files_online_and_offline() {
     for variables in [&[][..], &[OFFLINE]] {
         for (revision, model_type) in cases {
             let location = world.locate(&format!("{NAME}@{revision}"), variables).unwrap();
-            assert_eq!(Checkpoint::at(location).unwrap().config().model_type(), model_type, "{revision}");
+            assert_eq!(
+                Checkpoint::at(location, &[]).unwrap().config().model_type(),
+                model_type,
+                "{revision}"
+            );
         }
         assert_eq!(world.open(variables).config().model_type(), "llama");
     }

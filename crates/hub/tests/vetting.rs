@@ -6,7 +6,7 @@ use portfire_formats::{Checkpoint, Config, Location};
 use portfire_hub::Name;
 
 use crate::mock::NAME;
-use crate::{World, weights};
+use crate::{FORMATS, World, weights};
 
 type NamedFile<'a> = (&'a str, &'a [u8]);
 
@@ -63,7 +63,7 @@ fn fetch_a_llama(world: &World) -> Result<Location, Box<dyn Error>> {
         "llama" => Ok(()),
         other => Err(format!("{other} is no llama").into()),
     };
-    world.hub(&[])?.fetch(&Name::parse(NAME).unwrap(), vet, &|_| ())
+    world.hub(&[])?.fetch(&Name::parse(NAME).unwrap(), FORMATS, vet, &|_| ())
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_header_is_read_however_the_server_sends_it_and_only_once() {
         (state.redirects, state.ignores_ranges, state.breaks_after) =
             (redirects, ignores_ranges, breaks_after);
         drop(state);
-        assert_eq!(Checkpoint::at(fetch_a_llama(&world).unwrap()).unwrap().names().count(), 1);
+        assert_eq!(Checkpoint::at(fetch_a_llama(&world).unwrap(), FORMATS).unwrap().names().count(), 1);
         world.mock.state().sent.clear();
         world.mock.state().files.insert("README.md".into(), b"A new commit".into());
         fetch_a_llama(&world).unwrap();

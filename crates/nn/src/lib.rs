@@ -7,6 +7,7 @@
 mod buffer;
 mod cache;
 mod error;
+mod family;
 mod layers;
 mod ledger;
 mod offload;
@@ -32,6 +33,7 @@ pub use cache::{Cache, Capacity, KvCache, StateShapes};
 #[cfg(feature = "gpu")]
 pub use cubecl;
 pub use error::{Error, Result};
+pub use family::{BuiltIn, Family, Load, ModelLoader};
 pub use layers::{
     ActivationFn, Attention, CausalConv, Convolution, CrossAttention, Embedding, Experts, Kv, Linear, Mlp,
     Norm, Slot, split,

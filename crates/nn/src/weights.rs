@@ -47,7 +47,8 @@ impl<'a> Weights<'a> {
         self.source.checkpoint.config().rotary(head_dim, layer).map_err(Error::new)
     }
 
-    /// The sliding window that the settings give a layer.
+    /// The sliding window that the settings give a layer. It is an error if neither they nor the family's
+    /// `is_windowed` say which layers have one.
     pub fn window(&self, layer: usize) -> Result<Option<usize>> {
         self.source.checkpoint.config().window(layer).map_err(Error::new)
     }

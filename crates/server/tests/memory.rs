@@ -53,7 +53,7 @@ unsafe impl GlobalAlloc for Capped {
 
 fn serve() -> String {
     let data = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
-    let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap()).unwrap();
+    let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap(), &[]).unwrap();
     let tokenizer = Tokenizer::load(&checkpoint).unwrap().unwrap();
     let defaults = Defaults::load(&checkpoint, Some(&tokenizer)).unwrap();
     let template = ChatTemplate::load(&checkpoint, None).unwrap();

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use portfire_formats::Role;
 use portfire_formats::export::Export;
-use portfire_formats::{Checkpoint, Role};
 use portfire_text::{Result, gguf_fields};
 use serde_json::{Value, json};
 
@@ -21,11 +21,10 @@ fn exported(folder: &Model, vocabulary: usize) -> Result<Model> {
     let weights = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; size]].concat();
     fs::write(folder.path.join("model.safetensors"), weights).unwrap();
     let config = json!({"model_type": "llama", "vocab_size": vocabulary, "hidden_size": 2, "intermediate_size": 2,
-        "num_hidden_layers": 1, "num_attention_heads": 1});
+        "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 8, "rms_norm_eps": 1e-6});
     fs::write(folder.path.join("config.json"), config.to_string()).unwrap();
 
-    let (checkpoint, path) =
-        (&Checkpoint::open(folder.path.to_str().unwrap())?, folder.path.join("model.gguf"));
+    let (checkpoint, path) = (&folder.open(), folder.path.join("model.gguf"));
     let roles = &[(TABLE.into(), Role::Values)].into();
     let export = Export { checkpoint, roles, mix: "f16".parse().unwrap(), text: gguf_fields(checkpoint)? };
     export.write(&path, |_, _| ())?;

@@ -4,7 +4,8 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use portfire_formats::Checkpoint;
+use portfire_formats::gguf::GgufFormat;
+use portfire_formats::{Checkpoint, Format};
 use portfire_text::{ChatTemplate, Result, Tokenizer};
 use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
@@ -146,7 +147,8 @@ impl Model {
     }
 
     pub fn open(&self) -> Checkpoint {
-        Checkpoint::open(self.path.to_str().unwrap()).unwrap()
+        let llama = Format { gguf: Some(GgufFormat::named("llama")), ..Format::named("llama") };
+        Checkpoint::open(self.path.to_str().unwrap(), &[llama]).unwrap()
     }
 
     pub fn tokenizer(&self) -> Tokenizer {

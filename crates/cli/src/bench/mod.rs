@@ -85,7 +85,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if let Some((spec, folder)) = arguments.synthetic.as_ref().zip(scratch) {
         let path = folder.path().join("model.gguf");
         let bar = progress::bytes("writing", 0);
-        synthetic::write(spec, &path, |done, size| {
+        synthetic::write(spec, portfire_models::SHAPES, &path, |done, size| {
             bar.set_length(size);
             bar.set_position(done);
         })?;

@@ -1,5 +1,6 @@
 //! A model's settings, under the keys of Hugging Face's `config.json`.
 
+mod complete;
 mod rope;
 mod scaling;
 mod window;
@@ -12,18 +13,20 @@ use serde_json::{Map, Value};
 pub(crate) use rope::MAX_HEAD_DIM;
 pub use rope::Rotary;
 
-use crate::family::{Family, GEMMA3};
 use crate::file::read_json;
-use crate::{Error, Result};
+use crate::{Error, Format, Result};
+
+const TEXT_CONFIG: &str = "text_config";
 
 /// `config.json`, or the same keys made from a GGUF file. A null is a missing key, the keys of
-/// `text_config` stand at the top, and a known family's defaults are filled in.
+/// `text_config` stand at the top too, and the family's defaults are filled in.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The file to name in errors.
     path: PathBuf,
     model_type: String,
-    pub(crate) values: Value,
+    pub(crate) format: Format,
+    pub(crate) values: Map<String, Value>,
     /// What each rotary frequency is divided by: GGUF's form of Llama 3's scaling.
     pub(crate) rope_divisors: Option<Vec<f32>>,
     /// Multiplies every layer's cosines and sines, on top of what its scaling does: GGUF's `attn_factor`.
@@ -31,35 +34,34 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads a `config.json`.
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::new(path, read_json(path)?)
+    /// Reads a `config.json`. One whose type is in none of `formats` is taken at its word.
+    pub fn read(path: &Path, formats: &[Format]) -> Result<Self> {
+        Self::new(path, read_json(path)?, formats)
     }
 
-    pub(crate) fn new(path: &Path, mut values: Map<String, Value>) -> Result<Self> {
-        let is_multimodal_gemma = values.get("model_type").is_some_and(|name| name == "gemma3");
-        if let Some(Value::Object(text)) = values.remove("text_config") {
-            for (key, value) in text {
-                // Generation goes by the whole model's stop tokens, which may be more than the text model's.
-                let yields = value.is_null() || key == "eos_token_id";
-                if !yields || values.get(&key).is_none_or(Value::is_null) {
-                    values.insert(key, value);
-                }
-            }
-        }
-        if is_multimodal_gemma {
-            values.insert("model_type".into(), GEMMA3.into());
-            // `transformers` caps the logits of the text-only model alone.
-            values.remove("final_logit_softcapping");
-        }
-        let Some(model_type) = values.get("model_type").and_then(Value::as_str).map(String::from) else {
+    pub(crate) fn new(path: &Path, values: Map<String, Value>, formats: &[Format]) -> Result<Self> {
+        let outer = values.get("model_type").and_then(Value::as_str);
+        let inner = values.get(TEXT_CONFIG).and_then(|text| text["model_type"].as_str());
+        let Some(stated) = outer.or(inner).map(String::from) else {
             return Err(Error::setting(path, "`model_type` is missing, so the architecture is unknown"));
         };
-        Family::of(&model_type).complete(&mut values).map_err(|problem| Error::setting(path, problem))?;
-        drop_nulls(&mut values);
-        Ok(Self { path: path.into(), model_type, values: values.into(), rope_divisors: None, rope_gain: 1.0 })
+        let format = match [outer, inner].map(|name| Format::find(formats, name?)) {
+            [Some(outer), Some(inner)] if !outer.has_defaults() => Some(outer.with_settings_of(inner)),
+            [outer, inner] => outer.or(inner),
+        };
+        let mut config = Self { values, ..Self::empty(path, format.unwrap_or(Format::named(""))) };
+        if format.is_none() {
+            config.model_type = stated;
+        }
+        config.completed()
     }
 
+    pub(crate) fn empty(path: &Path, format: Format) -> Self {
+        let (path, model_type) = (path.into(), format.model_type.into());
+        Self { path, model_type, format, values: Map::new(), rope_divisors: None, rope_gain: 1.0 }
+    }
+
+    /// The name of its family, or its own if that is not known.
     pub fn model_type(&self) -> &str {
         &self.model_type
     }
@@ -80,24 +82,28 @@ impl Config {
         value.transpose().map_err(|error| self.error(format!("`{key}`: {error}")))
     }
 
-    pub(crate) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+    /// One setting, which must be there.
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
     }
 
-    pub(crate) fn family(&self) -> &'static Family {
-        Family::of(&self.model_type)
+    /// Adds a setting, or replaces it.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.remove(key);
+        self.values.insert(key.into(), value.into());
     }
 
-    pub(crate) fn set(&mut self, key: &str, value: Value) {
-        self.values[key] = value;
+    /// Takes a setting away.
+    pub fn remove(&mut self, key: &str) {
+        self.values.remove(key);
+        // It would come back from there when a file with these settings is read.
+        if let Some(Value::Object(text)) = self.values.get_mut(TEXT_CONFIG) {
+            text.remove(key);
+        }
     }
 
-    pub(crate) fn error(&self, problem: impl Into<String>) -> Error {
+    /// A refusal, which names the file.
+    pub fn error(&self, problem: impl Into<String>) -> Error {
         Error::setting(&self.path, problem)
     }
-}
-
-fn drop_nulls(values: &mut Map<String, Value>) {
-    values.retain(|_, value| !value.is_null());
-    values.values_mut().filter_map(Value::as_object_mut).for_each(drop_nulls);
 }

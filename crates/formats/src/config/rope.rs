@@ -5,10 +5,8 @@ use serde_json::{Map, Value};
 
 use super::Config;
 use crate::Result;
-use crate::family::{GEMMA3, PHI3};
 
-const GEMMA_LOCAL_THETA: f64 = 10_000.0;
-const GEMMA_GLOBAL_THETA: f64 = 1_000_000.0;
+const DEFAULT_THETA: f64 = 10_000.0;
 pub(crate) const MAX_HEAD_DIM: usize = 1 << 16;
 
 /// How a layer rotates its queries and keys. The default is not at all.
@@ -42,9 +40,8 @@ impl Config {
             "default" => {}
             "linear" => rope.linear(&mut rotary)?,
             "llama3" => rope.llama3(&mut rotary)?,
-            // Phi-3's first releases called LongRoPE by both other names.
-            "yarn" if self.model_type != PHI3 => rope.yarn(&mut rotary, rope.width(head_dim)?)?,
-            "longrope" | "su" | "yarn" => rope.longrope(&mut rotary)?,
+            "yarn" => rope.yarn(&mut rotary, rope.width(head_dim)?)?,
+            "longrope" | "su" => rope.longrope(&mut rotary)?,
             kind => {
                 return Err(self.error(format!(
                     "`{}` of type `{kind}` is not supported; \
@@ -62,7 +59,10 @@ impl Config {
     }
 
     pub(crate) fn rope(&self, layer: usize) -> Result<Rope<'_>> {
-        if self.model_type == GEMMA3 { Rope::of_gemma(self, layer) } else { Rope::shared(self) }
+        match self.get::<Map<_, _>>("rope_parameters")? {
+            Some(kinds) if kinds.values().any(Value::is_object) => Rope::of_layer(self, kinds, layer),
+            _ => Rope::shared(self),
+        }
     }
 }
 
@@ -88,33 +88,21 @@ impl<'a> Rope<'a> {
         Ok(rope)
     }
 
-    /// Local and global layers have settings of their own. The old `rope_scaling` is the global layers'.
-    fn of_gemma(config: &'a Config, layer: usize) -> Result<Self> {
-        let is_local = config.slides(layer)?;
-        let (kind, theta_key, theta) = if is_local {
-            ("sliding_attention", "rope_local_base_freq", GEMMA_LOCAL_THETA)
-        } else {
-            ("full_attention", "rope_theta", GEMMA_GLOBAL_THETA)
+    /// Layers with a window and those without have settings of their own.
+    fn of_layer(config: &'a Config, mut kinds: Map<String, Value>, layer: usize) -> Result<Self> {
+        if config.values.contains_key("rope_scaling") {
+            return Err(config.error("`rope_scaling` does not say which kind of layer it is for"));
+        }
+        if let Some((key, _)) = kinds.iter().find(|(_, value)| !value.is_object()) {
+            let problem = format!("`{key}` must be under `full_attention` or `sliding_attention`");
+            return Err(config.error(format!("`rope_parameters`: {problem}")));
+        }
+        let kind = if config.is_windowed(layer)? { "sliding_attention" } else { "full_attention" };
+        let Some(Value::Object(settings)) = kinds.remove(kind) else {
+            return Err(config.error(format!("`rope_parameters` lacks `{kind}`")));
         };
         let mut rope = Self { config, key: "rope_parameters", settings: Map::new() };
-        rope.settings.insert("rope_theta".into(), rope.number(theta_key)?.unwrap_or(theta).into());
-        for (name, settings) in config.get::<Map<_, _>>(rope.key)?.unwrap_or_default() {
-            match settings {
-                Value::Object(settings) if name == kind => rope.merge("rope_parameters", settings)?,
-                Value::Object(_) => {}
-                _ => {
-                    let problem = format!("`{name}` must be under `full_attention` or `sliding_attention`");
-                    return Err(config.error(format!("`rope_parameters`: {problem}")));
-                }
-            }
-        }
-        if let Some(settings) = config.get::<Map<_, _>>("rope_scaling")?.filter(|_| !is_local) {
-            // Versions of `transformers` disagree on whether it counts.
-            if settings.contains_key("type") && !settings.contains_key("rope_type") {
-                return Err(config.error("Gemma's `rope_scaling` must spell `type` as `rope_type`"));
-            }
-            rope.merge("rope_scaling", settings)?;
-        }
+        rope.merge("rope_parameters", settings)?;
         // `transformers` does not look for it among a kind of layer's settings.
         rope.settings.remove("truncate");
         Ok(rope)
@@ -159,7 +147,7 @@ impl<'a> Rope<'a> {
     }
 
     pub fn theta(&self) -> Result<f64> {
-        Ok(self.number("rope_theta")?.unwrap_or(self.config.family().rope_theta))
+        Ok(self.number("rope_theta")?.unwrap_or(DEFAULT_THETA))
     }
 
     pub fn unscaled(&self, head_dim: usize) -> Result<Vec<f64>> {
@@ -180,7 +168,7 @@ impl<'a> Rope<'a> {
         }
         let part = self.number("partial_rotary_factor")?.unwrap_or(1.0);
         let width = (head_dim as f64 * part) as usize;
-        if part != 1.0 && !self.config.family().rotates_part {
+        if part != 1.0 && self.config.format.rotates_whole_heads {
             let family = &self.config.model_type;
             return refuse(format!("`partial_rotary_factor` is {part}, but {family} rotates whole heads"));
         }

@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use crate::gguf::{self, Architecture, CUSTOM, CUSTOM_CONFIG, Contents, Fields};
-use crate::{Checkpoint, Draft, Error, Mix, RawTensor, Result};
+use crate::gguf::{self, CUSTOM, CUSTOM_CONFIG, Contents, Fields, GgufFormat};
+use crate::{Checkpoint, Draft, Error, Format, Mix, RawTensor, Result};
 use tensors::Planned;
 
 /// What a model does with a tensor.
@@ -43,7 +43,7 @@ impl Export<'_> {
     pub fn write(&self, path: &Path, mut progress: impl FnMut(u64, u64)) -> Result<()> {
         let config = self.checkpoint.config();
         let refuse = |reason: String| Error::Export { path: path.into(), reason };
-        let architecture = Architecture::for_model_type(config.model_type());
+        let architecture = self.architecture();
         let (fields, factors) = self.fields(architecture)?;
         let planned = tensors::plan(self, architecture)?;
 
@@ -60,8 +60,10 @@ impl Export<'_> {
             .try_for_each(|((_, factors), &start)| put(start, factors.bytes()))?;
         draft.file().set_len(size).map_err(Error::io(path))?;
         // The settings are all there now, so a loss shows before any time is spent.
-        if architecture.is_some()
-            && let Some(lost) = settings::first_difference(config, &gguf::open(draft.path())?.0)?
+        if let Some(&gguf) = architecture
+            // A file may match a relative, which runs the same model: one with no window, say.
+            && let format = (Format { gguf: Some(GgufFormat { matches: |_| true, ..gguf }), ..config.format })
+            && let Some(lost) = settings::first_difference(config, &gguf::open(draft.path(), &[format])?.0)?
         {
             return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
         }
@@ -82,17 +84,20 @@ impl Export<'_> {
         })
     }
 
+    /// A GGUF source lends its keys, so a file of our own architecture stays one.
+    fn architecture(&self) -> Option<&GgufFormat> {
+        let source = self.checkpoint.metadata().and_then(|metadata| metadata.string("general.architecture"));
+        self.checkpoint.config().format.gguf.as_ref().filter(|_| source != Some(CUSTOM))
+    }
+
     /// The file's keys, and the tensors that hold its rotary factors.
-    fn fields(
-        &self,
-        architecture: Option<&Architecture>,
-    ) -> Result<(Fields, Vec<(&'static str, RawTensor)>)> {
+    fn fields(&self, architecture: Option<&GgufFormat>) -> Result<(Fields, Vec<(&'static str, RawTensor)>)> {
         let (config, mut fields) = (self.checkpoint.config(), Fields::default());
-        fields.set("general.architecture", architecture.map_or(CUSTOM, |architecture| architecture.name));
+        fields.set("general.architecture", architecture.map_or(CUSTOM, |gguf| gguf.architecture));
         let factors = match architecture {
             Some(architecture) => settings::state(config, architecture, &mut fields)?,
             None => {
-                fields.set(CUSTOM_CONFIG, config.values.to_string());
+                fields.set(CUSTOM_CONFIG, config.to_json()?);
                 Vec::new()
             }
         };

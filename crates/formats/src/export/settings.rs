@@ -1,109 +1,100 @@
 //! `config.json`, under GGUF's keys.
 
-use crate::family::{GEMMA3, GRANITE_MOE, PHI3, QWEN3_MOE};
-use crate::gguf::{Architecture, Fields, GRANITE_SCALES};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::gguf::{Fields, GgufFormat, GgufKey, GgufWriter};
 use crate::{Activation, Config, RawTensor, Result, Rotary};
 
-const COUNTS: [(&str, &str); 8] = [
+/// A reader could do without these, but for some values.
+const OPTIONAL_COUNTS: [(&str, &str); 4] = [
     ("vocab_size", "vocab_size"),
-    ("block_count", "num_hidden_layers"),
-    ("embedding_length", "hidden_size"),
-    ("feed_forward_length", "intermediate_size"),
-    ("attention.head_count", "num_attention_heads"),
     ("attention.head_count_kv", "num_key_value_heads"),
     ("attention.key_length", "head_dim"),
     ("attention.value_length", "head_dim"),
 ];
 
+/// Words in the keys that may be read back otherwise: they are the tokenizer's, or follow from the tensors, or
+/// are compared by their effect on each layer.
+const RESTATED: [&str; 9] = [
+    "_token_id",
+    "attention_bias",
+    "mlp_bias",
+    "tie_word_embeddings",
+    "window",
+    "layer_types",
+    "rope_",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+];
+
 /// Adds the settings to `fields`, and gives those that GGUF keeps as tensors.
 pub(super) fn state(
     config: &Config,
-    architecture: &Architecture,
+    gguf: &GgufFormat,
     fields: &mut Fields,
 ) -> Result<Vec<(&'static str, RawTensor)>> {
-    let key = |name: &str| format!("{}.{name}", architecture.name);
-    for (name, own) in COUNTS {
-        fields.set(&key(name), config.required::<u32>(own)?);
-    }
-    fields.set(&key("context_length"), config.get("max_position_embeddings")?.unwrap_or(2048u32));
-    fields.set(&key("attention.layer_norm_rms_epsilon"), config.get("rms_norm_eps")?.unwrap_or(1e-6f32));
-    if config.family().has_experts {
-        fields.set(&key("expert_count"), config.required::<u32>("num_experts")?);
-        fields.set(&key("expert_used_count"), config.required::<u32>("num_experts_per_tok")?);
-    }
-    if architecture.model_type == QWEN3_MOE {
-        fields.set(&key("expert_feed_forward_length"), config.required::<u32>("moe_intermediate_size")?);
-    }
-    if architecture.model_type == GRANITE_MOE {
-        for (name, own, _) in GRANITE_SCALES {
-            fields.set(&key(name), config.required::<f32>(own)?);
+    let file = &mut GgufWriter { architecture: gguf.architecture, fields };
+    let optional = OPTIONAL_COUNTS.map(|(key, own)| GgufKey::Count(key, own));
+    for &key in optional.iter().chain(gguf.all_keys()) {
+        match key {
+            GgufKey::Count(key, own) => file.set(key, config.required::<u32>(own)?),
+            GgufKey::Number(key, own) => file.set(key, config.required::<f32>(own)?),
         }
     }
-
-    let windows = (0..config.required("num_hidden_layers")?).map(|layer| config.window(layer));
-    let windows = windows.collect::<Result<Vec<_>>>()?;
-    let window = windows.iter().flatten().next().map(|&size| u32::try_from(size).unwrap_or(u32::MAX));
-    if architecture.has_window && (window.is_some() || architecture.model_type == PHI3) {
-        fields.set(&key("attention.sliding_window"), window.unwrap_or(0));
-    }
-    let global = windows.iter().position(Option::is_none);
-    if architecture.model_type == GEMMA3 {
-        if let Some(local) = windows.iter().position(Option::is_some) {
-            fields.set(&key("attention.sliding_window_pattern"), global.unwrap_or(windows.len()) as u32 + 1);
-            fields.set(&key("rope.freq_base_swa"), config.rope(local)?.theta()? as f32);
+    let mut global = 0;
+    if gguf.has_window {
+        let windows = config.windows()?;
+        if let Some(&size) = windows.iter().flatten().next() {
+            file.set("attention.sliding_window", u32::try_from(size).unwrap_or(u32::MAX));
         }
-        if let Some(cap) = config.get::<f32>("final_logit_softcapping")? {
-            fields.set(&key("final_logit_softcapping"), cap);
-        }
+        global = windows.iter().position(Option::is_none).unwrap_or(0);
     }
-    rope(config, global.unwrap_or(0), architecture, fields)
+    let tensors = rope(config, global, gguf, file)?;
+    (gguf.write)(config, file)?;
+    Ok(tensors)
 }
 
 fn rope(
     config: &Config,
     layer: usize,
-    architecture: &Architecture,
-    fields: &mut Fields,
+    gguf: &GgufFormat,
+    file: &mut GgufWriter,
 ) -> Result<Vec<(&'static str, RawTensor)>> {
-    let key = |name: &str| format!("{}.rope.{name}", architecture.name);
     let (rope, head_dim) = (config.rope(layer)?, config.required("head_dim")?);
     let (unscaled, rotary) = (rope.unscaled(head_dim)?, config.rotary(head_dim, layer)?);
     let divisors = |frequencies: &[f64]| {
         let divisors = unscaled.iter().zip(frequencies).map(|(unscaled, scaled)| (unscaled / scaled) as f32);
         RawTensor::of_f32(vec![unscaled.len()], divisors)
     };
-    fields.set(&key("dimension_count"), 2 * unscaled.len() as u32);
-    fields.set(&key("freq_base"), rope.theta()? as f32);
+    file.set("rope.dimension_count", 2 * unscaled.len() as u32);
+    file.set("rope.freq_base", rope.theta()? as f32);
     // llama.cpp refuses these tensors in other architectures. Left out, they show as a difference.
-    let (is_llama, is_phi) = (architecture.name == "llama", architecture.model_type == PHI3);
-    if let Some((length, long)) = rotary.long.as_ref().filter(|_| is_llama || is_phi) {
-        // Only in Phi does llama.cpp look for the tensors without being told.
-        if is_llama {
-            fields.set(&key("scaling.type"), "longrope");
-        }
-        fields.set(&key("scaling.original_context_length"), *length as u32);
-        fields.set(&key("scaling.attn_factor"), rotary.factor);
+    if let Some((length, long)) = rotary.long.as_ref().filter(|_| gguf.has_longrope) {
+        file.set("rope.scaling.type", "longrope");
+        file.set("rope.scaling.original_context_length", *length as u32);
+        file.set("rope.scaling.attn_factor", rotary.factor);
         let short = divisors(&rotary.frequencies);
         return Ok(vec![("rope_factors_long.weight", divisors(long)), ("rope_factors_short.weight", short)]);
     }
     let kind = rope.kind()?;
     if matches!(kind, "linear" | "yarn") {
-        fields.set(&key("scaling.type"), kind);
-        fields.set(&key("scaling.factor"), rope.stretch()? as f32);
+        file.set("rope.scaling.type", kind);
+        file.set("rope.scaling.factor", rope.stretch()? as f32);
     }
     if kind == "yarn" {
-        fields.set(&key("scaling.original_context_length"), rope.trained_context()? as u32);
+        file.set("rope.scaling.original_context_length", rope.trained_context()? as u32);
     }
     let gain = rotary.factor / if kind == "yarn" { rope.sharpening(1.0)? as f32 } else { 1.0 };
     if gain != 1.0 {
-        fields.set(&key("scaling.attn_factor"), gain);
+        file.set("rope.scaling.attn_factor", gain);
     }
     // YaRN's `beta_fast`, `beta_slow` and `truncate` have keys, but llama.cpp would run another model: it
     // does not read them.
     let mut tensors = Vec::new();
     if let Some(stored) = &config.rope_divisors {
         tensors.push(("rope_freqs.weight", RawTensor::of_f32(vec![stored.len()], stored.iter().copied())));
-    } else if kind == "llama3" && is_llama {
+    } else if kind == "llama3" && gguf.has_rope_freqs {
         tensors.push(("rope_freqs.weight", divisors(&rotary.frequencies)));
     }
     Ok(tensors)
@@ -111,27 +102,16 @@ fn rope(
 
 /// What a model would do otherwise under the `written` settings than under its `own`.
 pub(super) fn first_difference(own: &Config, written: &Config) -> Result<Option<String>> {
-    let is_gemma = own.model_type() == GEMMA3;
-    let key = if is_gemma { "hidden_activation" } else { "hidden_act" };
-    if own.get(key)?.unwrap_or(Activation::Silu) != written.required(key)? {
-        return Ok(Some(format!("`{key}`")));
-    }
-    const SCALAR: &str = "query_pre_attn_scalar";
-    if is_gemma && own.get::<f32>(SCALAR)? != written.get(SCALAR)? {
-        return Ok(Some(format!("`{SCALAR}`")));
-    }
-    const NORMALIZES: &str = "norm_topk_prob";
-    if own.model_type() == QWEN3_MOE && own.get::<bool>(NORMALIZES)? != written.get(NORMALIZES)? {
-        return Ok(Some(format!("`{NORMALIZES}`")));
-    }
-    let has_dense_layers = own.get("decoder_sparse_step")?.unwrap_or(1) > 1
-        || own.get::<Vec<usize>>("mlp_only_layers")?.is_some_and(|layers| !layers.is_empty());
-    if own.model_type() == QWEN3_MOE && has_dense_layers {
-        return Ok(Some("dense layers".into()));
+    for (key, value) in &written.values {
+        let is_restated = RESTATED.iter().any(|word| key.contains(word));
+        if !is_restated && own.values.get(key).is_some_and(|own| !is_same(own, value)) {
+            return Ok(Some(format!("`{key}`")));
+        }
     }
     let head_dim = own.required("head_dim")?;
     for layer in 0..own.required("num_hidden_layers")? {
-        if own.window(layer)? != written.window(layer)? {
+        // A layer that is no attention has no answer in either.
+        if own.window(layer).ok() != written.window(layer).ok() {
             return Ok(Some(format!("sliding window in layer {layer}")));
         }
         if !agree(&own.rotary(head_dim, layer)?, &written.rotary(head_dim, layer)?) {
@@ -139,6 +119,14 @@ pub(super) fn first_difference(own: &Config, written: &Config) -> Result<Option<
         }
     }
     Ok(None)
+}
+
+/// But for GGUF's rounding to f32, and an activation's other names.
+fn is_same(first: &Value, second: &Value) -> bool {
+    fn as_type<'a, T: Deserialize<'a> + PartialEq>(values: [&'a Value; 2]) -> bool {
+        matches!(values.map(T::deserialize), [Ok(first), Ok(second)] if first == second)
+    }
+    first == second || as_type::<f32>([first, second]) || as_type::<Activation>([first, second])
 }
 
 /// But for GGUF's rounding to f32.

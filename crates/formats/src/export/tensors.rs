@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Export, Role, TRANSPOSED_SUFFIX};
 use crate::experts::place_in_stack;
-use crate::gguf::{Architecture, MAX_DIMENSIONS};
+use crate::gguf::{GgufFormat, MAX_DIMENSIONS, Transform};
 use crate::mix::fitting;
 use crate::{Checkpoint, DType, Error, RawTensor, Result, TensorInfo};
 
@@ -25,14 +25,11 @@ enum Change {
     Interleave(usize),
 }
 
-pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>) -> Result<Vec<Planned<'a>>> {
+pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&GgufFormat>) -> Result<Vec<Planned<'a>>> {
     let (config, mix) = (export.checkpoint.config(), export.mix);
     let layers = config.get("num_hidden_layers")?.unwrap_or(0);
-    let output = if export.roles.contains_key("lm_head.weight") {
-        "lm_head.weight"
-    } else {
-        config.family().embeddings
-    };
+    let output =
+        if export.roles.contains_key("lm_head.weight") { "lm_head.weight" } else { config.format.embeddings };
     let (mut planned, mut widened, mut requantized) = (Vec::new(), 0, 0);
     let mut stacks = BTreeMap::<String, BTreeMap<usize, &str>>::new();
     for source in export.roles.keys() {
@@ -42,7 +39,8 @@ pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>)
     }
     for (source, &role) in export.roles {
         let stored = export.checkpoint.info(source).ok_or_else(|| Error::MissingTensor(source.clone()))?;
-        let stack = place_in_stack(source).filter(|_| config.family().has_experts);
+        let stack = place_in_stack(source)
+            .filter(|(stack, _)| architecture.is_some_and(|known| known.gguf_name(stack).is_some()));
         let sources = match &stack {
             None => vec![source.as_str()],
             Some((name, 0)) => stacks[name].values().copied().collect(),
@@ -56,19 +54,23 @@ pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&Architecture>)
                 config.error(format!("GGUF holds {MAX_DIMENSIONS} dimensions, and {source} has more"))
             );
         }
-        let change = match architecture {
+        let change = match architecture.and_then(|known| known.transform(&name)) {
             _ if role == Role::Transposed => {
                 name += TRANSPOSED_SUFFIX;
                 info.shape.reverse();
                 Change::Transpose
             }
-            Some(known) if known.is_plus_one(&name) => Change::AddOne,
-            Some(known) if known.is_interleaved(&name) => Change::Interleave(config.required("head_dim")?),
-            _ => Change::None,
+            Some(Transform::AddOne) => Change::AddOne,
+            Some(Transform::Interleave) => Change::Interleave(config.required("head_dim")?),
+            Some(Transform::Squeeze) if matches!(info.shape[..], [_, 1, _]) => {
+                info.shape.remove(1);
+                Change::None
+            }
+            Some(Transform::Squeeze) | None => Change::None,
         };
         if role != Role::Values {
             let wanted = if source == output { mix.output } else { mix.of_matrix(&name, layers) };
-            info.dtype = fitting(wanted, info.shape[1]);
+            info.dtype = fitting(wanted, info.shape.last().copied().unwrap_or(1));
             widened += usize::from(info.dtype != wanted);
             requantized += usize::from(stored.dtype.is_quantized() && stored.dtype != info.dtype);
         }

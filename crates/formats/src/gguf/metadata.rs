@@ -57,6 +57,21 @@ impl Metadata {
     pub fn floats(&self, key: &str) -> Option<&[f32]> {
         if let Value::Floats(values) = self.0.get(key)? { Some(values) } else { None }
     }
+
+    /// A null stands for what is no setting: a number that is not finite, or a list as long as a vocabulary.
+    pub(super) fn json(&self, key: &str) -> Option<serde_json::Value> {
+        const LONGEST: usize = 1 << 16;
+        Some(match self.0.get(key)? {
+            Value::String(value) => value.as_str().into(),
+            Value::Integer(value) => (*value).into(),
+            Value::Float(value) => (*value).into(),
+            Value::Flag(value) => (*value).into(),
+            Value::Strings(values) if values.len() <= LONGEST => values[..].into(),
+            Value::Integers(values) if values.len() <= LONGEST => values[..].into(),
+            Value::Floats(values) if values.len() <= LONGEST => values[..].into(),
+            _ => serde_json::Value::Null,
+        })
+    }
 }
 
 /// Only the keys: the values hold a whole vocabulary.

@@ -1,11 +1,11 @@
 //! GGUF's rotary settings, some of which are stored as tensors.
 
+use std::num::NonZeroU32;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::Metadata;
-use super::settings::{Entries, Settings, count, finite};
+use super::GgufKeys;
 use crate::config::MAX_HEAD_DIM;
 use crate::stored::Tensors;
 use crate::{Error, Result};
@@ -13,29 +13,30 @@ use crate::{Error, Result};
 /// llama.cpp's, whatever the family's own.
 const DEFAULT_BASE: f64 = 10_000.0;
 
-pub(super) fn settings(settings: &Settings, head_dim: u32, tensors: &mut Tensors) -> Result<Entries> {
-    let width = settings.optional("rope.dimension_count", count)?.filter(|&width| width != head_dim);
-    settings.refuse(&[("rope.dimension_count_swa", &[width.unwrap_or(head_dim).into()])])?;
-    let trained_context =
-        match settings.optional("rope.scaling.original_context_length", Metadata::integer)? {
-            None | Some(0) => settings.required("context_length", count)?,
-            Some(_) => settings.required("rope.scaling.original_context_length", count)?,
-        };
-    let values = [
-        ("rope_theta", json!(settings.optional("rope.freq_base", finite)?.unwrap_or(DEFAULT_BASE))),
+pub(super) fn settings(
+    keys: &GgufKeys,
+    head_dim: u32,
+    tensors: &mut Tensors,
+) -> Result<[(&'static str, Value); 4]> {
+    let width = keys.get("rope.dimension_count")?.map(NonZeroU32::get).filter(|&width| width != head_dim);
+    keys.refuse_unless("rope.dimension_count_swa", &[width.unwrap_or(head_dim).into()])?;
+    let trained_context = match keys.get::<u32>("rope.scaling.original_context_length")? {
+        None | Some(0) => keys.required("context_length")?,
+        Some(length) => length,
+    };
+    Ok([
+        ("rope_theta", json!(keys.get("rope.freq_base")?.unwrap_or(DEFAULT_BASE))),
         ("partial_rotary_factor", json!(width.map(|width| share(width.into(), head_dim.into())))),
         ("original_max_position_embeddings", json!(trained_context)),
-        ("rope_scaling", scaling(settings, tensors)?),
-    ];
-    Ok(values.map(|(key, value)| (key.into(), value)).into())
+        ("rope_scaling", scaling(keys, tensors)?),
+    ])
 }
 
 /// What the cosines and sines are multiplied by, under every kind of scaling and on top of YaRN's own factor.
-pub(super) fn gain(settings: &Settings) -> Result<f32> {
-    let positive = |metadata: &Metadata, key: &str| {
-        Some(metadata.float(key)? as f32).filter(|gain| gain.is_normal() && *gain > 0.0)
-    };
-    Ok(settings.optional("rope.scaling.attn_factor", positive)?.unwrap_or(1.0))
+pub(super) fn gain(keys: &GgufKeys) -> Result<f32> {
+    const KEY: &str = "rope.scaling.attn_factor";
+    let gain: f32 = keys.get(KEY)?.unwrap_or(1.0);
+    if gain.is_normal() && gain > 0.0 { Ok(gain) } else { Err(keys.error(KEY, "must be a positive number")) }
 }
 
 /// `part / whole`, such that its product with `whole` still gives `part` when it is rounded down.
@@ -46,12 +47,12 @@ fn share(part: f64, whole: f64) -> f64 {
 
 /// As llama.cpp reads it: lists of factors mean LongRoPE, a factor with no type is linear, and a factor
 /// of zero is none.
-fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
-    let number = |key: &str| settings.optional(&format!("rope.scaling.{key}"), finite);
-    let short = take_factors(settings.path, tensors, "rope_factors_short.weight")?;
-    let long = take_factors(settings.path, tensors, "rope_factors_long.weight")?;
+fn scaling(keys: &GgufKeys, tensors: &mut Tensors) -> Result<Value> {
+    let number = |key: &str| keys.get::<f64>(&format!("rope.scaling.{key}"));
+    let short = take_factors(keys.path, tensors, "rope_factors_short.weight")?;
+    let long = take_factors(keys.path, tensors, "rope_factors_long.weight")?;
     if short.is_some() || long.is_some() {
-        settings.refuse(&[("rope.scaling.factor", &[0.0, 1.0])])?;
+        keys.refuse_unless("rope.scaling.factor", &[0.0, 1.0])?;
         return Ok(json!({
             "rope_type": "longrope",
             "short_factor": short,
@@ -59,8 +60,9 @@ fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
             "attention_factor": 1.0,
         }));
     }
-    let factor = number("factor")?.or(settings.optional("rope.scale_linear", finite)?);
-    let kind = settings.optional("rope.scaling.type", Metadata::string)?.unwrap_or("linear");
+    let factor = number("factor")?.or(keys.get("rope.scale_linear")?);
+    let kind = keys.get::<String>("rope.scaling.type")?;
+    let kind = kind.as_deref().unwrap_or("linear");
     Ok(match (kind, factor.filter(|&factor| factor != 0.0)) {
         ("none", _) | ("linear" | "yarn", None) => Value::Null,
         // llama.cpp gives `yarn_attn_factor` and `yarn_ext_factor` no effect. The converter fills them from
@@ -71,7 +73,7 @@ fn scaling(settings: &Settings, tensors: &mut Tensors) -> Result<Value> {
             "factor": factor,
             "beta_fast": number("yarn_beta_fast")?,
             "beta_slow": number("yarn_beta_slow")?,
-            "truncate": settings.optional("rope.scaling.yarn_truncate", Metadata::flag)?,
+            "truncate": keys.get::<bool>("rope.scaling.yarn_truncate")?,
         }),
         (_, factor) => json!({ "rope_type": kind, "factor": factor }),
     })

@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use crate::random::{Noise, typical_scales};
 use crate::{DType, Draft, Error, Result};
 use plan::Plan;
+pub use plan::Shape;
 
 /// The root mean square of the weights: about a trained model's, which keeps activations in range.
 const WEIGHT_SIZE: f32 = 0.02;
@@ -20,14 +21,14 @@ const WEIGHT_SIZE: f32 = 0.02;
 const PIECE_LEN: usize = 1 << 20;
 
 /// The bytes that [`write()`] will write.
-pub fn size(spec: &str) -> Result<u64> {
-    Ok(Plan::new(spec)?.contents.size)
+pub fn size(spec: &str, shapes: &[Shape]) -> Result<u64> {
+    Ok(Plan::new(spec, shapes)?.contents.size)
 }
 
-/// Writes a GGUF file with the shapes and block types of `spec`, such as `llama-2-7b:q4_0`. A spec
+/// Writes a GGUF file with the shape and block types of `spec`: one of `shapes`, a colon and a mix. A spec
 /// always gives the same bytes. `progress` is told the bytes written and the file's size.
-pub fn write(spec: &str, path: &Path, progress: impl Fn(u64, u64) + Sync) -> Result<()> {
-    let plan = Plan::new(spec)?;
+pub fn write(spec: &str, shapes: &[Shape], path: &Path, progress: impl Fn(u64, u64) + Sync) -> Result<()> {
+    let plan = Plan::new(spec, shapes)?;
     let draft = Draft::beside(path).map_err(Error::io(path))?;
     stream(&plan, draft.file(), progress).and_then(|()| draft.replace()).map_err(Error::io(path))
 }

@@ -7,46 +7,29 @@ use crate::mix::fitting;
 use crate::{Error, Mix, Result, TensorInfo};
 
 const CONTEXT: u32 = 32768;
-const GEMMA_WINDOW: u32 = 1024;
 
-struct Shape {
-    name: &'static str,
-    architecture: &'static str,
-    layers: usize,
-    width: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    hidden: usize,
-    vocabulary: usize,
-    rope_base: f32,
-    tied: bool,
+/// A published model's sizes, for [`write`](super::write) to fill with noise.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub name: &'static str,
+    /// As GGUF calls it.
+    pub architecture: &'static str,
+    pub layers: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub hidden: usize,
+    pub vocabulary: usize,
+    pub rope_base: f32,
+    pub tied: bool,
     /// In each layer, and for each token. `hidden` is then one expert's.
-    experts: Option<(usize, usize)>,
+    pub experts: Option<(usize, usize)>,
+    pub has_head_norms: bool,
+    /// Whether the outputs of the attention and the MLP are normalised too.
+    pub has_post_norms: bool,
+    pub window: Option<u32>,
 }
-
-#[rustfmt::skip]
-const SHAPES: [Shape; 9] = [
-    Shape { name: "smollm2-135m", architecture: "llama", layers: 30, width: 576, heads: 9, kv_heads: 3,
-            head_dim: 64, hidden: 1536, vocabulary: 49152, rope_base: 1e5, tied: true, experts: None },
-    Shape { name: "llama-3.2-1b", architecture: "llama", layers: 16, width: 2048, heads: 32, kv_heads: 8,
-            head_dim: 64, hidden: 8192, vocabulary: 128256, rope_base: 5e5, tied: true, experts: None },
-    Shape { name: "llama-2-7b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 32,
-            head_dim: 128, hidden: 11008, vocabulary: 32000, rope_base: 1e4, tied: false, experts: None },
-    Shape { name: "llama-3-8b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 8,
-            head_dim: 128, hidden: 14336, vocabulary: 128256, rope_base: 5e5, tied: false, experts: None },
-    Shape { name: "llama-2-13b", architecture: "llama", layers: 40, width: 5120, heads: 40, kv_heads: 40,
-            head_dim: 128, hidden: 13824, vocabulary: 32000, rope_base: 1e4, tied: false, experts: None },
-    Shape { name: "gemma-3-4b", architecture: "gemma3", layers: 34, width: 2560, heads: 8, kv_heads: 4,
-            head_dim: 256, hidden: 10240, vocabulary: 262144, rope_base: 1e6, tied: true, experts: None },
-    Shape { name: "qwen3-8b", architecture: "qwen3", layers: 36, width: 4096, heads: 32, kv_heads: 8,
-            head_dim: 128, hidden: 12288, vocabulary: 151936, rope_base: 1e6, tied: false, experts: None },
-    Shape { name: "qwen3-30b-a3b", architecture: "qwen3moe", layers: 48, width: 2048, heads: 32, kv_heads: 4,
-            head_dim: 128, hidden: 768, vocabulary: 151936, rope_base: 1e6, tied: false,
-            experts: Some((128, 8)) },
-    Shape { name: "mixtral-8x7b", architecture: "llama", layers: 32, width: 4096, heads: 32, kv_heads: 8,
-            head_dim: 128, hidden: 14336, vocabulary: 32000, rope_base: 1e6, tied: false, experts: Some((8, 2)) },
-];
 
 pub(super) struct Plan {
     pub contents: Contents,
@@ -54,12 +37,12 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(spec: &str) -> Result<Self> {
+    pub fn new(spec: &str, shapes: &[Shape]) -> Result<Self> {
         let (shape, mix) = spec.split_once(':').unwrap_or_default();
-        let shape = SHAPES.iter().find(|known| known.name.eq_ignore_ascii_case(shape));
+        let shape = shapes.iter().find(|known| known.name.eq_ignore_ascii_case(shape));
         let Some((shape, mix)) = shape.zip(mix.parse().ok()) else {
-            let (shapes, types) = (list(SHAPES.map(|shape| shape.name)), list(Mix::ALL));
-            let form = "write SHAPE:TYPE, such as llama-2-7b:q4_0";
+            let (shapes, types) = (list(shapes.iter().map(|shape| shape.name)), list(Mix::ALL));
+            let form = "write SHAPE:TYPE";
             let problem = format!("is not a synthetic model\n  {form}\n  shapes: {shapes}\n  types: {types}");
             return Err(Error::model(format!("{spec:?}"), problem));
         };
@@ -95,10 +78,10 @@ fn tensors(shape: &Shape, mix: Mix) -> Vec<(String, TensorInfo)> {
             ("ffn_down", vec![width, hidden]),
         ],
     });
-    if shape.architecture != "llama" {
+    if shape.has_head_norms {
         parts.extend(["attn_q_norm", "attn_k_norm"].map(|name| (name, vec![head_dim])));
     }
-    if shape.architecture == "gemma3" {
+    if shape.has_post_norms {
         parts.extend(["post_attention_norm", "post_ffw_norm"].map(|name| (name, vec![width])));
     }
     for layer in 0..layers {
@@ -142,8 +125,8 @@ fn fields(shape: &Shape) -> Fields {
     counts.into_iter().for_each(|(name, count)| fields.set(&key(name), count as u32));
     fields.set(&key("attention.layer_norm_rms_epsilon"), 1e-5f32);
     fields.set(&key("rope.freq_base"), shape.rope_base);
-    if shape.architecture == "gemma3" {
-        fields.set(&key("attention.sliding_window"), GEMMA_WINDOW);
+    if let Some(window) = shape.window {
+        fields.set(&key("attention.sliding_window"), window);
     }
     fields
 }

@@ -36,7 +36,7 @@ fn server(signs: &str) -> Scripted {
 
 fn server_with(signs: &str, keys: &[&str]) -> Scripted {
     let data = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
-    let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap()).unwrap();
+    let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap(), &[]).unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     let source = format!(
         "{{# {signs} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}{{{{ enable_thinking }}}}"

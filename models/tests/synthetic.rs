@@ -2,6 +2,7 @@ use std::fs;
 use std::process::Command;
 
 use portfire_formats::{DType, synthetic};
+use portfire_models::SHAPES;
 use tempfile::TempDir;
 
 use crate::support::{assert_refused, data, open};
@@ -17,7 +18,7 @@ fn sizes_are_those_that_the_gguf_package_writes() {
         ("llama-2-13b", [26_032_580_192, 13_830_596_192, 7_365_111_392, 7_865_232_992]),
     ] {
         assert_eq!(
-            TYPES.map(|quant| synthetic::size(&format!("{shape}:{quant}")).unwrap()),
+            TYPES.map(|quant| synthetic::size(&format!("{shape}:{quant}"), SHAPES).unwrap()),
             sizes,
             "{shape}"
         );
@@ -31,8 +32,8 @@ fn every_mix_has_llama_quantizes_types_and_centred_weights_of_a_trained_size() {
     let expected = [[DType::F16; 2], [DType::Q8_0; 2], [DType::Q4_0; 2], [DType::Q6K, DType::Q4K]];
     for (quant, dtypes) in TYPES.into_iter().zip(expected) {
         let spec = format!("smollm2-135m:{quant}");
-        synthetic::write(&spec, &path, |_, _| ()).unwrap();
-        assert_eq!(fs::metadata(&path).unwrap().len(), synthetic::size(&spec).unwrap());
+        synthetic::write(&spec, SHAPES, &path, |_, _| ()).unwrap();
+        assert_eq!(fs::metadata(&path).unwrap().len(), synthetic::size(&spec, SHAPES).unwrap());
         let (model, real) = (open(&path).unwrap(), open(data(&format!("smollm2-{quant}.gguf"))).unwrap());
         assert_eq!(model.names().collect::<Vec<_>>(), real.names().collect::<Vec<_>>());
         for name in real.names() {
@@ -57,9 +58,9 @@ fn every_mix_has_llama_quantizes_types_and_centred_weights_of_a_trained_size() {
 fn a_spec_always_gives_the_same_file_and_llama_cpp_runs_it() {
     let folder = TempDir::new().unwrap();
     let [first, second] = ["first.gguf", "second.gguf"].map(|name| folder.path().join(name));
-    synthetic::write("smollm2-135m:q4_k_m", &first, |_, _| ()).unwrap();
+    synthetic::write("smollm2-135m:q4_k_m", SHAPES, &first, |_, _| ()).unwrap();
     let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    one_thread.install(|| synthetic::write("SmolLM2-135M:Q4_K_M", &second, |_, _| ())).unwrap();
+    one_thread.install(|| synthetic::write("SmolLM2-135M:Q4_K_M", SHAPES, &second, |_, _| ())).unwrap();
     assert!(fs::read(&first).unwrap() == fs::read(second).unwrap());
     let mut bench = Command::new(data("../llama/bin/llama-bench"));
     bench.args(["-p", "0", "-n", "1", "-r", "1", "-t", "1", "-m"]).arg(first);
@@ -70,11 +71,11 @@ fn a_spec_always_gives_the_same_file_and_llama_cpp_runs_it() {
 #[test]
 fn a_bad_spec_lists_the_known_ones_and_a_bad_path_is_named() {
     for spec in ["", "llama-2-7b", "llama-2-7b:q2_k", "gpt:q4_0"] {
-        assert_refused(synthetic::size(spec), &[spec, "llama-2-13b", "q4_k_m"]);
+        assert_refused(synthetic::size(spec, SHAPES), &[spec, "llama-2-13b", "q4_k_m"]);
     }
     let folder = TempDir::new().unwrap();
     assert_refused(
-        synthetic::write("smollm2-135m:q4_0", &folder.path().join("no/m.gguf"), |_, _| ()),
+        synthetic::write("smollm2-135m:q4_0", SHAPES, &folder.path().join("no/m.gguf"), |_, _| ()),
         &["no/m.gguf"],
     );
 }

@@ -1,12 +1,17 @@
 //! What sets each family's files apart from Llama's.
 
+use std::fs;
+use std::process::Command;
+
 use portfire_formats::{Checkpoint, Result};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::gguf_writer::{Gguf, float, integer, list, string};
-use crate::safetensors::folder;
-use crate::support::{assert_refused, assert_same_rotary, assert_same_weights, data, open, open_gguf};
+use crate::support::{
+    assert_close, assert_refused, assert_same_rotary, assert_same_weights, copy, data, export, folder, open,
+    open_gguf,
+};
 
 fn load(file: Gguf) -> Result<Checkpoint> {
     open_gguf(&file.bytes())
@@ -146,4 +151,36 @@ fn the_nearest_name_comes_first() {
     let checkpoint = open(data("tiny-qwen3")).unwrap();
     let nearest: Vec<_> = checkpoint.nearest("layers.1.attn.q_proj.weight").map(|(name, _)| name).collect();
     assert_eq!((nearest[0], nearest.len()), ("model.layers.1.self_attn.q_proj.weight", 3));
+}
+
+#[test]
+fn the_keys_of_a_llama_file_say_which_family_it_is() {
+    let windowed = || Gguf::llama().key("llama.attention.sliding_window", integer(8));
+    let sparse = windowed().key("llama.expert_count", integer(2)).key("llama.expert_used_count", integer(1));
+    let dense = Gguf::llama().key("llama.expert_count", integer(0));
+    for (file, family, window) in
+        [(dense, "llama", None), (windowed(), "mistral", Some(8)), (sparse, "mixtral", Some(8))]
+    {
+        let checkpoint = load(file).unwrap();
+        assert_eq!((checkpoint.config().model_type(), windows(&checkpoint, 1)[0]), (family, window));
+        // A missing base is llama.cpp's, and not Mixtral's own.
+        assert_close(&checkpoint.config().rotary(4, 0).unwrap().frequencies, &[1.0, 0.01]);
+    }
+}
+
+#[test]
+fn llama_cpp_runs_a_llama_with_longrope() {
+    let model = copy("tiny-llama3");
+    let (settings, file) = (model.path().join("config.json"), model.path().join("m.gguf"));
+    let pairs = open(&model).unwrap().config().get::<usize>("head_dim").unwrap().unwrap() / 2;
+    let mut config: Value = serde_json::from_slice(&fs::read(&settings).unwrap()).unwrap();
+    config["rope_scaling"] = json!({
+        "rope_type": "longrope", "original_max_position_embeddings": 32,
+        "short_factor": vec![1.5; pairs], "long_factor": vec![4.0; pairs],
+    });
+    fs::write(settings, config.to_string()).unwrap();
+    export(&open(&model).unwrap(), &file).unwrap();
+    let mut bench = Command::new(data("../llama/bin/llama-bench"));
+    let output = bench.args(["-p", "0", "-n", "1", "-r", "1", "-t", "1", "-m"]).arg(file).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
