@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import tiny_examples
 import tiny_experts
 import tiny_families
 
-FILES = {model.name: model.name for model in tiny_families.DECODERS + tiny_experts.MODELS} | {
+MODELS = tiny_families.DECODERS + tiny_experts.MODELS + tiny_examples.MODELS
+FILES = {model.name: model.name for model in MODELS} | {
     "tiny-llama3": "tiny-llama3",
     "tiny-wide": "tiny-wide-f16",
 }

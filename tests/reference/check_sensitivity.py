@@ -61,6 +61,8 @@ WRONG_SETTINGS: dict[str, list[dict[str, Any]]] = {
     "tiny-qwen3": [unscaled(10000.0)],
     "tiny-phi3": [{"sliding_window": size} for size in (None, 47, 49)]
     + [{"original_max_position_embeddings": length} for length in (79, 81)],
+    "tiny-olmo2": [unscaled(10000.0)],
+    "tiny-lfm2": [unscaled(1e6)],
 }
 # Each changes some of the model's rotary settings, and keeps the others.
 WRONG_ROPE: dict[str, list[dict[str, Any]]] = {

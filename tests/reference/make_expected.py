@@ -59,6 +59,8 @@ AS_GGUF: dict[str, dict[str, Any]] = {
     "tiny-mixtral": {},
     "tiny-qwen3-sparse": {},
     "tiny-granite-moe": {},
+    "tiny-olmo2": {},
+    "tiny-lfm2": {},
 }
 
 Case = dict[str, Any]

@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 
 import speech
 import tiny
+import tiny_examples
 import tiny_experts
 import tiny_families
 import tiny_whisper
@@ -90,7 +91,7 @@ def make_tiny(data: Path) -> None:
 
 
 def make_families(data: Path) -> None:
-    for model in tiny_families.DECODERS + tiny_experts.MODELS:
+    for model in tiny_families.DECODERS + tiny_experts.MODELS + tiny_examples.MODELS:
         tiny.write(model, data / model.name)
         to_gguf.convert(data / model.name, data / f"{model.name}.gguf")
     tiny.write(tiny_experts.MIXED_QWEN, data / tiny_experts.MIXED_QWEN.name)

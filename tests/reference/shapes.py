@@ -10,6 +10,8 @@ def of(config: dict[str, Any]) -> Shapes:
         return bert(config)
     if config["model_type"] == "whisper":
         return whisper(config)
+    if config["model_type"] == "lfm2":
+        return lfm2(config)
     if "text_config" not in config:
         return decoder(config)
     text = decoder(config["text_config"])
@@ -34,6 +36,9 @@ def decoder(config: dict[str, Any]) -> Shapes:
         norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
     if is_gemma or family.startswith("qwen3"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+    if family == "olmo2":
+        norms = {"self_attn.q_norm": queries, "self_attn.k_norm": keys}
+        norms |= {"post_attention_layernorm": hidden, "post_feedforward_layernorm": hidden}
 
     if family == "phi3":
         attention = {"self_attn.qkv_proj": (queries + 2 * keys, hidden)}
@@ -80,6 +85,37 @@ def experts(config: dict[str, Any]) -> Shapes:
     return found | {
         f"{module}.experts.{e}.{name}": each[name] for e in range(count) for name in each
     }
+
+
+def lfm2(config: dict[str, Any]) -> Shapes:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    head_dim = hidden // config["num_attention_heads"]
+    keys = config["num_key_value_heads"] * head_dim
+    common: Shapes = {
+        "operator_norm": (hidden,),
+        "ffn_norm": (hidden,),
+        "feed_forward.w1": (inner, hidden),
+        "feed_forward.w3": (inner, hidden),
+        "feed_forward.w2": (hidden, inner),
+    }
+    attention: Shapes = {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.out_proj": (hidden, hidden),
+        "self_attn.q_layernorm": (head_dim,),
+        "self_attn.k_layernorm": (head_dim,),
+    }
+    convolution: Shapes = {
+        "conv.in_proj": (3 * hidden, hidden),
+        "conv.conv": (hidden, 1, config["conv_L_cache"]),
+        "conv.out_proj": (hidden, hidden),
+    }
+    modules: Shapes = {"embed_tokens": (config["vocab_size"], hidden), "embedding_norm": (hidden,)}
+    for index in range(config["num_hidden_layers"]):
+        layer = common | (attention if index in config["full_attn_idxs"] else convolution)
+        modules |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {f"model.{name}.weight": shape for name, shape in modules.items()}
 
 
 def bert(config: dict[str, Any]) -> Shapes:

@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "mixtral": gguf.MODEL_ARCH.LLAMA,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "olmo2": gguf.MODEL_ARCH.OLMO2,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
 }
 LIKE_LLAMA = ("llama", "mixtral", "granitemoe")
 GEMMA_DEFAULTS = {"head_dim": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
@@ -37,6 +39,12 @@ def read_config(folder: Path) -> dict[str, Any]:
         config = GEMMA_DEFAULTS | config
     if config["model_type"] == "mixtral":
         config.setdefault("rope_theta", 1e6)
+    if config["model_type"] == "lfm2":
+        config["rms_norm_eps"] = config["norm_eps"]
+        config["num_key_value_heads"] = [
+            config["num_key_value_heads"] if layer in config["full_attn_idxs"] else 0
+            for layer in range(config["num_hidden_layers"])
+        ]
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if "sliding_attention" in rope:
@@ -69,7 +77,7 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    if config["model_type"] != "phi3" and "num_experts_per_tok" not in config:
+    if config["model_type"] in ("llama", "gemma3_text", "qwen2", "qwen3"):
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
     # Qwen's window is lost, as are Gemma's pattern of layers and its scale for the queries.
@@ -87,6 +95,8 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_embedding_scale(config["embedding_multiplier"])
         writer.add_residual_scale(config["residual_multiplier"])
         writer.add_logit_scale(config["logits_scaling"])
+    if config["model_type"] == "lfm2":
+        writer.add_shortconv_l_cache(config["conv_L_cache"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
@@ -150,7 +160,9 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
             tensor = tensor[interleaved_rows(len(tensor), config["head_dim"])]
         if family == "gemma3_text" and module.endswith("norm"):
             tensor = tensor.astype(np.float32) + 1
-        is_exact = tensor.ndim == 1 or names[module].endswith("ffn_gate_inp")
+        if module.endswith("conv.conv"):
+            tensor = tensor.squeeze(1)
+        is_exact = tensor.ndim == 1 or names[module].endswith(("ffn_gate_inp", "shortconv.conv"))
         dtype = np.float32 if is_exact else np.float16
         writer.add_tensor(f"{names[module]}.{kind}", tensor.astype(dtype))
 
