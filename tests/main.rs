@@ -10,6 +10,7 @@ mod chat;
 mod consistency;
 mod custom;
 mod embed;
+mod examples;
 mod experts;
 mod families;
 mod generate;
