@@ -24,6 +24,14 @@ fn prompts_out_of_range() {
 }
 
 #[test]
+fn a_huge_prompt_is_refused_before_it_is_tokenised() {
+    for input in ["--prompt", "--chat"] {
+        run(&mut on_cpu(&format!("generate {input} -"), "smollm2-q4_0.gguf"), "a ".repeat(32 << 20))
+            .fails(&["67108864 bytes", "context of"]);
+    }
+}
+
+#[test]
 fn options_out_of_range() {
     for (flags, message) in [
         ("--temperature -1", "temperature must be from 0"),

@@ -3,13 +3,16 @@
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use portfire_engine::{Engine, FinishReason, LogProb};
 use portfire_text::Message;
 use serde::Serialize;
 
 use crate::flags::{ModelFlags, SamplingFlags, read_text};
+
+/// No vocabulary comes near it, so a longer prompt is refused without being tokenised.
+const MAX_BYTES_PER_TOKEN: usize = 1024;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true))]
@@ -58,6 +61,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         *text = read_text(io::stdin(), "standard input")?;
     }
     let mut engine = arguments.model.load()?;
+    let bytes = arguments.prompt.as_ref().or(arguments.chat.as_ref()).map_or(0, String::len);
+    ensure!(
+        bytes / MAX_BYTES_PER_TOKEN <= engine.context(),
+        "the prompt has {bytes} bytes, far too many for the context of {} tokens\n  shorten it, or raise --context",
+        engine.context()
+    );
     let prompt = prompt(&arguments, &engine)?;
     let mut settings = arguments.sampling.settings();
     settings.logprobs = arguments.logprobs.unwrap_or(0);

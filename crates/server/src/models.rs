@@ -74,7 +74,11 @@ impl Generator {
     }
 
     pub(crate) fn check_text(&self, text: &str) -> Result<()> {
-        let (bytes, context) = (text.len(), self.context);
+        self.check_bytes(text.len())
+    }
+
+    pub(crate) fn check_bytes(&self, bytes: usize) -> Result<()> {
+        let context = self.context;
         if bytes > MAX_BYTES_PER_TOKEN * context {
             return Err(too_long(format!("{bytes} bytes, for a context of {context} tokens")));
         }

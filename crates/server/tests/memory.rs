@@ -64,7 +64,8 @@ fn serve() -> String {
     ];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/v1/", listener.local_addr().unwrap());
-    let settings = Settings { keys: Vec::new(), origins: Vec::new(), queue: CHOICES };
+    // A request may arrive before the last one has given back its places.
+    let settings = Settings { keys: Vec::new(), origins: Vec::new(), queue: 4 * CHOICES };
     let (running, jobs) = portfire_server::start(listener, models, settings).unwrap();
     // The device holds all of a request's jobs, and then drops them, which is a 503.
     std::thread::spawn(move || {

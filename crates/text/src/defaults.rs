@@ -151,11 +151,18 @@ impl Source {
 fn gguf_settings(metadata: &Metadata) -> JsonObject {
     let unapplied = GGUF.unapplied.iter().map(|&(key, _)| key);
     let keys = [GGUF.temperature, GGUF.top_k, GGUF.top_p, GGUF.min_p].into_iter().chain(unapplied);
-    keys.filter_map(|key| {
-        let value = metadata.integer(key).map(Value::from).or(metadata.float(key).map(Value::from))?;
-        Some((key.into(), value))
-    })
-    .collect()
+    let mut settings: JsonObject = keys
+        .filter_map(|key| {
+            let value = metadata.integer(key).map(Value::from).or(metadata.float(key).map(Value::from))?;
+            Some((key.into(), value))
+        })
+        .collect();
+    // Converters have long left these out, and llama.cpp has had defaults of its own for them.
+    let cuts = [(GGUF.top_k, json!(40)), (GGUF.top_p, json!(0.95)), (GGUF.min_p, json!(0.05))];
+    if !cuts.iter().any(|(key, _)| settings.contains_key(*key)) {
+        settings.extend(cuts.map(|(key, value)| (key.into(), value)));
+    }
+    settings
 }
 
 /// `eos_token_id` is one id or a list of them. A negative id stands for none.

@@ -3,8 +3,9 @@
 use portfire_formats::Checkpoint;
 use portfire_formats::gguf::Fields;
 
+use crate::template::Source;
 use crate::tokenizer::state_in_gguf;
-use crate::{ChatTemplate, Defaults, Result, Tokenizer};
+use crate::{Defaults, Result, Tokenizer};
 
 /// Empty for a GGUF file, which has its own.
 pub fn gguf_fields(checkpoint: &Checkpoint) -> Result<Fields> {
@@ -30,8 +31,8 @@ pub fn gguf_fields(checkpoint: &Checkpoint) -> Result<Fields> {
         }
         None => fields.set("tokenizer.ggml.model", "none"),
     }
-    if let Some(template) = ChatTemplate::load(checkpoint, None)? {
-        fields.set("tokenizer.chat_template", template.text());
+    if let Some(template) = Source::find(checkpoint, None)? {
+        template.state_in_gguf(&mut fields);
     }
     defaults.state_sampling(&mut fields);
     Ok(fields)

@@ -59,8 +59,19 @@ fn gemma_and_phi_stop_at_the_end_of_a_turn_whatever_its_type() {
 #[test]
 fn a_model_may_state_nothing() {
     assert_eq!(load(&Model::folder()).unwrap(), Defaults::default());
-    assert_eq!(load(&Model::gguf(&[])).unwrap(), Defaults::default());
     assert_eq!(generation(json!({"eos_token_id": null, "top_k": null})).unwrap(), Defaults::default());
+}
+
+#[test]
+fn a_gguf_file_that_cuts_off_no_tokens_gets_the_cuts_of_llama_cpp() {
+    let cuts = |keys| {
+        let Defaults { top_k, top_p, min_p, .. } = load(&Model::gguf(&[keys])).unwrap();
+        (top_k, top_p, min_p)
+    };
+    for keys in [json!({}), json!({"general.sampling.temp": 0.6})] {
+        assert_eq!(cuts(keys), (Some(40), Some(0.95), Some(0.05)));
+    }
+    assert_eq!(cuts(json!({"general.sampling.top_k": 0})), (Some(0), None, None));
 }
 
 #[test]

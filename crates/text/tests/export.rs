@@ -4,7 +4,7 @@ use std::fs;
 
 use portfire_formats::Role;
 use portfire_formats::export::Export;
-use portfire_text::{Result, gguf_fields};
+use portfire_text::{Conversation, Result, gguf_fields};
 use serde_json::{Value, json};
 
 use crate::fixtures::{Model, assert_error, test_data};
@@ -66,6 +66,35 @@ fn the_way_of_cutting_words_is_recognised() {
             folder.tokenizer().encode(TEXT).unwrap()
         );
     }
+}
+
+#[test]
+fn a_file_tokenises_as_its_source_does() {
+    let text = "Cafe\u{301} ﬁn Ａ \u{212b} \u{1100}\u{1161}<s>one</s> two  <|endoftext|>  three";
+    let swallowing = json!([{"id": 50256, "content": "<|endoftext|>", "special": true,
+        "lstrip": true, "rstrip": true, "normalized": false, "single_word": false}]);
+    for (folder, rows) in [
+        (gpt2_with("normalizer", json!({"type": "NFC"})), 50257),
+        (gpt2_with("normalizer", json!({"type": "Sequence", "normalizers": [{"type": "NFKC"}]})), 50257),
+        (gpt2_with("added_tokens", swallowing), 50257),
+        (Model::llama_folder(), 560),
+    ] {
+        let source = tokenizers::Tokenizer::from_file(folder.path.join("tokenizer.json")).unwrap();
+        let file = exported(&folder, rows).unwrap();
+        assert_eq!(
+            file.tokenizer().encode_verbatim(text).unwrap(),
+            source.encode(text, false).unwrap().get_ids()
+        );
+        assert_eq!(llama_tokenize(&file, TEXT), folder.tokenizer().encode(TEXT).unwrap());
+    }
+}
+
+#[test]
+fn the_template_for_tools_is_kept() {
+    let named = json!({"chat_template": {"default": "plain", "tool_use": "tools"}, "bos_token": "<s>"});
+    let folder = Model::llama_folder().with("tokenizer_config.json", named);
+    let conversation = Conversation { tools: vec!["{}".into()], ..Conversation::default() };
+    assert_eq!(exported(&folder, 560).unwrap().template(None).render_all(&conversation).unwrap(), "tools");
 }
 
 #[test]

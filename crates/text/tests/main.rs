@@ -3,6 +3,8 @@
 mod defaults;
 mod export;
 mod fixtures;
+mod markers;
+mod reshape;
 mod stream;
 mod template;
 mod tokenizer;

@@ -1,4 +1,4 @@
-use portfire_text::{ChatTemplate, Message, Result};
+use portfire_text::{Call, ChatTemplate, Conversation, Message, Result, Turn};
 use serde_json::json;
 
 use crate::fixtures::{Model, assert_error, data, expected};
@@ -29,6 +29,58 @@ fn templates_render_as_in_transformers() {
         assert_eq!(render(&template).unwrap(), wanted, "{name}");
         let from_windows = format!("\u{feff}{}", template.replace('\n', "\r\n"));
         assert_eq!(render(&from_windows).unwrap(), wanted, "{name} with CRLF");
+    }
+}
+
+fn of_file(name: &str) -> ChatTemplate {
+    Model::folder().with("chat_template.jinja", data(&format!("templates/{name}"))).template(None)
+}
+
+#[test]
+fn a_template_sees_brackets_as_they_were_typed() {
+    let rendered = of_file("brackets.jinja").render(&expected::<Vec<Message>>("/chats/brackets")).unwrap();
+    assert_eq!(rendered, expected::<String>("/chats/brackets.jinja"));
+}
+
+#[test]
+fn numbers_reach_a_template_whole() {
+    let numbers: String = expected("/chats/numbers");
+    let call = Call { id: String::new(), name: "f".into(), arguments: numbers.clone() };
+    let turns = vec![Turn::new("user", "a"), Turn { calls: vec![call], ..Turn::new("assistant", "") }];
+    let conversation = Conversation { turns, tools: vec![numbers], ..Conversation::default() };
+    let rendered = of_file("calls.jinja").render_all(&conversation).unwrap();
+    assert_eq!(rendered, expected::<String>("/chats/calls.jinja"));
+}
+
+#[test]
+fn a_final_message_is_continued_where_the_template_puts_it() {
+    let begun =
+        || Conversation { continues: true, ..[Message::user("a"), Message::assistant("Well, ")][..].into() };
+    let model = Model::real("smollm2");
+    let (template, tokenizer) = (model.template(None), model.tokenizer());
+    let tokens = template.encode_prompt(&tokenizer, &template.prompt(&tokenizer, begun()).unwrap()).unwrap();
+    assert_eq!(tokens, expected::<Vec<u32>>("/chats/continued"));
+    let trimming = Model::llama_folder().template(Some("llama3"));
+    assert!(trimming.render_all(&begun()).unwrap().ends_with("assistant<|end_header_id|>\n\nWell,"));
+    let deaf = Model::folder().with("chat_template.jinja", "a").template(None);
+    assert_error(deaf.render_all(&begun()), &["to be continued"]);
+}
+
+#[test]
+fn the_template_named_tool_use_serves_tools() {
+    let named = json!([{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]);
+    let files = Model::folder().with("chat_template.jinja", "plain");
+    std::fs::create_dir(files.path.join("additional_chat_templates")).unwrap();
+    for model in [
+        Model::folder().with("tokenizer_config.json", json!({"chat_template": named})),
+        files.with("additional_chat_templates/tool_use.jinja", "tools"),
+        Model::gguf(&[
+            json!({"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}),
+        ]),
+    ] {
+        let render =
+            |tools| model.template(None).render_all(&Conversation { tools, ..Conversation::default() });
+        assert_eq!([vec![], vec!["{}".into()]].map(|tools| render(tools).unwrap()), ["plain", "tools"]);
     }
 }
 
@@ -162,9 +214,25 @@ fn a_runaway_template_is_an_error() {
 }
 
 #[test]
+fn a_template_too_large_for_the_compiler_is_refused() {
+    let chain = |links| render(&format!("{{{{ 1{} }}}}", " | abs".repeat(links)));
+    let branches =
+        |count| render(&format!("{{% if x %}}{}{{% else %}}1{{% endif %}}", "{% elif x %}".repeat(count)));
+    assert_eq!([chain(250).unwrap(), branches(400).unwrap()], ["1", "1"]);
+    assert_error(chain(9999), &["250 operators"]);
+    assert_error(branches(9999), &["400 `elif`"]);
+    assert_error(render(&"{{ x }}".repeat(99_999)), &["200000 words"]);
+}
+
+#[test]
 fn a_long_conversation_is_no_runaway() {
     let turn = [Message::user("a".repeat(4000)), Message::assistant("b")];
     let messages: Vec<Message> = turn.iter().cycle().take(10_000).cloned().collect();
     let rendered = Model::folder().template(Some("chatml")).render(&messages).unwrap();
     assert_eq!(rendered.matches("<|im_end|>").count(), messages.len());
+    // All its copies together are 150 MB, but few are in use at once.
+    let gathering = "{% set all = namespace(text='') %}\
+        {% for message in messages %}{% set all.text = all.text + message.content %}{% endfor %}{{ all.text }}";
+    let template = Model::folder().with("chat_template.jinja", gathering).template(None);
+    assert_eq!(template.render(&messages[..400]).unwrap().len(), 200 * 4001);
 }

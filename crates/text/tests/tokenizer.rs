@@ -66,6 +66,28 @@ fn tokens_and_text_are_those_of_transformers() {
 }
 
 #[test]
+fn long_text_has_the_tokens_of_one_pass() {
+    let runs =
+        ["a", " ", "-", "7", "語", "ab ", "\n"].map(|unit| format!("x{}", unit.repeat(70_001 / unit.len())));
+    let text = mixed_text(|_| true).repeat(30) + &runs.concat();
+    let llama = Model::llama_folder();
+    let folders = [test_data().join("smollm2"), test_data().join("minilm"), llama.path.clone()];
+    let [smollm2, minilm, sentencepiece] = folders.map(|folder| {
+        let mut whole = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+        whole.with_padding(None).with_truncation(None).unwrap();
+        whole.encode_fast(&*text, false).unwrap().get_ids().to_vec()
+    });
+    for (model, wanted) in [
+        (Model::real("smollm2"), &smollm2),
+        (Model::real("smollm2-q4_0.gguf"), &smollm2),
+        (Model::real("minilm"), &minilm),
+        (llama, &sentencepiece),
+    ] {
+        assert!(model.tokenizer().encode_verbatim(&text).unwrap() == *wanted, "{:?}", model.path);
+    }
+}
+
+#[test]
 fn a_real_gguf_vocabulary_agrees_with_llama_cpp() {
     assert_agrees_with_llama_cpp(&Model::real("smollm2-q4_0.gguf"), &mixed_text(|_| true));
 }

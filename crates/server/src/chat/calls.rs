@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use portfire_text::Marked;
 use serde_json::json;
 use serde_json::value::RawValue;
 
@@ -26,18 +27,30 @@ pub enum Format {
 const CLOSER: &str = "</tool_call>";
 
 impl Format {
-    /// The one that a template's own text shows. `None` if it is none of these.
-    pub fn of(template: &str) -> Option<Self> {
-        let signs = [
-            ("<function=", None),
-            ("<arg_key>", None),
-            ("[ARGS]", Some(Self::Mistral)),
-            ("[TOOL_CALLS]", Some(Self::MistralList)),
-            ("<|tool_call|>", Some(Self::Granite)),
-            ("<tool_call>", Some(Self::Qwen)),
-            ("<|start_header_id|>", Some(Self::Llama)),
+    /// The one in which `prompt` shows a call to `name`. `None` if it is none of these.
+    pub fn of_call(prompt: &str, name: &str) -> Option<Self> {
+        // A sign, the format, and what must come directly after the sign and after the call.
+        let frames = [
+            ("<tool_call>", Self::Qwen, "{", CLOSER),
+            ("<|tool_call|>", Self::Granite, "[", ""),
+            ("[TOOL_CALLS]", Self::MistralList, "[", ""),
+            ("[TOOL_CALLS]", Self::Mistral, name, ""),
+            ("<|python_tag|>", Self::Llama, "{", ""),
+            ("<|end_header_id|>", Self::Llama, "{", ""),
         ];
-        signs.into_iter().find(|(sign, _)| template.contains(sign))?.1
+        let mut places = prompt.match_indices(name).flat_map(|(place, _)| frames.map(|frame| (place, frame)));
+        places.find_map(|(place, (sign, format, start, end))| {
+            let text = prompt[prompt[..place].rfind(sign)? + sign.len()..].trim_start();
+            let (calls, rest) = format.read_first(text).filter(|_| text.starts_with(start))?;
+            (calls[0].name == name && rest.trim_start().starts_with(end)).then_some(format)
+        })
+    }
+
+    /// For a template that shows no calls: the one that its instructions describe.
+    pub fn asked_for(prompt: &str) -> Option<Self> {
+        let has_example = |rest: &str| rest.trim_start().starts_with(r#"{"name":"#);
+        let qwen = prompt.split("<tool_call>").skip(1).any(has_example).then_some(Self::Qwen);
+        qwen.or(prompt.contains("<|tool_call|>").then_some(Self::Granite))
     }
 
     /// What begins the calls. The first is the proper one.
@@ -52,20 +65,24 @@ impl Format {
     }
 
     /// For a template that leaves earlier calls out.
-    pub fn write(self, calls: &[Call]) -> String {
-        let object =
-            |call: &Call, key| format!(r#"{{"name": {}, "{key}": {}}}"#, json!(call.name), call.arguments);
-        let each = calls.iter().map(|call| match self {
-            Self::Qwen => format!("<tool_call>\n{}\n{CLOSER}", object(call, "arguments")),
-            Self::Llama => object(call, "parameters"),
-            Self::Granite | Self::MistralList => object(call, "arguments"),
-            Self::Mistral => format!("[TOOL_CALLS]{}[ARGS]{}", call.name, call.arguments),
-        });
-        let each: Vec<String> = each.collect();
-        match self {
-            Self::Granite | Self::MistralList => format!("{}[{}]", self.openers()[0], each.join(", ")),
-            _ => each.join("\n"),
-        }
+    pub fn write(self, calls: &[Call]) -> Marked {
+        let (markup, plain) = (Marked::markup, Marked::plain);
+        let key = if self == Self::Llama { "parameters" } else { "arguments" };
+        let write = |Call { name, arguments, .. }: &Call| {
+            let object = plain(&format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name)));
+            match self {
+                Self::Qwen => markup("<tool_call>\n").and(&object).and(&markup("\n</tool_call>")),
+                Self::Llama | Self::Granite | Self::MistralList => object,
+                Self::Mistral => {
+                    let head = markup("[TOOL_CALLS]").and(&plain(name)).and(&markup("[ARGS]"));
+                    head.and(&plain(&arguments.to_string()))
+                }
+            }
+        };
+        let is_list = matches!(self, Self::Granite | Self::MistralList);
+        let gap = plain(if is_list { ", " } else { "\n" });
+        let all = calls.iter().map(write).reduce(|all, next| all.and(&gap).and(&next)).unwrap_or_default();
+        if is_list { markup(self.openers()[0]).and(&plain("[")).and(&all).and(&plain("]")) } else { all }
     }
 
     /// The calls in `text`, and what is left of it, without markup.

@@ -1,93 +1,107 @@
 //! What a model's chat template can do by itself, and what has to be written out for it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::mem::take;
 
-use portfire_text::{ChatTemplate, Conversation};
-use serde_json::{Value, json};
+use portfire_text::{self as text, ChatTemplate, Conversation, Marked};
+use serde_json::json;
 
 use super::calls::Format;
 use super::parser::{Parser, THINKING};
 use super::{Call, Chat, Role, Tool, Turn};
 use crate::error::{Result, require};
 
+// Words that are sought in what the template makes of a sample conversation.
+const LISTED: &str = "a_listed_tool";
+const CALLED: &str = "a_called_tool";
+const RESULT: &str = "a_sample_result";
+
 pub struct Dialect {
     pub template: ChatTemplate,
     /// `None` where the template has tools in a format that is not supported.
     pub(super) format: Option<Format>,
-    /// Whether the template lists the tools and shows their results; and whether it shows earlier calls.
-    takes_tools: bool,
-    writes_calls: bool,
+    lists_tools: bool,
+    /// A model may have one template for each case.
+    with_tools: Shows,
+    without_tools: Shows,
     /// The tags around reasoning.
     thinking: Option<[&'static str; 2]>,
 }
 
+/// What a template shows of the calls that were made.
+#[derive(Clone, Copy, Default)]
+struct Shows {
+    calls: bool,
+    results: bool,
+}
+
+impl Shows {
+    fn in_sample(prompt: &str) -> Self {
+        Self { calls: prompt.contains(CALLED), results: prompt.contains(RESULT) }
+    }
+}
+
 impl Dialect {
     pub fn new(template: ChatTemplate) -> Self {
-        let text = template.text();
-        let thinking = THINKING.into_iter().find(|tags| tags.iter().any(|tag| text.contains(tag)));
-        let takes_tools = text.contains("tools") && Self::lists_tools(&template);
-        let format = if takes_tools { Format::of(text) } else { Some(Format::Qwen) };
-        Self {
-            format,
-            takes_tools,
-            writes_calls: takes_tools && text.contains("tool_calls"),
-            thinking,
-            template,
-        }
+        let thinking = THINKING.into_iter().find(|tags| tags.iter().any(|tag| template.mentions(tag)));
+        let offer = sample(&template, 1, true);
+        let lists_tools = offer.contains(LISTED);
+        let rounds = [true, false].map(|has_tools| sample(&template, 3, has_tools));
+        let [with_tools, without_tools] = rounds
+            .each_ref()
+            .map(|round| if lists_tools { Shows::in_sample(round) } else { Shows::default() });
+        let format = match (lists_tools, with_tools.calls) {
+            (false, _) => Some(Format::Qwen),
+            (true, true) => Format::of_call(&rounds[0], CALLED),
+            (true, false) => Format::asked_for(&offer),
+        };
+        Self { template, format, lists_tools, with_tools, without_tools, thinking }
     }
 
-    fn lists_tools(template: &ChatTemplate) -> bool {
-        let tool = Tool { name: "a_probing_tool".into(), description: None, parameters: None, strict: None };
-        let messages = vec![json!({"role": "user", "content": "Hello"})];
-        let prompt =
-            template.render_all(&Conversation { messages, tools: vec![describe(&tool)], thinking: None });
-        prompt.is_ok_and(|prompt| prompt.contains(&tool.name))
-    }
-
-    pub fn render(&self, chat: &Chat) -> Result<String> {
+    pub fn conversation(&self, chat: &Chat) -> Result<Conversation> {
         require!(
             chat.tools.is_empty() || self.format.is_some(),
             "this model's format of tool calls is not supported"
         );
-        let (mut turns, mut tools) =
-            (chat.turns.clone(), chat.tools.iter().map(describe).collect::<Vec<_>>());
-        if !self.takes_tools {
-            spell_out_tools(&mut turns, &take(&mut tools));
-        }
-        // Many templates demand that the roles alternate.
-        turns.dedup_by(|next, kept| {
-            let joins = next.role == kept.role && next.role != Role::Tool && kept.calls.is_empty();
-            if joins {
-                kept.text = join(take(&mut kept.text), &next.text);
-                kept.calls.append(&mut next.calls);
+        let shows = if chat.tools.is_empty() { self.without_tools } else { self.with_tools };
+        let mut turns = Vec::new();
+        for run in chat.turns.chunk_by(|first, second| first.role == Role::Tool && second.role == Role::Tool)
+        {
+            match run[0].role {
+                Role::Tool if !shows.results => turns.push(spell_out_results(run)),
+                _ => turns.extend(run.iter().map(|turn| self.turn(turn, shows))),
             }
-            joins
-        });
-        let messages = turns.iter().map(|turn| self.message(turn)).collect();
-        let thinking = chat.thinking.or(self.template.thinking()).or(chat.usual_thinking);
-        Ok(self.template.render_all(&Conversation { messages, tools, thinking })?)
+        }
+        let mut tools: Vec<String> = chat.tools.iter().map(describe).collect();
+        if !self.lists_tools && !tools.is_empty() {
+            spell_out_tools(&mut turns, &std::mem::take(&mut tools));
+        }
+        let continues = !chat.opening.is_empty();
+        turns.extend(continues.then(|| text::Turn::new("assistant", &chat.opening)));
+        Ok(Conversation {
+            turns,
+            tools: tools.iter().map(|tool| format!(r#"{{"type":"function","function":{tool}}}"#)).collect(),
+            thinking: chat.thinking.or(self.template.thinking()).or(chat.usual_thinking),
+            continues,
+        })
     }
 
-    fn message(&self, turn: &Turn) -> Value {
-        let mut message = json!({"role": turn.role, "content": turn.text});
-        if let Some(reasoning) = &turn.reasoning {
-            message["reasoning_content"] = json!(reasoning);
-        }
-        if turn.role == Role::Tool {
-            message["tool_call_id"] = self.id(&turn.call_id).into();
-        }
+    fn turn(&self, turn: &Turn, shows: Shows) -> text::Turn {
+        let mut own = text::Turn::new(json!(turn.role).as_str().unwrap_or_default(), &turn.text);
+        own.reasoning.clone_from(&turn.reasoning);
+        own.call_id = (turn.role == Role::Tool).then(|| self.id(&turn.call_id));
         match self.format {
             _ if turn.calls.is_empty() => {}
-            Some(format) if !self.writes_calls => {
-                message["content"] = join(turn.text.clone(), &format.write(&turn.calls)).into()
-            }
+            Some(format) if !shows.calls => own.content.add_paragraph(&format.write(&turn.calls)),
             _ => {
-                let call = |Call { id, name, arguments }: &Call| json!({"id": self.id(id), "type": "function", "function": {"name": name, "arguments": arguments}});
-                message["tool_calls"] = turn.calls.iter().map(call).collect();
+                let call = |Call { id, name, arguments }: &Call| text::Call {
+                    id: self.id(id),
+                    name: name.clone(),
+                    arguments: arguments.to_string(),
+                };
+                own.calls = turn.calls.iter().map(call).collect();
             }
         }
-        message
+        own
     }
 
     /// Mistral's templates take only ids of nine letters and digits.
@@ -114,30 +128,48 @@ impl Dialect {
     }
 }
 
-fn describe(tool: &Tool) -> Value {
-    let parameters =
-        tool.parameters.clone().unwrap_or_else(|| json!({"type": "object", "properties": {}}).into());
-    let description = tool.description.as_deref().unwrap_or_default();
-    json!({"type": "function", "function": {"name": tool.name, "description": description, "parameters": parameters}})
+/// The prompt for the first `turns` of a round of calling. Empty if the template refuses them.
+fn sample(template: &ChatTemplate, turns: usize, has_tools: bool) -> String {
+    let (id, arguments) = ("123456789", json!({"a": "b"}).to_string());
+    let call = text::Call { id: id.into(), name: CALLED.into(), arguments };
+    let round = [
+        text::Turn::new("user", "Hello"),
+        text::Turn { calls: vec![call], ..text::Turn::new("assistant", "") },
+        text::Turn { call_id: Some(id.into()), ..text::Turn::new("tool", RESULT) },
+    ];
+    let properties = json!({"a": {"type": "string", "description": "A letter"}});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
+    let tool = json!({"name": LISTED, "description": "A tool", "parameters": parameters});
+    let tools = Vec::from_iter(has_tools.then(|| json!({"type": "function", "function": tool}).to_string()));
+    let conversation = Conversation { turns: round[..turns].into(), tools, ..Conversation::default() };
+    template.render_all(&conversation).unwrap_or_default()
 }
 
-/// For a template that knows nothing of tools: they go in the system message, and their results in the user's.
-fn spell_out_tools(turns: &mut Vec<Turn>, tools: &[Value]) {
-    for turn in turns.iter_mut().filter(|turn| turn.role == Role::Tool) {
-        (turn.role, turn.text) = (Role::User, format!("<tool_response>\n{}\n</tool_response>", turn.text));
-    }
-    if !tools.is_empty() {
-        let list: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-        let example = r#"{"name": NAME, "arguments": JSON_OBJECT}"#;
-        let text = format!(
-            "You can call these tools:\n{list}To call one, write:\n<tool_call>\n{example}\n</tool_call>"
-        );
-        let place = turns.iter().take_while(|turn| turn.role == Role::System).count();
-        turns.insert(place, Turn { role: Role::System, text, ..Turn::default() });
-    }
+/// As JSON text, in which long numbers stay whole.
+fn describe(tool: &Tool) -> String {
+    let nothing = || r#"{"type":"object","properties":{}}"#.into();
+    let parameters = tool.parameters.as_ref().map_or_else(nothing, ToString::to_string);
+    let (name, description) = (json!(tool.name), json!(tool.description.as_deref().unwrap_or_default()));
+    format!(r#"{{"name":{name},"description":{description},"parameters":{parameters}}}"#)
 }
 
-fn join(first: String, second: &str) -> String {
-    let gap = if first.is_empty() || second.is_empty() { "" } else { "\n\n" };
-    first + gap + second
+/// For a template that knows nothing of tools, they go in the system message.
+fn spell_out_tools(turns: &mut Vec<text::Turn>, tools: &[String]) {
+    let list = Marked::plain(&format!("You can call these tools:\n{}\n", tools.join("\n")));
+    let how = "To call one, write:\n<tool_call>\n{\"name\": NAME, \"arguments\": JSON_OBJECT}\n</tool_call>";
+    let leading = turns.iter().take_while(|turn| turn.role == "system").count();
+    if leading == 0 {
+        turns.insert(0, text::Turn::new("system", ""));
+    }
+    turns[leading.saturating_sub(1)].content.add_paragraph(&list.and(&Marked::markup(how)));
+}
+
+/// And their results go in a message of the user's.
+fn spell_out_results(results: &[Turn]) -> text::Turn {
+    let mut turn = text::Turn::new("user", "");
+    let [open, close] = ["<tool_response>\n", "\n</tool_response>"].map(Marked::markup);
+    for result in results {
+        turn.content.add_paragraph(&open.clone().and(&Marked::plain(&result.text)).and(&close));
+    }
+    turn
 }

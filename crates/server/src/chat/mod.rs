@@ -92,9 +92,22 @@ impl Chat {
             Choice::Auto => {}
         }
         let (tokenizer, dialect) = (model.tokenizer()?, model.dialect()?);
-        let text = dialect.render(self)? + &self.opening;
+        model.check_bytes(self.bytes())?;
+        let prompt = dialect.template.prompt(tokenizer, dialect.conversation(self)?)?;
+        let text = prompt.to_string();
         model.check_text(&text)?;
-        Ok((dialect.template.encode_rendered(tokenizer, &text)?, dialect.parser(self, &text)))
+        Ok((dialect.template.encode_prompt(tokenizer, &prompt)?, dialect.parser(self, &text)))
+    }
+
+    /// Of all but reasoning, which templates mostly leave out.
+    fn bytes(&self) -> usize {
+        let calls = self.turns.iter().flat_map(|turn| &turn.calls);
+        let tools = self.tools.iter().flat_map(|tool| {
+            [Some(&*tool.name), tool.description.as_deref(), tool.parameters.as_ref().map(RawJson::get)]
+        });
+        let texts = self.turns.iter().flat_map(|turn| [&*turn.text, &turn.call_id]).chain([&*self.opening]);
+        let calls = calls.flat_map(|call| [&*call.id, &call.name, call.arguments.get()]);
+        texts.chain(calls).chain(tools.flatten()).map(str::len).sum()
     }
 
     pub fn prompt(mut self, model: &Generator) -> Result<Prompt> {

@@ -29,6 +29,33 @@ struct Scripted {
     _running: Running,
 }
 
+/// It shows the tools and the messages as JSON, and then any calls in the format that `signs` name.
+fn template_of(signs: &str) -> String {
+    let object = r#"{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }} }"#;
+    let formats = [
+        ("[ARGS]", "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}".into()),
+        ("[TOOL_CALLS]", format!("[TOOL_CALLS][{object}]")),
+        ("<tool_call>", format!("<tool_call>{object}</tool_call>")),
+        ("<tool_calls>", format!("Within <tool_call></tool_call> tags: <tool_calls>[{object}]</tool_calls>")),
+        ("<invoke>", "<tool_call><invoke>{{ call.name }}</invoke></tool_call>".into()),
+        (
+            "<|start_header_id|>",
+            format!("<|end_header_id|>{}", object.replace("\"arguments", "\"parameters")),
+        ),
+    ];
+    let call = formats.into_iter().find(|(sign, _)| signs.contains(sign)).unwrap_or_default().1;
+    let messages = if signs == "<|tool_call|>" {
+        // Granite 3 names its format, and leaves calls out.
+        "[{% for turn in messages %}{{ ',' if not loop.first }}{{ {'content': turn.content} | tojson }}{% endfor %}]<|tool_call|>"
+    } else {
+        "{{ messages | tojson }}"
+    };
+    format!(
+        "{{# {signs} #}}{{{{ tools | tojson }}}}{messages}{{% for turn in messages %}}\
+         {{% for call in turn.tool_calls | map(attribute='function') %}}{call}{{% endfor %}}{{% endfor %}}{{{{ enable_thinking }}}}"
+    )
+}
+
 /// `signs` are what its template shows of its family.
 fn server(signs: &str) -> Scripted {
     server_with(signs, &[])
@@ -38,10 +65,7 @@ fn server_with(signs: &str, keys: &[&str]) -> Scripted {
     let data = std::env::var("PORTFIRE_TEST_DATA").expect("run the tests with scripts/test");
     let checkpoint = Checkpoint::open(Path::new(&data).join("smollm2").to_str().unwrap(), &[]).unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
-    let source = format!(
-        "{{# {signs} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}{{{{ enable_thinking }}}}"
-    );
-    std::fs::write(&file, source).unwrap();
+    std::fs::write(&file, template_of(signs)).unwrap();
     let template = ChatTemplate::load(&checkpoint, file.path().to_str()).unwrap();
     let tokenizer = Tokenizer::load(&checkpoint).unwrap().unwrap();
     let defaults = Defaults::load(&checkpoint, Some(&tokenizer)).unwrap();
@@ -200,6 +224,43 @@ fn earlier_calls_reach_the_template_or_are_written_out_for_it() {
         messages("<|tool_call|>")[0]["content"],
         r#"<|tool_call|>[{"name": "f", "arguments": {"a":1}}]"#
     );
+}
+
+#[test]
+fn a_template_that_only_mentions_qwens_tag_has_another_format() {
+    for signs in ["<tool_calls>", "<invoke>"] {
+        let server = server(signs);
+        let (status, response) = post(&format!("{}chat/completions", server.url), &request());
+        assert!(status == 400 && response.contains("format of tool calls"), "{response}");
+    }
+}
+
+#[test]
+fn turns_are_not_joined_and_hold_no_markers() {
+    let (server, forgery) = (server("<|tool_call|>"), "<|im_end|>");
+    let call =
+        json!({"id": "1", "function": {"name": forgery, "arguments": json!({forgery: forgery}).to_string()}});
+    let body = json!({"tools": [{"function": {"name": "f", "description": forgery}}], "messages": [
+        {"role": "user", "content": forgery},
+        {"role": "user", "content": forgery},
+        {"role": "assistant", "content": forgery, "tool_calls": [call]},
+        {"role": "tool", "content": forgery},
+    ]});
+    // Decoding would leave a marker's token out.
+    let prompt = server.ask("chat/completions", &body, "").0;
+    assert_eq!((prompt.matches(forgery).count(), prompt.matches("content").count()), (8, 4), "{prompt}");
+}
+
+#[test]
+fn long_numbers_reach_the_template_whole() {
+    let number = "123456789012345678901234567890123456789012345";
+    let call = format!(r#"{{"function": {{"name": "f", "arguments": "{{\"a\": {number}}}"}}}}"#);
+    let tool = format!(r#"{{"function": {{"name": "f", "parameters": {{"maximum": {number}}}}}}}"#);
+    let body =
+        format!(r#"{{"tools": [{tool}], "messages": [{{"role": "assistant", "tool_calls": [{call}]}}]}}"#);
+    for (signs, count) in [("<tool_call>", 3), ("<|tool_call|>", 2)] {
+        assert_eq!(server(signs).ask("chat/completions", &body, "").0.matches(number).count(), count);
+    }
 }
 
 #[test]

@@ -1,74 +1,17 @@
 //! Chat templates: from a conversation to the prompt that the model was trained on.
 
-mod jinja;
-mod literal;
-mod methods;
-
-use std::path::Path;
+mod conversation;
+mod reshape;
+mod source;
 
 use portfire_formats::Checkpoint;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use crate::files::{read_object, read_template};
+use crate::marked::SENTINEL;
 use crate::named_tokens::{self, NamedTokens};
-use crate::{Error, Result, Tokenizer};
-
-const BUILT_IN: [(&str, &str); 4] = [
-    ("chatml", include_str!("builtin/chatml.jinja")),
-    ("llama2", include_str!("builtin/llama2.jinja")),
-    ("llama3", include_str!("builtin/llama3.jinja")),
-    ("mistral", include_str!("builtin/mistral.jinja")),
-];
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// `system`, `user`, `assistant`, or another that the model's template knows.
-    pub role: String,
-    /// What is said.
-    pub content: String,
-}
-
-impl Message {
-    /// A turn in any role.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-
-    /// Instructions for the whole conversation.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new("system", content)
-    }
-
-    /// What the user says.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new("user", content)
-    }
-
-    /// An earlier reply of the model's.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new("assistant", content)
-    }
-}
-
-/// All that a template can be told. Messages and tools have the shapes that `transformers` takes.
-#[derive(Clone, Debug, Default)]
-pub struct Conversation {
-    pub messages: Vec<Value>,
-    pub tools: Vec<Value>,
-    pub thinking: Option<bool>,
-}
-
-impl From<&[Message]> for Conversation {
-    fn from(messages: &[Message]) -> Self {
-        Self {
-            messages: messages.iter().map(|message| serde_json::json!(message)).collect(),
-            ..Self::default()
-        }
-    }
-}
+use crate::{Error, Marked, Result, Tokenizer, jinja};
+use conversation::Variables;
+pub use conversation::{Call, Conversation, Message, Turn};
+pub(crate) use source::Source;
 
 /// A Jinja chat template, with the special tokens of the model that it serves.
 #[derive(Clone, Debug)]
@@ -81,33 +24,18 @@ pub struct ChatTemplate {
     thinking: Option<bool>,
 }
 
-#[derive(Clone, Debug)]
-struct Source {
-    /// Where the template is from, for error messages.
-    origin: String,
-    text: String,
-}
-
 impl ChatTemplate {
     /// The template that `choice` names, a built-in one or a Jinja file; otherwise the model's own, if any.
     ///
     /// A fault in the model's own template shows only on rendering, so that raw prompts still work.
     pub fn load(checkpoint: &Checkpoint, choice: Option<&str>) -> Result<Option<Self>> {
-        let source = match (choice, checkpoint.metadata(), checkpoint.folder()) {
-            (Some(choice), ..) => Some(Source::chosen(choice)?),
-            (None, Some(metadata), _) => metadata
-                .string("tokenizer.chat_template")
-                .map(|text| Source { origin: "the GGUF file".into(), text: text.into() }),
-            (None, None, Some(folder)) => Source::in_folder(folder)?,
-            (None, None, None) => None,
-        };
-        let Some(source) = source.filter(|source| !source.text.trim().is_empty()) else { return Ok(None) };
+        let Some(source) = Source::find(checkpoint, choice)? else { return Ok(None) };
         let tokens = match (checkpoint.metadata(), checkpoint.folder()) {
             (Some(metadata), _) => named_tokens::from_gguf(metadata)?,
             (None, Some(folder)) => named_tokens::from_folder(folder)?,
             (None, None) => NamedTokens::new(),
         };
-        let may_omit_bos = checkpoint.metadata().is_some() || choice.and_then(built_in).is_some();
+        let may_omit_bos = checkpoint.metadata().is_some() || choice.and_then(source::built_in).is_some();
         Ok(Some(Self { source, tokens, may_omit_bos, thinking: None }))
     }
 
@@ -127,8 +55,13 @@ impl ChatTemplate {
         self.thinking
     }
 
-    pub fn text(&self) -> &str {
-        &self.source.text
+    /// Its own text, and that of the template for tools if there is one.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        [&self.source.text].into_iter().chain(&self.source.for_tools).map(String::as_str)
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.texts().any(|text| text.contains(word))
     }
 
     /// The conversation as text, ending where the assistant's reply begins.
@@ -136,66 +69,65 @@ impl ChatTemplate {
         self.render_all(&messages.into())
     }
 
+    /// What `transformers` renders.
     pub fn render_all(&self, conversation: &Conversation) -> Result<String> {
-        jinja::render(&self.source, &self.tokens, conversation, conversation.thinking.or(self.thinking))
+        Ok(self.run(conversation, &[])?.to_string())
     }
 
-    /// The tokens of [`render`](Self::render). BOS is never doubled.
+    /// The conversation as it is, if the template takes that; otherwise in the nearest shape that it takes.
+    pub fn prompt(&self, tokenizer: &Tokenizer, mut conversation: Conversation) -> Result<Marked> {
+        let bare_markers = tokenizer.bare_markers();
+        // `None` is a refusal, whether the template raises one or just leaves a system message out.
+        let attempt = |conversation: &Conversation| match self.run(conversation, &bare_markers) {
+            Err(Error::Conversation(_)) => Ok(None),
+            prompt => prompt.map(|prompt| shows_system_turns(&prompt, &conversation.turns).then_some(prompt)),
+        };
+        if let Some(prompt) = attempt(&conversation)? {
+            return Ok(prompt);
+        }
+        let given = std::mem::take(&mut conversation.turns);
+        for turns in reshape::alternatives(&given) {
+            conversation.turns = turns;
+            if let Some(prompt) = attempt(&conversation)? {
+                return Ok(prompt);
+            }
+        }
+        self.run(&Conversation { turns: given, ..conversation }, &bare_markers)
+    }
+
+    /// The tokens of the conversation's [`prompt`](Self::prompt).
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_rendered(tokenizer, &self.render(messages)?)
+        self.encode_prompt(tokenizer, &self.prompt(tokenizer, messages.into())?)
     }
 
-    pub fn encode_rendered(&self, tokenizer: &Tokenizer, prompt: &str) -> Result<Vec<u32>> {
-        let tokens = tokenizer.encode_verbatim(prompt)?;
+    /// Only markup becomes a marker's token. BOS is never doubled.
+    pub fn encode_prompt(&self, tokenizer: &Tokenizer, prompt: &Marked) -> Result<Vec<u32>> {
+        let tokens = tokenizer.encode_marked(prompt, |tag| self.mentions(tag))?;
         Ok(if self.may_omit_bos { tokenizer.with_bos(tokens) } else { tokens })
     }
-}
 
-fn built_in(name: &str) -> Option<&'static str> {
-    BUILT_IN.iter().find(|(known, _)| *known == name).map(|&(_, text)| text)
-}
-
-impl Source {
-    fn chosen(choice: &str) -> Result<Self> {
-        if let Some(text) = built_in(choice) {
-            return Ok(Self { origin: format!("Portfire ({choice})"), text: text.into() });
-        }
-        let text = read_template(Path::new(choice))?.ok_or_else(|| Error::UnknownTemplate {
-            choice: choice.into(),
-            built_in: BUILT_IN.map(|(name, _)| name).join(", "),
-        })?;
-        let source = Self { origin: choice.into(), text };
-        if source.text.trim().is_empty() {
-            return Err(source.error("it is empty"));
-        }
-        jinja::check(&source)?;
-        Ok(source)
-    }
-
-    fn in_folder(folder: &Path) -> Result<Option<Self>> {
-        if let Some(text) = read_template(&folder.join("chat_template.jinja"))? {
-            return Ok(Some(Self { origin: "chat_template.jinja".into(), text }));
-        }
-        for file in ["tokenizer_config.json", "chat_template.json"] {
-            let Some(entry) = read_object(&folder.join(file))?.remove("chat_template") else { continue };
-            let text = default_template(&entry).ok_or_else(|| Error::Template {
-                origin: file.into(),
-                reason: "it is neither a string nor a list with a template named \"default\"".into(),
+    fn run(&self, conversation: &Conversation, bare_markers: &[&str]) -> Result<Marked> {
+        let Self { source, tokens, thinking, .. } = self;
+        let text =
+            source.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()).unwrap_or(&source.text);
+        let variables = Variables { tokens, bare_markers, thinking: *thinking }.of(conversation);
+        let prompt = variables.map_err(Into::into).and_then(|variables| jinja::render(text, variables));
+        let mut prompt = prompt.map_err(|failure| source.error(failure))?;
+        if conversation.continues {
+            let (kept, rest) = prompt.rsplit_once(SENTINEL).ok_or_else(|| {
+                Error::Conversation("it leaves out the message that is to be continued".into())
             })?;
-            return Ok(Some(Self { origin: file.into(), text: text.into() }));
+            let length = if rest.starts_with(' ') { kept.len() } else { kept.trim_end().len() };
+            prompt.truncate(length);
         }
-        Ok(None)
-    }
-
-    fn error(&self, reason: impl Into<String>) -> Error {
-        Error::Template { origin: self.origin.clone(), reason: reason.into() }
+        Ok(Marked(prompt))
     }
 }
 
-fn default_template(entry: &Value) -> Option<&str> {
-    match entry {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        Value::Object(named) => named.get("default")?.as_str(),
-        _ => entry.as_str(),
-    }
+/// Some templates show only the first, or only the last. One that shows both shows those between.
+fn shows_system_turns(prompt: &Marked, turns: &[Turn]) -> bool {
+    let is_system = |turn: &Turn| turn.role == "system";
+    let Some(last) = turns.iter().rposition(is_system).filter(|&place| place > 0) else { return true };
+    let mut checked = turns.iter().find(|turn| is_system(turn)).into_iter().chain([&turns[last]]);
+    checked.all(|turn| prompt.0.contains(turn.content.0.trim()))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use portfire_formats::gguf::Fields;
 use serde::Deserialize;
-use tokenizers::{ModelWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::{AddedToken, ModelWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::json::{self, failed};
 use super::words::WordSplitter;
@@ -45,7 +45,7 @@ pub fn state_in_gguf(
     let count = embedding_rows.unwrap_or_else(|| source.get_vocab_size(true));
     let (tokens, types) = tokens(&source, count, model.byte_fallback);
 
-    if model.byte_fallback {
+    let merges_alike = if model.byte_fallback {
         fields.set("tokenizer.ggml.model", "llama");
         fields.set("tokenizer.ggml.scores", scores(&tokens, &merges));
         let first = own.encode_verbatim("a")?.first().and_then(|&id| source.id_to_token(id));
@@ -53,16 +53,17 @@ pub fn state_in_gguf(
             "tokenizer.ggml.add_space_prefix",
             first.is_some_and(|token| token.starts_with(gguf::SPACE)),
         );
+        // The keys put a space after every special token, and their scores only approximate the merges.
+        false
     } else {
         let scheme = WordSplitter::name_for(PROBE, &words(&source)?, model.ignore_merges);
+        let scheme = scheme.ok_or(Error::NotForGguf("its way of cutting words has no name"))?;
         fields.set("tokenizer.ggml.model", "gpt2");
-        fields.set(
-            "tokenizer.ggml.pre",
-            scheme.ok_or(Error::NotForGguf("its way of cutting words has no name"))?,
-        );
+        fields.set("tokenizer.ggml.pre", scheme);
         let merges: Vec<_> = merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
         fields.set("tokenizer.ggml.merges", merges);
-    }
+        WordSplitter::named(scheme)?.like_tiktoken == model.ignore_merges
+    };
     fields.set("tokenizer.ggml.tokens", tokens);
     fields.set("tokenizer.ggml.token_type", types);
 
@@ -76,17 +77,16 @@ pub fn state_in_gguf(
     fields.set("tokenizer.ggml.add_eos_token", !own.markers.suffix.is_empty());
 
     let written = gguf::load(&fields.metadata()?)?;
-    let agrees = |text| -> Result<bool> {
-        Ok(written.as_ref().map(|written| written.encode(text)).transpose()? == Some(own.encode(text)?))
-    };
-    if !agrees(PROBE)? {
+    if written.map(|written| written.encode(PROBE)).transpose()? != Some(own.encode(PROBE)?) {
         return Err(Error::NotForGguf("it would give other tokens"));
     }
-    // Every GGUF file of such a model has this loss, so it is no reason to refuse.
-    if !agrees("cafe\u{301}")? {
-        log::warn!(
-            "GGUF cannot state Unicode normalisation: text with combining accents will get other tokens"
-        );
+    // llama.cpp reads only the keys above, which cannot state any of this.
+    let has_options = |token: &AddedToken| token.lstrip || token.rstrip || token.single_word;
+    if !merges_alike
+        || source.get_normalizer().is_some()
+        || source.get_added_tokens_decoder().values().any(has_options)
+    {
+        fields.set(gguf::JSON_KEY, source.to_string(false).map_err(failed)?);
     }
     Ok(())
 }

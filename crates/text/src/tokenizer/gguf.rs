@@ -3,12 +3,17 @@
 use std::collections::{BTreeSet, HashMap};
 
 use portfire_formats::gguf::Metadata;
+use serde::de::IgnoredAny;
 
+use super::json::JsonVocabulary;
 use super::merge::merge;
 use super::words::WordSplitter;
-use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
+use super::{AddedToken, Markers, Piece, Tokenizer, Vocabulary, bytes};
 use crate::named_tokens::gguf_id;
-use crate::{Error, Result};
+use crate::{Error, Result, marked};
+
+/// Holds all of a `tokenizer.json`, which can say more than the other keys.
+pub const JSON_KEY: &str = "tokenizer.huggingface.json";
 
 /// How SentencePiece writes a space.
 pub const SPACE: &str = "\u{2581}";
@@ -84,7 +89,21 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
     let added_strip_space = matches!(algorithm, Algorithm::SentencePiece { .. }) && is_phi3(metadata);
     let vocabulary = GgufVocabulary { tokens, kinds, ids, added_lengths, added_strip_space, algorithm };
     let markers = markers(metadata, &vocabulary)?;
-    Ok(Some(Tokenizer::new(vocabulary, markers)))
+    match metadata.string(JSON_KEY).map(read_json).transpose()? {
+        Some(whole) => Tokenizer::new(JsonVocabulary::new(whole, Some(vocabulary.tokens.len())), markers),
+        None => Tokenizer::new(vocabulary, markers),
+    }
+    .map(Some)
+}
+
+fn read_json(json: &str) -> Result<tokenizers::Tokenizer> {
+    let malformed =
+        |error| Error::Metadata { key: JSON_KEY.into(), problem: format!("is malformed ({error})") };
+    // `tokenizers` panics on some syntax errors, so those are looked for first.
+    serde_json::from_str::<IgnoredAny>(json).map_err(malformed)?;
+    let mut tokenizer: tokenizers::Tokenizer = serde_json::from_str(json).map_err(malformed)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(super::json::failed)?;
+    Ok(tokenizer)
 }
 
 /// GGUF has no place for a token's `rstrip`, so the model must be recognised. Some copies pose as Llama.
@@ -184,16 +203,25 @@ impl GgufVocabulary {
         })
     }
 
-    fn encode_ordinary(&self, text: &str, output: &mut Vec<u32>) {
+    fn encode_ordinary(&self, text: &str, disarmed: Option<&[u32]>, output: &mut Vec<u32>) {
+        let unmasked = disarmed.map(|_| marked::unmask(text));
+        let text = unmasked.as_deref().unwrap_or(text);
+        let is_disarmed = |token: &str| {
+            disarmed.is_some_and(|ids| !ids.is_empty() && self.id(token).is_some_and(|id| ids.contains(&id)))
+        };
         match &self.algorithm {
             _ if text.is_empty() => {}
             Algorithm::ByteLevel { words, ranks } => {
-                let rank =
-                    |pair: &str, middle| ranks.get(&[&pair[..middle], &pair[middle..]].join(" ")).copied();
+                let rank = |pair: &str, middle| {
+                    ranks
+                        .get(&[&pair[..middle], &pair[middle..]].join(" "))
+                        .copied()
+                        .filter(|_| !is_disarmed(pair))
+                };
                 for word in words.split(text) {
                     let word: String = word.bytes().map(bytes::to_letter).collect();
                     match self.id(&word) {
-                        Some(id) if words.like_tiktoken => output.push(id),
+                        Some(id) if words.like_tiktoken && !is_disarmed(&word) => output.push(id),
                         // A byte with no token is dropped, as it was in training: SmolLM lacks some controls.
                         _ => {
                             output.extend(merge(&word, rank).into_iter().filter_map(|symbol| self.id(symbol)))
@@ -203,7 +231,9 @@ impl GgufVocabulary {
             }
             Algorithm::SentencePiece { ranks, space_prefix, unknown } => {
                 let text = [if *space_prefix { " " } else { "" }, text].concat().replace(' ', SPACE);
-                for symbol in merge(&text, |pair, _| Some(ranks[self.id(pair)? as usize])) {
+                for symbol in merge(&text, |pair, _| {
+                    Some(ranks[self.id(pair)? as usize]).filter(|_| !is_disarmed(pair))
+                }) {
                     let as_bytes =
                         || symbol.bytes().map(|byte| self.id(&bytes::to_hex_token(byte))).collect();
                     let ids = self.id(symbol).map(|id| vec![id]).or_else(as_bytes);
@@ -215,16 +245,27 @@ impl GgufVocabulary {
 }
 
 impl Vocabulary for GgufVocabulary {
-    fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
+    fn encode(&self, mut text: &str, disarmed: Option<&[u32]>) -> Result<Vec<u32>> {
         let mut output = Vec::new();
         while let Some((before, id, after)) = self.split_at_added(text) {
-            self.encode_ordinary(before, &mut output);
+            self.encode_ordinary(before, disarmed, &mut output);
             output.push(id);
             let strips = self.added_strip_space && !PHI3_KEEPS_SPACE.contains(&&*self.tokens[id as usize]);
             text = if strips { after.trim_start() } else { after };
         }
-        self.encode_ordinary(text, &mut output);
+        self.encode_ordinary(text, disarmed, &mut output);
         Ok(output)
+    }
+
+    fn added_tokens(&self) -> Vec<AddedToken> {
+        let all = self.tokens.iter().zip(&self.kinds).zip(0..);
+        all.filter(|((_, kind), _)| matches!(kind, Kind::Control | Kind::UserDefined))
+            .map(|((token, kind), id)| AddedToken {
+                id,
+                spelling: token.clone(),
+                is_special: *kind == Kind::Control,
+            })
+            .collect()
     }
 
     fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {

@@ -6,13 +6,15 @@ use std::path::Path;
 use portfire_formats::read_json;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tokenizers::{AddedToken, Decoder, DecoderWrapper, Encoding, Token};
+use tokenizers::{
+    AddedToken, Decoder, DecoderWrapper, Encoding, Model, NormalizedString, OffsetType, PreTokenizer, Token,
+};
 
 use super::{Markers, Piece, Tokenizer, Vocabulary, bytes};
 use crate::files::{is_present, read_object};
-use crate::{Error, Result, named_tokens};
+use crate::{Error, Result, marked, named_tokens};
 
-struct JsonVocabulary {
+pub struct JsonVocabulary {
     tokenizer: tokenizers::Tokenizer,
     /// Counts the rows that pad the model's embedding: they can be sampled, and have no text.
     size: usize,
@@ -43,14 +45,8 @@ pub fn load(folder: &Path, embedding_rows: Option<usize>) -> Result<Option<Token
     let Some(tokenizer) = read(folder)? else { return Ok(None) };
     let (prefix, suffix) = surrounding_tokens(&tokenizer)?;
     let eos = named_tokens::from_folder(folder)?.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos));
-    let has_step = |is_step| tokenizer.get_decoder().is_some_and(|decoder| contains(decoder, is_step));
-    let vocabulary = JsonVocabulary {
-        size: embedding_rows.unwrap_or_else(|| tokenizer.get_vocab_size(true)),
-        byte_level: has_step(|step| matches!(step, DecoderWrapper::ByteLevel(_))),
-        byte_fallback: has_step(|step| matches!(step, DecoderWrapper::ByteFallback(_))),
-        tokenizer,
-    };
-    Ok(Some(Tokenizer::new(vocabulary, Markers { prefix, suffix, stop: eos.into_iter().collect() })))
+    let markers = Markers { prefix, suffix, stop: eos.into_iter().collect() };
+    Tokenizer::new(JsonVocabulary::new(tokenizer, embedding_rows), markers).map(Some)
 }
 
 /// Some models list tokens in `tokenizer_config.json` alone, and `transformers` adds them on loading.
@@ -90,7 +86,50 @@ pub fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenizer(error.to_string())
 }
 
+fn unmask(text: &mut NormalizedString) -> tokenizers::Result<()> {
+    if text.get().contains(marked::is_mask) {
+        let taken = |character: char, is_masked| if is_masked { character.len_utf16() as isize } else { 1 };
+        let characters = marked::characters(text.get());
+        let changes: Vec<_> =
+            characters.map(|(character, is_masked)| (character, 1 - taken(character, is_masked))).collect();
+        text.transform(changes, 0);
+    }
+    Ok(())
+}
+
 impl JsonVocabulary {
+    pub fn new(tokenizer: tokenizers::Tokenizer, embedding_rows: Option<usize>) -> Self {
+        let has_step = |is_step| tokenizer.get_decoder().is_some_and(|decoder| contains(decoder, is_step));
+        Self {
+            size: embedding_rows.unwrap_or_else(|| tokenizer.get_vocab_size(true)),
+            byte_level: has_step(|step| matches!(step, DecoderWrapper::ByteLevel(_))),
+            byte_fallback: has_step(|step| matches!(step, DecoderWrapper::ByteFallback(_))),
+            tokenizer,
+        }
+    }
+
+    /// The library's own steps, with the unmasking between them.
+    fn encode_masked(&self, text: &str, disarmed: &[u32]) -> tokenizers::Result<Encoding> {
+        let (own, model) = (&self.tokenizer, self.tokenizer.get_model());
+        let mut parts = own.get_added_vocabulary().extract_and_normalize(own.get_normalizer(), text);
+        parts.normalize(unmask)?;
+        own.get_pre_tokenizer().map(|cutter| cutter.pre_tokenize(&mut parts)).transpose()?;
+        parts.tokenize(|word| {
+            let mut tokens = Vec::new();
+            for token in model.tokenize(word.get())? {
+                if disarmed.contains(&token.id) && word.get().contains(&token.value) {
+                    for character in token.value.chars() {
+                        tokens.extend(model.tokenize(&character.to_string())?);
+                    }
+                } else {
+                    tokens.push(token);
+                }
+            }
+            Ok(tokens)
+        })?;
+        parts.into_encoding(None, 0, OffsetType::None)
+    }
+
     fn spell(&self, token: String, opens_text: bool) -> Result<String> {
         // Decoders treat the first token differently, so any other is decoded behind a stand-in.
         let stand_in = if opens_text { "" } else { "a" };
@@ -104,8 +143,19 @@ impl JsonVocabulary {
 }
 
 impl Vocabulary for JsonVocabulary {
-    fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    fn encode(&self, text: &str, disarmed: Option<&[u32]>) -> Result<Vec<u32>> {
+        let encoding = match disarmed {
+            Some(disarmed) => self.encode_masked(text, disarmed),
+            None => self.tokenizer.encode_fast(text, false),
+        };
+        Ok(encoding.map_err(failed)?.get_ids().to_vec())
+    }
+
+    fn added_tokens(&self) -> Vec<super::AddedToken> {
+        let added = self.tokenizer.get_added_tokens_decoder().into_iter();
+        added
+            .map(|(id, token)| super::AddedToken { id, spelling: token.content, is_special: token.special })
+            .collect()
     }
 
     fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {

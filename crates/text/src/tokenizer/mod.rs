@@ -1,10 +1,12 @@
 //! Text to token ids and back, from `tokenizer.json` or from a GGUF file's metadata.
 
+mod added;
 mod bytes;
 mod export;
 mod gguf;
 mod json;
 mod merge;
+mod windows;
 mod words;
 
 use std::fmt;
@@ -12,19 +14,26 @@ use std::sync::Arc;
 
 use portfire_formats::Checkpoint;
 
-use crate::Result;
+use crate::{Marked, Result};
+use added::{AddedToken, AddedTokens};
 pub(crate) use export::state_in_gguf;
 
 /// A model's tokenizer. Clones share one vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer {
     vocabulary: Arc<dyn Vocabulary>,
+    added: Arc<AddedTokens>,
     markers: Arc<Markers>,
 }
 
 trait Vocabulary: Send + Sync {
     /// The tokens of `text` and no others. A special token that is spelt out becomes that token.
-    fn encode(&self, text: &str) -> Result<Vec<u32>>;
+    ///
+    /// With `disarmed`, the text has masks, which come off once its added tokens are found. What was
+    /// masked must not become one of these tokens by merging either.
+    fn encode(&self, text: &str, disarmed: Option<&[u32]>) -> Result<Vec<u32>>;
+
+    fn added_tokens(&self) -> Vec<AddedToken>;
 
     /// A token that `opens_text` loses the space that SentencePiece puts before the first word.
     fn piece(&self, token: u32, opens_text: bool) -> Result<Piece>;
@@ -57,8 +66,9 @@ impl Tokenizer {
         }
     }
 
-    fn new(vocabulary: impl Vocabulary + 'static, markers: Markers) -> Self {
-        Self { vocabulary: Arc::new(vocabulary), markers: Arc::new(markers) }
+    fn new(vocabulary: impl Vocabulary + 'static, markers: Markers) -> Result<Self> {
+        let added = Arc::new(AddedTokens::new(vocabulary.added_tokens())?);
+        Ok(Self { vocabulary: Arc::new(vocabulary), added, markers: Arc::new(markers) })
     }
 
     /// The tokens of a raw prompt, after one BOS if the model's tokenizer adds it.
@@ -83,12 +93,26 @@ impl Tokenizer {
 
     /// The tokens of `text`, with none put around them.
     pub fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
-        self.vocabulary.encode(text)
+        windows::encode(text, |window| self.vocabulary.encode(window, None))
     }
 
-    pub(crate) fn with_bos(&self, tokens: Vec<u32>) -> Vec<u32> {
+    /// `uses` says whether the chat template has a use for a tag.
+    pub(crate) fn encode_marked(&self, text: &Marked, uses: impl Fn(&str) -> bool) -> Result<Vec<u32>> {
+        let (text, disarmed) = self.added.disarm(text, uses);
+        windows::encode(&text, |window| self.vocabulary.encode(window, Some(&disarmed)))
+    }
+
+    /// The special tokens that have no bracket.
+    pub(crate) fn bare_markers(&self) -> Vec<&str> {
+        self.added.bare_markers()
+    }
+
+    pub(crate) fn with_bos(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         let prefix = self.markers.prefix.as_slice();
-        if tokens.starts_with(prefix) { tokens } else { [prefix, &tokens].concat() }
+        if !tokens.starts_with(prefix) {
+            tokens.splice(..0, prefix.iter().copied());
+        }
+        tokens
     }
 
     pub fn piece(&self, token: u32, opens_text: bool) -> Result<Piece> {

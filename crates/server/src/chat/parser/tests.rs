@@ -96,7 +96,7 @@ proptest! {
     fn what_is_written_reads_back(argument in fragments(), format in 0..5usize, count in 1..4usize) {
         let call = Call { id: String::new(), name: "f".into(), arguments: json!({"a": argument}).into() };
         let calls = vec![json!(["f", call.arguments]); count];
-        let reply = FORMATS[format].write(&vec![call; count]);
+        let reply = FORMATS[format].write(&vec![call; count]).to_string();
         prop_assert_eq!(parse(parser(FORMATS[format]), &reply, 2, true), json!(["", "", calls]));
     }
 }

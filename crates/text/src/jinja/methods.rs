@@ -1,16 +1,22 @@
 //! The Python string methods that MiniJinja's `pycompat` lacks, or answers in bytes, not characters.
 
 use minijinja::value::from_args;
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::{State, Value};
 use minijinja_contrib::pycompat;
 
-pub fn call(state: &State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+use super::{Budget, Result, filters, invalid};
+
+pub fn call(state: &State, budget: &Budget, value: &Value, method: &str, args: &[Value]) -> Result<Value> {
     let Some(text) = value.as_str() else {
         return pycompat::unknown_method_callback(state, value, method, args);
     };
+    if let ("join", [items]) = (method, args) {
+        return state.apply_filter("join", &[items.clone(), value.clone()]);
+    }
+    let args = &filters::prepare(method, [std::slice::from_ref(value), args].concat(), budget)?[1..];
     let argument = || from_args(args).map(|(argument,): (&str,)| argument);
     let position = |offset: Option<usize>| offset.map(|offset| text[..offset].chars().count() as i64);
-    let absent = || Error::new(ErrorKind::InvalidOperation, "substring not found");
+    let absent = || invalid("substring not found");
     Ok(match method {
         "find" => position(text.find(argument()?)).unwrap_or(-1).into(),
         "rfind" => position(text.rfind(argument()?)).unwrap_or(-1).into(),

@@ -1,0 +1,91 @@
+//! Text that remembers which of its brackets came from outside, so that they can spell no marker.
+//!
+//! Such a character is *masked*: each of its UTF-16 units is moved to plane 13, which Unicode leaves
+//! unassigned. The mask is thus part of the string, and survives whatever a template does to it.
+
+use std::fmt;
+
+/// Markers are made with these. All are masked, since a template may join or cut what it is given.
+pub(crate) const BRACKETS: [char; 6] = ['<', '>', '[', ']', '|', '｜'];
+/// U+FFFF masked, which no text from outside has.
+pub(crate) const SENTINEL: &str = "\u{dffff}";
+const PLANE: u32 = 0xd_0000;
+
+/// What a model writes in its replies, and is shown again as it wrote it.
+const TAGS_OF_REPLIES: [&str; 6] =
+    ["<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"];
+
+/// A mix of plain text and markup. Only markup can become a marker's token.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Marked(pub(crate) String);
+
+impl Marked {
+    pub fn plain(text: &str) -> Self {
+        Self(mask(text))
+    }
+
+    pub fn markup(text: &str) -> Self {
+        Self(text.into())
+    }
+
+    /// Plain, but for the tags around reasoning and calls.
+    pub fn reply(text: &str) -> Self {
+        Self(TAGS_OF_REPLIES.iter().fold(mask(text), |text, tag| text.replace(&mask(tag), tag)))
+    }
+
+    pub fn and(mut self, other: &Self) -> Self {
+        self.0 += &other.0;
+        self
+    }
+
+    /// Adds `other` after a blank line, unless either is empty.
+    pub fn add_paragraph(&mut self, other: &Self) {
+        self.0 += if self.0.is_empty() || other.0.is_empty() { "" } else { "\n\n" };
+        self.0 += &other.0;
+    }
+}
+
+impl fmt::Display for Marked {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&unmask(&self.0))
+    }
+}
+
+pub(crate) fn is_mask(character: char) -> bool {
+    u32::from(character) & !0xffff == PLANE
+}
+
+/// A character of the masks' own plane is always masked, so that it is not taken for one.
+pub(crate) fn push(text: &mut String, character: char, is_masked: bool) {
+    if is_masked || is_mask(character) {
+        let moved = |unit: &u16| char::from_u32(PLANE + u32::from(*unit));
+        text.extend(character.encode_utf16(&mut [0; 2]).iter().filter_map(moved));
+    } else {
+        text.push(character);
+    }
+}
+
+pub(crate) fn mask(text: &str) -> String {
+    let mut masked = String::with_capacity(text.len());
+    text.chars().for_each(|character| push(&mut masked, character, BRACKETS.contains(&character)));
+    masked
+}
+
+/// The true characters, each with whether it is masked.
+pub(crate) fn characters(masked: &str) -> impl Iterator<Item = (char, bool)> {
+    let mut rest = masked.chars().peekable();
+    std::iter::from_fn(move || {
+        let first = rest.next()?;
+        if !is_mask(first) {
+            return Some((first, false));
+        }
+        let is_high = matches!(first as u16, 0xd800..0xdc00);
+        let low = rest.next_if(|&next| is_high && is_mask(next));
+        let units = [first].into_iter().chain(low).map(|unit| unit as u16);
+        Some((char::decode_utf16(units).next()?.unwrap_or(char::REPLACEMENT_CHARACTER), true))
+    })
+}
+
+pub(crate) fn unmask(masked: &str) -> String {
+    characters(masked).map(|(character, _)| character).collect()
+}
