@@ -4,26 +4,9 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
 
-use log::{Level, LevelFilter, Log, Metadata, Record};
+use log::{Level, LevelFilter};
 
 static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
-
-struct Stderr;
-
-impl Log for Stderr {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("portfire") || log::max_level() >= LevelFilter::Debug
-    }
-
-    fn log(&self, record: &Record) {
-        if self.enabled(record.metadata()) {
-            let label = if record.level() <= Level::Warn { "warning: " } else { "" };
-            tell(format_args!("{label}{}", record.args()));
-        }
-    }
-
-    fn flush(&self) {}
-}
 
 /// Writes a line to standard error. If that is full or closed, the work goes on unseen.
 pub fn tell(line: impl Display) {
@@ -32,9 +15,15 @@ pub fn tell(line: impl Display) {
 
 pub fn start() {
     let level = std::env::var("PORTFIRE_LOG").ok().and_then(|level| level.parse().ok());
-    if log::set_logger(&Stderr).is_ok() {
-        log::set_max_level(level.unwrap_or(LevelFilter::Info));
-    }
+    let level = level.unwrap_or(LevelFilter::Info);
+    // A program that runs the command may have set a logger of its own.
+    let _ = env_logger::Builder::new()
+        .filter((level < LevelFilter::Debug).then_some("portfire"), level)
+        .format(|line, record| {
+            let label = if record.level() <= Level::Warn { "warning: " } else { "" };
+            writeln!(line, "{label}{}", record.args())
+        })
+        .try_init();
     // Burn reports a device's failures by panicking, and the engine turns those into errors.
     std::panic::set_hook(Box::new(|panic| {
         log::debug!("{panic}\n{}", std::backtrace::Backtrace::capture());

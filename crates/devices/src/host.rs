@@ -1,4 +1,5 @@
 //! The processor, its memory, and what the operating system knows of the GPUs.
+//! Control groups are read here because sysinfo counts cached files, such as a mapped model, as memory in use.
 
 use std::path::Path;
 use std::{env, fs, thread};

@@ -18,7 +18,8 @@ fn report() {
     let mut report = match chosen {
         Ok(card) => {
             let (kernels, free) = (card.kernels(), card.free_memory());
-            json!({"device": card.to_string(), "card": card, "kernels": kernels, "free": free})
+            let pinned = card.pin(4096).map(|mut pinned| pinned.bytes_mut().len());
+            json!({"device": card.to_string(), "card": card, "kernels": kernels, "free": free, "pinned": pinned})
         }
         Err(error) => json!({"error": error.to_string()}),
     };
@@ -105,7 +106,7 @@ fn lavapipe_is_taken_only_by_name() {
 }
 
 /// A stand-in driver, and NVRTC and headers as Python's packages lay them out. Returns the headers' root too.
-fn on_nvidia(driver: u32, compiler: u32, capability: u32) -> (Value, String) {
+fn on_nvidia(driver: u32, compiler: u32, capability: u32, variables: &[(&str, &str)]) -> (Value, String) {
     let home = TempDir::new().unwrap();
     let packages = home.path().join("lib/python3.12/site-packages/nvidia");
     let create = |path: &Path| fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -130,20 +131,31 @@ fn on_nvidia(driver: u32, compiler: u32, capability: u32) -> (Value, String) {
     command.env("LD_LIBRARY_PATH", home.path()).env("VIRTUAL_ENV", home.path());
     // The first puts this NVRTC before any that the machine has; the second leads CubeCL astray.
     command.env("CUDA_HOME", packages.join("cuda_nvrtc")).env("CUDA_PATH", home.path().join("gone"));
-    (outcome(&mut command, "cuda"), headers.display().to_string())
+    (outcome(command.envs(variables.iter().copied()), "cuda"), headers.display().to_string())
 }
 
 #[test]
 fn choosing_an_nvidia_card_leaves_nvrtc_and_its_headers_within_reach() {
-    let (found, headers) = on_nvidia(13_990, 12_080, 90);
+    let (found, headers) = on_nvidia(13_990, 12_080, 90, &[]);
     assert_eq!((&found["device"], &found["card"]["target"]), (&json!("cuda:0"), &json!("sm_90")));
     assert_eq!((&found["kernels"], &found["free"]), (&json!("tensor cores and dp4a"), &json!(5_u64 << 30)));
+    assert_eq!((&found["card"]["name"], &found["pinned"]), (&json!("Stand-in"), &json!(4096)));
     assert_eq!((&found["nvrtc_loads"], &found["cuda_path"]), (&json!(true), &json!(headers)));
 }
 
 #[test]
 fn a_driver_compiler_and_card_that_do_not_suit_are_explained() {
-    assert_says(&on_nvidia(11_080, 12_080, 90).0["error"], "the driver is too old");
-    assert_says(&on_nvidia(12_000, 12_080, 90).0["error"], "is newer than the driver");
-    assert_says(&on_nvidia(13_990, 12_080, 990).0["error"], "cannot compile for sm_990");
+    assert_says(&on_nvidia(11_080, 12_080, 90, &[]).0["error"], "the driver is too old");
+    assert_says(&on_nvidia(12_000, 12_080, 90, &[]).0["error"], "is newer than the driver");
+    assert_says(&on_nvidia(13_990, 12_080, 990, &[]).0["error"], "cannot compile for sm_990");
+}
+
+#[test]
+fn a_driver_that_does_not_start_is_explained() {
+    // The codes are those of cuda.h.
+    let causes =
+        [("34", "stub"), ("100", "no card"), ("803", "different versions"), ("999", "ERROR_UNKNOWN")];
+    for (code, cause) in causes {
+        assert_says(&on_nvidia(13_990, 12_080, 90, &[("CUDA_FAILURE", code)]).0["error"], cause);
+    }
 }

@@ -1,4 +1,7 @@
 //! Results as horizontal bars, in SVG.
+//! Drawn here because plotters needs a picture's size first, and this one grows to hold its labels.
+
+use unicode_width::UnicodeWidthStr;
 
 use crate::row::in_order;
 use crate::{Row, text};
@@ -88,7 +91,7 @@ fn colour(row: &Row) -> &'static str {
 }
 
 fn width(text: &str) -> f64 {
-    text.chars().map(|c| if c < '\u{1100}' { CHARACTER_WIDTH } else { 2.0 * CHARACTER_WIDTH }).sum()
+    text.width() as f64 * CHARACTER_WIDTH
 }
 
 /// Grows to hold what is drawn on it. `y` is the middle of the current line.

@@ -1,4 +1,7 @@
 //! Results as one Markdown table, aligned so that it also reads in a terminal.
+//! The Markdown styles of tabled and comfy-table leave out the `--:` that keeps numbers to the right on a page.
+
+use unicode_width::UnicodeWidthStr;
 
 use crate::row::in_order;
 use crate::{Row, text};
@@ -82,9 +85,9 @@ impl Column {
 
     /// The title, the rule and the cells, all of one width.
     fn lines(&self) -> Vec<String> {
-        let width = self.cells.iter().map(|cell| cell.chars().count()).fold(self.title.len(), usize::max);
+        let width = self.cells.iter().map(|cell| cell.width()).fold(self.title.len(), usize::max);
         let pad = |text: &str| {
-            let space = " ".repeat(width - text.chars().count());
+            let space = " ".repeat(width - text.width());
             match self.align {
                 Align::Left => format!("{text}{space}"),
                 Align::Right => format!("{space}{text}"),

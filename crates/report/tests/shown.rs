@@ -31,6 +31,14 @@ fn the_table_is_aligned_and_puts_rivals_side_by_side() {
 }
 
 #[test]
+fn wide_and_combining_characters_keep_the_columns_straight() {
+    let named = |model: &str| Row { model: model.into(), ..row("portfire", "cpu", 50.0) };
+    let table = markdown(&[named("通义千问"), named("cafe\u{301}")]);
+    let cells: Vec<_> = table.lines().map(|line| line.split('|').nth(1).unwrap()).collect();
+    assert_eq!(cells, [" model    ", " -------- ", " 通义千问 ", " cafe\u{301}     "]);
+}
+
+#[test]
 fn columns_that_say_nothing_are_left_out() {
     let table = markdown(&[Row { kernels: Some("fused".into()), ..row("portfire", "cpu", 50.0) }]);
     assert_eq!(table.lines().next(), Some("| model  | card | device | test       | tok/s |"));

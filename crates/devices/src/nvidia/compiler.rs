@@ -1,11 +1,11 @@
 //! Loading an NVRTC that suits the driver and the cards, so that cudarc gets that one.
+//! The calls are ours because cudarc keeps the first NVRTC that it finds, and cannot try another.
 
 use std::ffi::c_int;
 use std::path::PathBuf;
 
 use libloading::Library;
 
-use super::driver::{Failure, call};
 use super::toolkit::Toolkit;
 use crate::Problem;
 
@@ -61,7 +61,7 @@ impl Compiler {
         let library = NAMES.iter().find_map(|name| unsafe { Library::new(name) }.ok());
         let library =
             library.ok_or("CUDA's compiler library, NVRTC, was not found in a release that can be used")?;
-        let (version, capabilities) = describe(&library).map_err(|_| "NVRTC is too old")?;
+        let (version, capabilities) = describe(&library).ok_or("NVRTC is too old")?;
         libraries.push(library);
         let path = toolkit.map(|toolkit| toolkit.compiler.path.clone()).unwrap_or_default();
         Ok(Self { version, capabilities, path, _libraries: libraries })
@@ -97,15 +97,18 @@ fn check_version(version @ [major, minor]: [u32; 2], driver: [u32; 2]) -> Result
     }
 }
 
-fn describe(library: &Library) -> Result<([u32; 2], Vec<c_int>), Failure> {
+fn describe(library: &Library) -> Option<([u32; 2], Vec<c_int>)> {
+    type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
+    type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+    let succeeded = |status| (status == 0).then_some(());
     let (mut major, mut minor, mut count) = (0, 0, 0);
     // SAFETY: the signatures are those of nvrtc.h, and the list has the length that NVRTC asked for.
     unsafe {
-        call!(library, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int))?;
-        call!(library, nvrtcGetNumSupportedArchs(&mut count => *mut c_int))?;
-        let mut capabilities = vec![0; count.try_into().unwrap_or(0)];
-        call!(library, nvrtcGetSupportedArchs(capabilities.as_mut_ptr() => *mut c_int))?;
-        Ok(([major, minor].map(c_int::unsigned_abs), capabilities))
+        succeeded(library.get::<Version>(b"nvrtcVersion").ok()?(&mut major, &mut minor))?;
+        succeeded(library.get::<Query>(b"nvrtcGetNumSupportedArchs").ok()?(&mut count))?;
+        let mut capabilities = vec![0; count.try_into().ok()?];
+        succeeded(library.get::<Query>(b"nvrtcGetSupportedArchs").ok()?(capabilities.as_mut_ptr()))?;
+        Some(([major, minor].map(c_int::unsigned_abs), capabilities))
     }
 }
 

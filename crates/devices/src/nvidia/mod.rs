@@ -9,8 +9,10 @@ mod toolkit;
 use std::env;
 use std::sync::{Once, OnceLock};
 
+use cudarc::driver::{DriverError, sys::CUresult};
+
 use self::compiler::Compiler;
-use self::driver::{Driver, Failure};
+use self::driver::Driver;
 use self::toolkit::Headers;
 use crate::places::Places;
 use crate::probe::Listing;
@@ -36,7 +38,7 @@ pub fn list(places: &Places) -> Listing {
     })?;
     let cards = driver.cards().map_err(driver_problem)?;
     if cards.is_empty() {
-        return Err(driver_problem(driver::NO_DEVICE));
+        return Err(driver_problem(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)));
     }
     let version = driver.version().map_err(driver_problem)?;
     let capabilities: Vec<_> = cards.iter().map(|card| card.capability).collect();
@@ -84,22 +86,22 @@ fn find_tools(
     Ok((compiler, headers))
 }
 
-fn driver_problem(failure: Failure) -> Problem {
+fn driver_problem(DriverError(failure): DriverError) -> Problem {
     match failure {
-        driver::NO_DEVICE => Problem::new(
+        CUresult::CUDA_ERROR_NO_DEVICE => Problem::new(
             "NVIDIA's driver finds no card",
             "check that `nvidia-smi` lists the card, and that CUDA_VISIBLE_DEVICES does not hide it",
         ),
-        driver::STUB_LIBRARY => Problem::new(
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Problem::new(
             "the libcuda that was found is the toolkit's stub, not the driver",
             "take the `stubs` folder out of LD_LIBRARY_PATH, and install NVIDIA's driver",
         ),
-        driver::DRIVER_MISMATCH => Problem::new(
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => Problem::new(
             "NVIDIA's driver library and kernel module are of different versions",
             "restart the machine, or install the driver again",
         ),
         _ => Problem::new(
-            format!("NVIDIA's driver does not start (CUDA error {failure})"),
+            format!("NVIDIA's driver does not start ({failure:?})"),
             "see what `nvidia-smi` says; restart the machine, or install the driver again",
         ),
     }
@@ -128,7 +130,7 @@ pub fn announce_headers() {
 
 pub fn free_memory(index: usize) -> Option<u64> {
     match Driver::get()?.free_memory(index) {
-        Err(driver::OUT_OF_MEMORY) => Some(0),
+        Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Some(0),
         free => free.ok(),
     }
 }
