@@ -63,9 +63,10 @@ fn auto_takes_the_discrete_radeon() {
 
 #[test]
 fn an_integrated_card_has_no_more_than_the_host() {
-    let found = outcome(&mut on_amd("gfx1103:65536GiB"), "hip");
-    let processor = found["survey"]["devices"].as_array().unwrap().last().unwrap();
-    assert!((1..processor["memory"].as_u64().unwrap()).contains(&found["free"].as_u64().unwrap()));
+    // A card that offered more than the host's whole memory would have a carve-out.
+    let mebibytes = outcome(&mut on_amd("none"), "cpu")["card"]["memory"].as_u64().unwrap() >> 20;
+    let found = outcome(&mut on_amd(&format!("gfx1103:{mebibytes}MiB")), "hip");
+    assert!((1..mebibytes << 20).contains(&found["free"].as_u64().unwrap()));
 }
 
 #[test]
