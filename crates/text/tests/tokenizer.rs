@@ -127,14 +127,19 @@ fn sentencepiece_agrees_with_llama_cpp() {
 }
 
 #[test]
-fn phi3s_markers_swallow_white_space_as_in_llama_cpp() {
-    let added = [("<|user|>", CONTROL), ("<|end|>", USER_DEFINED), ("<|endoftext|>", CONTROL)];
-    let text = "<|user|>\nHello<|end|> \n<|user|>a</s> b<s> c<|endoftext|>\nd<|end|>\n";
-    let named = |name: &str| Model::sentencepiece_with(&added, json!({"general.name": name}));
-    let [phi, other] = ["Phi-3.5 Mini", "Other"].map(named);
-    assert_agrees_with_llama_cpp(&phi, text);
-    assert_agrees_with_llama_cpp(&other, text);
-    assert_ne!(phi.tokenizer().encode(text).unwrap(), other.tokenizer().encode(text).unwrap());
+fn phi3s_markers_swallow_white_space_whatever_the_file_is_named() {
+    let added = ["<|endoftext|>", "<|assistant|>", "<|user|>"].map(|token| (token, CONTROL));
+    let added = [&added[..], &[("<|end|>", USER_DEFINED)]].concat();
+    let text = "<|user|>\nHello<|end|> \n<|assistant|>a</s> b<s> c<|endoftext|>\nd<|end|>\n";
+    let named = |added, name: &str| Model::sentencepiece_with(added, json!({"general.name": name}));
+    // llama.cpp goes by the name, and so misses a renamed copy.
+    let wanted = llama_tokenize(&named(&added, "Phi-3.5 Mini"), text);
+    for name in ["Phi-3.5 Mini", "Tuned"] {
+        assert_eq!(named(&added, name).tokenizer().encode(text).unwrap(), wanted, "{name}");
+    }
+    assert_ne!(llama_tokenize(&named(&added, "Tuned"), text), wanted);
+    let other = [added[0], added[2], added[1], added[3]];
+    assert_agrees_with_llama_cpp(&named(&other, "Other"), text);
 }
 
 #[test]

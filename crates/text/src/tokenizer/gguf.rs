@@ -1,7 +1,8 @@
 //! The tokenizer in a GGUF file's metadata: byte-level BPE or SentencePiece.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
+use aho_corasick::{AhoCorasick, MatchKind};
 use portfire_formats::gguf::Metadata;
 use serde::de::IgnoredAny;
 
@@ -30,8 +31,12 @@ const ENDS_OF_TURN: [&str; 8] = [
     "<|end_of_text|>",
 ];
 
-/// The only added tokens of Phi-3 that leave the white space after them in place.
-const PHI3_KEEPS_SPACE: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+/// GGUF has no place for a token's `rstrip`. The SentencePiece vocabulary that needs it is known by these
+/// neighbours, which outlast the renaming of a fine-tuned or converted model.
+const SIGN_OF_RSTRIP: [&str; 2] = ["<|endoftext|>", "<|assistant|>"];
+
+/// That vocabulary's only added tokens that leave the white space after them in place.
+const WITHOUT_RSTRIP: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -41,6 +46,12 @@ enum Kind {
     UserDefined,
     /// Pads the vocabulary to the size of the embedding.
     Unused,
+}
+
+impl Kind {
+    fn is_added(self) -> bool {
+        matches!(self, Self::Control | Self::UserDefined)
+    }
 }
 
 enum Algorithm {
@@ -54,8 +65,8 @@ struct GgufVocabulary {
     tokens: Vec<String>,
     kinds: Vec<Kind>,
     ids: HashMap<String, u32>,
-    /// The lengths of the control and user-defined tokens, by their first byte.
-    added_lengths: Vec<BTreeSet<usize>>,
+    /// Finds the first control or user-defined token, the longest if several start there.
+    added: AhoCorasick,
     /// Whether added tokens swallow the white space after them.
     added_strip_space: bool,
     algorithm: Algorithm,
@@ -79,15 +90,14 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
     let kinds = kinds(metadata, &tokens)?;
     let algorithm = read_algorithm(metadata, tokens.len())?;
 
-    let mut added_lengths = vec![BTreeSet::new(); 256];
-    for (token, kind) in tokens.iter().zip(&kinds) {
-        if let (Kind::Control | Kind::UserDefined, Some(first)) = (kind, token.bytes().next()) {
-            added_lengths[usize::from(first)].insert(token.len());
-        }
-    }
-    let ids = tokens.iter().cloned().zip(0..).collect();
-    let added_strip_space = matches!(algorithm, Algorithm::SentencePiece { .. }) && is_phi3(metadata);
-    let vocabulary = GgufVocabulary { tokens, kinds, ids, added_lengths, added_strip_space, algorithm };
+    let ids: HashMap<_, _> = tokens.iter().cloned().zip(0..).collect();
+    let added = ids.iter().filter(|&(token, &id)| kinds[id as usize].is_added() && !token.is_empty());
+    let added =
+        AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(added.map(|(token, _)| token));
+    let added = added.map_err(|error| Error::Tokenizer(error.to_string()))?;
+    let added_strip_space = matches!(algorithm, Algorithm::SentencePiece { .. })
+        && tokens.windows(2).any(|neighbours| neighbours == SIGN_OF_RSTRIP);
+    let vocabulary = GgufVocabulary { tokens, kinds, ids, added, added_strip_space, algorithm };
     let markers = markers(metadata, &vocabulary)?;
     match metadata.string(JSON_KEY).map(read_json).transpose()? {
         Some(whole) => Tokenizer::new(JsonVocabulary::new(whole, Some(vocabulary.tokens.len())), markers),
@@ -104,12 +114,6 @@ fn read_json(json: &str) -> Result<tokenizers::Tokenizer> {
     let mut tokenizer: tokenizers::Tokenizer = serde_json::from_str(json).map_err(malformed)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(super::json::failed)?;
     Ok(tokenizer)
-}
-
-/// GGUF has no place for a token's `rstrip`, so the model must be recognised. Some copies pose as Llama.
-fn is_phi3(metadata: &Metadata) -> bool {
-    let names = ["general.architecture", "general.name"].into_iter().filter_map(|key| metadata.string(key));
-    names.map(str::to_lowercase).any(|name| name.contains("phi3") || name.contains("phi-3"))
 }
 
 fn kinds(metadata: &Metadata, tokens: &[String]) -> Result<Vec<Kind>> {
@@ -190,17 +194,12 @@ impl GgufVocabulary {
     }
 
     fn added_id(&self, token: &str) -> Option<u32> {
-        self.id(token).filter(|&id| matches!(self.kinds[id as usize], Kind::Control | Kind::UserDefined))
+        self.id(token).filter(|&id| self.kinds[id as usize].is_added())
     }
 
-    /// Cuts `text` at its first added token, the longest if several start there.
     fn split_at_added<'a>(&self, text: &'a str) -> Option<(&'a str, u32, &'a str)> {
-        text.bytes().enumerate().find_map(|(start, first)| {
-            self.added_lengths[usize::from(first)].iter().rev().find_map(|length| {
-                let id = self.added_id(text.get(start..start + length)?)?;
-                Some((&text[..start], id, &text[start + length..]))
-            })
-        })
+        let found = self.added.find(text)?;
+        Some((&text[..found.start()], self.ids[&text[found.range()]], &text[found.end()..]))
     }
 
     fn encode_ordinary(&self, text: &str, disarmed: Option<&[u32]>, output: &mut Vec<u32>) {
@@ -250,7 +249,7 @@ impl Vocabulary for GgufVocabulary {
         while let Some((before, id, after)) = self.split_at_added(text) {
             self.encode_ordinary(before, disarmed, &mut output);
             output.push(id);
-            let strips = self.added_strip_space && !PHI3_KEEPS_SPACE.contains(&&*self.tokens[id as usize]);
+            let strips = self.added_strip_space && !WITHOUT_RSTRIP.contains(&&*self.tokens[id as usize]);
             text = if strips { after.trim_start() } else { after };
         }
         self.encode_ordinary(text, disarmed, &mut output);
@@ -259,7 +258,7 @@ impl Vocabulary for GgufVocabulary {
 
     fn added_tokens(&self) -> Vec<AddedToken> {
         let all = self.tokens.iter().zip(&self.kinds).zip(0..);
-        all.filter(|((_, kind), _)| matches!(kind, Kind::Control | Kind::UserDefined))
+        all.filter(|((_, kind), _)| kind.is_added())
             .map(|((token, kind), id)| AddedToken {
                 id,
                 spelling: token.clone(),

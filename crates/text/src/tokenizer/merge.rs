@@ -1,4 +1,5 @@
 //! The merge loop of byte-pair encoding, which SentencePiece shares.
+//! The BPE of `tokenizers` gives each merge a rank of its own, but SentencePiece's scores can tie.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -1,4 +1,5 @@
 //! How byte-level BPE cuts text into words. A GGUF file gives only the name of the scheme.
+//! `tokenizers` does the matching; its `Split` would copy every word, with a pair of offsets for each byte.
 
 use tokenizers::utils::SysRegex;
 
