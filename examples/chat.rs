@@ -8,11 +8,11 @@ use portfire::{Chat, Engine, Options, Settings};
 
 fn main() -> anyhow::Result<()> {
     let model = std::env::args().nth(1).context("usage: chat MODEL")?;
-    let mut engine = Engine::load(&model, &Options::default())?;
+    let engine = Engine::load(&model, &Options::default())?;
     let mut chat = Chat::new();
 
     for line in stdin().lines() {
-        chat.say(&mut engine, &line?, &Settings::greedy(), |text| {
+        chat.say(&engine, &line?, &Settings::greedy(), |text| {
             print!("{text}");
             if stdout().flush().is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;

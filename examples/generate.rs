@@ -6,7 +6,7 @@ fn main() -> anyhow::Result<()> {
     let [_, model, text] = &std::env::args().collect::<Vec<_>>()[..] else {
         anyhow::bail!("usage: generate MODEL TEXT")
     };
-    let mut engine = Engine::load(model, &Options::default())?;
+    let engine = Engine::load(model, &Options::default())?;
 
     let mut settings = Settings::greedy();
     settings.max_tokens = Some(32);

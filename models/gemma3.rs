@@ -101,7 +101,7 @@ struct Block {
 
 impl Model for Gemma {
     fn forward(&self, tokens: Tensor<1, Int>, step: &Step) -> Tensor<2> {
-        let mut x = self.embedding.forward(tokens);
+        let mut x = step.embed(&self.embedding, tokens);
         for block in &self.blocks {
             let attended = block.attention.forward(x.clone(), &block.before_attention, step);
             x = block.after_attention.forward_plus(attended, x);
@@ -116,6 +116,10 @@ impl Model for Gemma {
 
     fn vocabulary(&self) -> usize {
         self.config.vocab_size
+    }
+
+    fn embedding_width(&self) -> Option<usize> {
+        Some(self.embedding.width())
     }
 }
 

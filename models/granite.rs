@@ -58,7 +58,7 @@ struct Granite(Llama, Multipliers);
 impl Model for Granite {
     fn forward(&self, tokens: Tensor<1, Int>, step: &Step) -> Tensor<2> {
         let Self(model, multipliers) = self;
-        let mut x = model.embedding.forward(tokens) * multipliers.embedding_multiplier;
+        let mut x = step.embed(&model.embedding, tokens) * multipliers.embedding_multiplier;
         for block in &model.blocks {
             x = block.attention.forward(x.clone(), &block.attention_norm, step)
                 * multipliers.residual_multiplier
@@ -70,6 +70,10 @@ impl Model for Granite {
 
     fn vocabulary(&self) -> usize {
         self.0.vocabulary
+    }
+
+    fn embedding_width(&self) -> Option<usize> {
+        Some(self.0.embedding.width())
     }
 }
 

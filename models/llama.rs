@@ -110,7 +110,7 @@ impl Block {
 
 impl Model for Llama {
     fn forward(&self, tokens: Tensor<1, Int>, step: &Step) -> Tensor<2> {
-        let mut x = self.embedding.forward(tokens);
+        let mut x = step.embed(&self.embedding, tokens);
         for block in &self.blocks {
             x = block.attention.residual(x, &block.attention_norm, step);
             x = block.feed_forward(x, step);
@@ -120,6 +120,10 @@ impl Model for Llama {
 
     fn vocabulary(&self) -> usize {
         self.vocabulary
+    }
+
+    fn embedding_width(&self) -> Option<usize> {
+        Some(self.embedding.width())
     }
 }
 

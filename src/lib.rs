@@ -3,7 +3,7 @@
 //! ```no_run
 //! use portfire::{Engine, Message, Options, Settings};
 //!
-//! let mut engine = Engine::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Options::default())?;
+//! let engine = Engine::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Options::default())?;
 //! let prompt = engine.encode_chat(&[Message::user("What is the capital of France?")])?;
 //! println!("{}", engine.generate(&prompt, &Settings::default())?.text);
 //! # Ok::<(), portfire::Error>(())
@@ -11,18 +11,16 @@
 //!
 //! This crate is the public surface. The `portfire-*` crates behind it may change in any release.
 
-use std::process::ExitCode;
-
 /// The Burn that models are written in.
 pub use burn;
 pub use portfire_engine::device::open_device;
 pub use portfire_engine::{
-    Audio, Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, Heard, LogProb, Options,
-    Quant, Result, Segment, Settings, Stats, TranscribeSettings, Transcriber, Transcript, Word, register,
-    register_encoder, register_family,
+    Audio, Chat, Completion, DeviceChoice, Embedder, Engine, Error, FinishReason, Heard, Input, LogProb,
+    Options, Quant, Result, Segment, Settings, Stats, Tool, TranscribeSettings, Transcriber, Transcript,
+    Word, register, register_encoder, register_family,
 };
 pub use portfire_nn::{Kernels, KvCache, Misses};
-pub use portfire_text::Message;
+pub use portfire_text::{Call, Message};
 
 /// What a model of your own is made of. `docs/custom-models.md` walks through one.
 pub mod nn {
@@ -55,6 +53,7 @@ struct Guide;
 ///
 /// Call it from `main`, and do nothing before it that must not happen twice: `bench` starts the program
 /// again for each device.
-pub fn run_command() -> ExitCode {
+#[cfg(feature = "command")]
+pub fn run_command() -> std::process::ExitCode {
     portfire_cli::run(std::env::args_os()).into()
 }

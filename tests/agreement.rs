@@ -9,7 +9,7 @@ use crate::support::{On, data, difference, exactly, expected, run};
 #[track_caller]
 pub fn assert_agrees(name: &str, model: Option<&str>, options: &Options, tolerance: f32) -> Engine {
     let expected = expected(name);
-    let mut engine = Engine::load(&data(model.unwrap_or(&expected.model)), options).unwrap();
+    let engine = Engine::load(&data(model.unwrap_or(&expected.model)), options).unwrap();
     for case in &expected.cases {
         let encoded = match (&case.chat, &case.prompt) {
             (Some(text), _) => engine.encode_chat(&[Message::user(text)]).unwrap(),

@@ -140,7 +140,7 @@ fn burns_own_product(on: On) {
     portfire::register("half", |weights| load(weights, |x| times_identity(x, DType::F16)));
     let model = with_setting("tiny-mistral", "config.json", "model_type", json!("half"));
     let reply = Engine::load(&data(model.path()), &on.options())
-        .and_then(|mut engine| engine.generate(&[1; 128], &exactly(1)));
+        .and_then(|engine| engine.generate(&[1; 128], &exactly(1)));
     let message = reply.unwrap_err().to_string();
     assert!(message.contains("needs rocWMMA") && message.contains("cast them to f32"), "{message}");
 }

@@ -1,8 +1,8 @@
 //! Bad input gets an error that names its cause. The crates' own tests have the many kinds of bad file.
 
 use portfire::{Engine, Error};
-use portfire_engine::serving::{Stepped, take_apart};
-use portfire_sched::{Request, Sampling, Scope, Watch};
+use portfire_engine::serving::{Runner, Stepped, with_runner};
+use portfire_sched::{Request, Watch};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -110,7 +110,7 @@ fn damaged_model() -> TempDir {
 /// They must be an error, and must not spoil the prompts that follow.
 fn non_finite_logits(on: On) {
     let damaged = damaged_model();
-    let mut engine = Engine::load(damaged.path().to_str().unwrap(), &on.options()).unwrap();
+    let engine = Engine::load(damaged.path().to_str().unwrap(), &on.options()).unwrap();
     let healthy = on.load("tiny-mistral").generate(&[1, 2, 3, 4, 5], &exactly(3)).unwrap();
     for prompt in [&[9][..], &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]] {
         assert!(matches!(engine.generate(prompt, &exactly(3)), Err(Error::NonFinite)));
@@ -123,18 +123,19 @@ on_every_device!(non_finite_logits);
 fn outlive_a_non_finite_neighbour(on: On) {
     let (damaged, mut options) = (damaged_model(), on.options());
     (options.sequences, options.step_tokens, options.context) = (2, 4, Some(64));
-    let mut engine = Engine::load(damaged.path().to_str().unwrap(), &options).unwrap();
+    let engine = Engine::load(damaged.path().to_str().unwrap(), &options).unwrap();
     let prompts = [&[1, 2, 3, 4, 5][..], &[1, 2, 3, 9, 5, 6], &[6, 7]];
     let [first, last] = [0, 2].map(|index| engine.generate(prompts[index], &exactly(6)).unwrap().tokens);
 
-    let mut runner = take_apart(engine).unwrap().runner;
-    let request = |prompt: &[u32]| Request {
-        prompt: prompt.into(),
-        max_tokens: 6,
-        sampling: Sampling::GREEDY,
-        scope: Scope::default(),
-    };
-    let ids = prompts.map(|prompt| runner.submit(request(prompt), Watch::default()));
+    with_runner(&engine, move |runner| {
+        run_side_by_side(runner, prompts, [first, last]);
+        Ok(())
+    })
+    .unwrap();
+}
+
+fn run_side_by_side(runner: &mut Runner, prompts: [&[u32]; 3], [first, last]: [Vec<u32>; 2]) {
+    let ids = prompts.map(|prompt| runner.submit(Request::greedy(prompt, 6), Watch::default()));
     let (mut replies, mut failed) = ([const { Vec::new() }; 3], Vec::new());
     for _ in 0..40 {
         for Stepped { id, drawn, .. } in runner.step().unwrap() {

@@ -43,7 +43,7 @@ fn in_a_batch_or_alone(on: On) {
     let prompts = [&long, &short, &long, &short, &short, &long, &short];
     let alone = [&long, &short].map(|prompt| on.load(MODEL).generate(prompt, &exactly(8)).unwrap());
     // Fewer rows than the prompts have, and fewer places than prompts: prefill and decode share steps.
-    let mut engine = load(on, |options| (options.sequences, options.step_tokens) = (6, 60));
+    let engine = load(on, |options| (options.sequences, options.step_tokens) = (6, 60));
     for (reply, prompt) in engine.generate_all(&prompts, &exactly(8)).unwrap().iter().zip(prompts) {
         assert_same(reply, &alone[usize::from(*prompt == short)], 0.02);
     }
@@ -53,7 +53,7 @@ fn replayed_or_eager(on: On) {
     let mut settings = exactly(40);
     (settings.temperature, settings.top_p, settings.seed) = (Some(1.0), Some(0.9), Some(7));
     let [replayed, eager] = [true, false].map(|graphs| {
-        let mut engine = load(on, |options| options.graphs = graphs);
+        let engine = load(on, |options| options.graphs = graphs);
         assert_eq!(engine.has_hardware_graph(), graphs && !matches!(on, On::Cpu));
         engine.generate(&prompt(), &settings).unwrap()
     });
@@ -69,7 +69,7 @@ fn prompts_replayed_or_eager(on: On) {
     let prompts: Vec<Vec<u32>> =
         (0..28).map(|first| [&[first], &prompt()[..9 + first as usize % 5]].concat()).collect();
     let [replayed, eager] = [true, false].map(|graphs| {
-        let mut engine =
+        let engine =
             load(on, |options| (options.graphs, options.sequences, options.step_tokens) = (graphs, 3, 16));
         let mut replies: Vec<_> =
             prompts[..12].iter().map(|prompt| engine.generate(prompt, &exactly(1)).unwrap()).collect();
@@ -80,13 +80,13 @@ fn prompts_replayed_or_eager(on: On) {
 }
 
 fn after_a_cancelled_reply_or_afresh(on: On) {
-    let (mut engine, mut steps) = (on.load(MODEL), 0);
+    let (engine, mut steps) = (on.load(MODEL), 0);
     let afresh = on.load(MODEL).generate(&prompt(), &exactly(8)).unwrap();
     let break_off = |_: &str| {
         steps += 1;
         if steps < 3 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
-    let cancelled = engine.stream(&prompt()[..50], &exactly(30), break_off).unwrap();
+    let cancelled = engine.stream(&prompt()[..50], &exactly(10), break_off).unwrap();
     assert_eq!((cancelled.finish_reason, cancelled.tokens.len()), (FinishReason::Cancelled, 3));
 
     let again = engine.generate(&prompt(), &exactly(8)).unwrap();

@@ -51,7 +51,7 @@ fn alone_batched_and_after_a_shared_prefix(on: On, family: Family) {
         let replies = load().generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
         replies.iter().zip(cases).for_each(|(reply, case)| assert_recorded(reply, case));
 
-        let mut engine = load();
+        let engine = load();
         engine.generate(&[&long.prompt_tokens[..70], &short.prompt_tokens].concat(), &exactly(2)).unwrap();
         let reply = engine.generate(&long.prompt_tokens, &exactly(8)).unwrap();
         assert!(reply.stats.reused >= 64, "{name} reused {} tokens", reply.stats.reused);
@@ -62,7 +62,7 @@ fn alone_batched_and_after_a_shared_prefix(on: On, family: Family) {
 /// A shape of prompt is recorded once it has come a few times. Its padding must not reach a convolution's state.
 fn lfm2_after_a_replayed_prompt(on: On) {
     let name = tiny(lfm2::LFM2);
-    let (mut engine, short) = (on.load(&name), expected(&name).cases.remove(1));
+    let (engine, short) = (on.load(&name), expected(&name).cases.remove(1));
     for first in 0..12 {
         engine.generate(&[&[first], &short.prompt_tokens[1..]].concat(), &exactly(1)).unwrap();
     }

@@ -41,7 +41,7 @@ fn with_room_for_most_half_or_the_fewest(on: On) {
         (0.5, Misses::Cpu),
         (0.5, Misses::Auto),
     ] {
-        let mut engine = Engine::load(&data(QWEN), &offloaded(on, share, misses)).unwrap();
+        let engine = Engine::load(&data(QWEN), &offloaded(on, share, misses)).unwrap();
         let reply = engine.generate(&case.prompt_tokens, &exactly(8)).unwrap();
         assert_same(&reply, &resident, 0.01);
         if misses == Misses::Copy {
@@ -56,7 +56,7 @@ fn offloaded_in_a_batch(on: On) {
     let (mut options, cases) = (offloaded(on, 0.2, Misses::Copy), expected(QWEN).cases);
     (options.sequences, options.step_tokens) = (3, 60);
     let cases = [&cases[1], &cases[0], &cases[1]];
-    let mut engine = Engine::load(&data(QWEN), &options).unwrap();
+    let engine = Engine::load(&data(QWEN), &options).unwrap();
     let replies = engine.generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
     assert!(replies.iter().map(|reply| &reply.tokens).eq(cases.map(|case| &case.tokens)));
 }

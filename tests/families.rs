@@ -35,7 +35,7 @@ fn whole_replies_in_short_steps(on: On) {
     for name in ["tiny-gemma3", "tiny-phi3"] {
         let mut options = on.options();
         (options.step_tokens, options.sequences) = (8, 2);
-        let (mut engine, cases) = (Engine::load(&data(name), &options).unwrap(), expected(name).cases);
+        let (engine, cases) = (Engine::load(&data(name), &options).unwrap(), expected(name).cases);
         let prompts: Vec<_> = cases.iter().map(|case| &case.prompt_tokens).collect();
         for (reply, case) in engine.generate_all(&prompts, &exactly(8)).unwrap().iter().zip(&cases) {
             assert_eq!(reply.tokens, case.tokens, "{name}, {}", case.name);

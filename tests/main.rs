@@ -10,6 +10,7 @@ mod chat;
 mod consistency;
 mod custom;
 mod embed;
+mod engine;
 mod examples;
 mod experts;
 mod families;

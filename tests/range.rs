@@ -3,10 +3,10 @@
 //! Each is a test model with some tensors multiplied by a power of two, and others divided by it. That changes no
 //! digit of any product in bf16 or f32, so what `transformers` computed for the original still holds.
 
-use std::ops::ControlFlow;
-
 use portfire::{Embedder, Engine, Error, Kernels, Quant};
+use portfire_engine::serving::{Runner, with_runner};
 use portfire_formats::{DType, RawTensor};
+use portfire_sched::{Request, Watch};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
@@ -112,9 +112,16 @@ fn a_spoilt_sequence_spoils_no_other(on: On) {
     {
         let mut options = on.options();
         (options.step_tokens, options.context, options.kernels) = (48, Some(256), kernels);
-        let mut engine = Engine::load(&data(model.path()), &options).unwrap();
+        let engine = Engine::load(&data(model.path()), &options).unwrap();
         // Cancelled before it has any logits, so that nobody sees them fail.
-        engine.stream(&spoilt, &exactly(1), |_| ControlFlow::Break(())).unwrap();
+        let request = Request::greedy(&spoilt, 1);
+        let cancel = |runner: &mut Runner| {
+            let id = runner.submit(request, Watch::default());
+            assert!(runner.step()?.is_empty());
+            runner.finish(id);
+            runner.settle()
+        };
+        with_runner(&engine, cancel).unwrap();
         let reply = engine.generate(prompt, &exactly(8)).unwrap();
         assert!(reply.stats.reused >= 32, "it must have run on the cancelled sequence's pages");
         assert_same(&reply, &want, 0.04);

@@ -4,11 +4,12 @@ import sys
 
 from portfire import _native
 from portfire._embedder import Embedder
-from portfire._llm import Completion, Llm, Sampling
+from portfire._llm import Call, Completion, Llm, Sampling
 from portfire._native import Error
 from portfire._whisper import Segment, Transcript, Whisper, Word
 
 __all__ = [
+    "Call",
     "Completion",
     "Embedder",
     "Error",

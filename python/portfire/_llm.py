@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypedDict, Unpack, overload
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from portfire import _native
 from portfire._calls import Quant, StrPath, result, strings
@@ -21,22 +21,48 @@ class Sampling(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    json_schema: dict[str, Any] | None
+    tools: list[dict[str, Any]] | None
+    must_call: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call to one of the `tools`. A message with the role `tool` and its id answers it."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """A reply. Its finish reason is `length` if `max_tokens` or the context cut it short."""
+    """A reply. Its finish reason is `length` if `max_tokens` or the context cut it short.
+
+    Its `text` is all that a stream gives: any `reasoning`, within its tags, and the `answer`.
+    """
 
     text: str
     tokens: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    reasoning: str = ""
+    answer: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to go on from."""
+        turn = {"role": "assistant", "content": self.answer}
+        return {**turn, "reasoning": self.reasoning or None, "calls": self.calls}
 
 
 class Llm:
     """A language model: a hub name, `name:Q4_K_M`, a folder or a `.gguf` file.
 
-    The options are those of `portfire serve`, with `gpu_memory` in bytes. `parallel` prompts of a
-    list run at once, and share a cache of `cache_tokens`, which is at least one context.
+    The options are those of `portfire serve`, with `gpu_memory` in bytes. `parallel` replies run at
+    once, from a list or from several threads, and share a cache of `cache_tokens` or one context.
     """
 
     def __init__(
@@ -93,12 +119,12 @@ class Llm:
                 raise ValueError("a list of prompts cannot be streamed")
             return _completions(self._model.generate(strings(prompt, "a prompt"), sampling))
         job = self._model.generate([prompt], sampling)
-        return self._pieces(job, trim="") if stream else _completions(job)[0]
+        return self._pieces(job) if stream else _completions(job)[0]
 
     @overload
     def chat(
         self,
-        messages: Iterable[Mapping[str, str]],
+        messages: Iterable[Mapping[str, Any]],
         *,
         stream: Literal[False] = False,
         **sampling: Unpack[Sampling],
@@ -106,14 +132,14 @@ class Llm:
     @overload
     def chat(
         self,
-        messages: Iterable[Mapping[str, str]],
+        messages: Iterable[Mapping[str, Any]],
         *,
         stream: Literal[True],
         **sampling: Unpack[Sampling],
     ) -> Iterator[str]: ...
     def chat(
         self,
-        messages: Iterable[Mapping[str, str]],
+        messages: Iterable[Mapping[str, Any]],
         *,
         stream: bool = False,
         **sampling: Unpack[Sampling],
@@ -122,30 +148,37 @@ class Llm:
         turns = [_turn(message) for message in messages]
         if not turns:
             raise ValueError("there are no messages")
-        job = self._model.generate([turns], sampling)
-        # After Llama 2's `[/INST]`, the first token brings a space that is no part of the reply.
-        if stream:
-            return self._pieces(job, trim=" ")
-        [reply] = _completions(job)
-        return replace(reply, text=reply.text.lstrip(" "))
+        job = self._model.chat(json.dumps(turns), sampling)
+        return self._pieces(job) if stream else _completions(job)[0]
 
-    def _pieces(self, job: _native.Job, trim: str) -> Iterator[str]:
+    def _pieces(self, job: _native.Job) -> Iterator[str]:
         """As a method, it keeps the model alive."""
         try:
             while isinstance(piece := job.next(), str):
-                if piece := piece.lstrip(trim):
-                    trim = ""
-                    yield piece
+                yield piece
         finally:
             job.cancel()
 
 
-def _turn(message: Mapping[str, str]) -> tuple[str, str]:
-    if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
-        raise TypeError("a message must be a dict with just the keys 'role' and 'content'")
-    role, content = strings([message["role"], message["content"]], "a message's role or content")
-    return role, content
+def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
+    needed = {"role", "content"}
+    known = needed | {"reasoning", "calls", "call_id"}
+    if not isinstance(message, Mapping) or not needed <= set(message) <= known:
+        raise TypeError(
+            "a message must be a dict with the keys 'role' and 'content', "
+            "and at most 'reasoning', 'calls' and 'call_id' besides"
+        )
+    strings([message["role"], message["content"]], "a message's role or content")
+    calls = message.get("calls", [])
+    if not all(isinstance(call, Call) for call in calls):
+        raise TypeError("each of a message's calls must be a portfire.Call")
+    written = [{**vars(call), "arguments": json.dumps(call.arguments)} for call in calls]
+    return {**message, "calls": written}
 
 
 def _completions(job: _native.Job) -> list[Completion]:
-    return [Completion(**reply) for reply in json.loads(result(job))]
+    replies = json.loads(result(job))
+    for reply in replies:
+        calls = reply["calls"]
+        reply["calls"] = [Call(c["id"], c["name"], json.loads(c["arguments"])) for c in calls]
+    return [Completion(**reply) for reply in replies]

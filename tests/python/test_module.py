@@ -38,6 +38,39 @@ def test_streams_and_stops(llm):
     assert llm.chat(QUESTION, temperature=0, stop="Paris").text == reply.text.split("Paris")[0]
 
 
+def test_a_stop_string_within_tokens(llm):
+    assert llm.chat(QUESTION, temperature=0, stop="e is P").text == "The capital of Franc"
+
+
+def test_schemas_penalties_and_tools(llm):
+    cities = {"city": {"enum": ["Paris", "Oslo"]}}
+    schema = {"type": "object", "properties": cities, "required": ["city"]}
+    schema["additionalProperties"] = False
+    reply = llm.chat(QUESTION, temperature=0, json_schema=schema)
+    assert json.loads(reply.answer) == {"city": "Paris"}
+    penalised = llm.chat(QUESTION, temperature=0, max_tokens=20, repetition_penalty=100)
+    assert " France" not in penalised.text
+
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    reply = llm.chat(QUESTION, temperature=0, max_tokens=48, tools=tools, must_call=True)
+    call = reply.calls[0]
+    assert (reply.finish_reason, call.name, list(call.arguments)) == (
+        "tool_calls",
+        "weather",
+        ["city"],
+    )
+    answered = [*QUESTION, reply.message(), {"role": "tool", "content": "Fog", "call_id": call.id}]
+    assert len(llm.chat(answered, tools=tools, ignore_eos=True, **SHORT).tokens) == 4
+
+
+def test_a_call_joins_one_that_is_running(llm):
+    # Its 8,000 tokens would take minutes.
+    endless = llm.generate("a", stream=True, ignore_eos=True)
+    next(endless)
+    assert llm.generate(RAW["prompt"], **SHORT).tokens == RAW["tokens"][:4]
+    assert next(endless)
+
+
 def test_threads_share_a_model(llm):
     with ThreadPoolExecutor(3) as pool:
         replies = pool.map(lambda _: llm.generate(RAW["prompt"], **SHORT).tokens, range(3))

@@ -109,7 +109,7 @@ impl Conversation {
     }
 
     fn reply(&mut self, text: &str) -> Result<()> {
-        let engine = self.engine.as_mut().context("no model is loaded")?;
+        let engine = self.engine.as_ref().context("no model is loaded")?;
         let (settings, mut out, mut written) = (self.arguments.sampling.settings(), io::stdout(), Ok(()));
         IS_REPLYING.store(true, Ordering::Relaxed);
         let completion = self.chat.say(engine, text, &settings, |text| {

@@ -186,6 +186,18 @@ pub struct SamplingFlags {
     /// Go on past the model's stop tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Taken off the logit of each token that the reply has used, from -2 to 2
+    #[arg(long, value_name = "X", default_value = "0", allow_negative_numbers = true)]
+    presence_penalty: f32,
+    /// The same, for each time that it has
+    #[arg(long, value_name = "X", default_value = "0", allow_negative_numbers = true)]
+    frequency_penalty: f32,
+    /// Above 1, makes the tokens of the prompt and the reply less likely
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Hold the answer to this schema, such as '{"type": "object"}'
+    #[arg(long, value_name = "JSON")]
+    json_schema: Option<String>,
 }
 
 impl SamplingFlags {
@@ -199,6 +211,10 @@ impl SamplingFlags {
         settings.seed = self.seed;
         settings.stop = self.stop.clone();
         settings.ignore_eos = self.ignore_eos;
+        settings.presence_penalty = self.presence_penalty;
+        settings.frequency_penalty = self.frequency_penalty;
+        settings.repetition_penalty = self.repetition_penalty;
+        settings.json_schema = self.json_schema.clone();
         settings
     }
 }

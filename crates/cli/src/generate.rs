@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
-use portfire_engine::{Engine, FinishReason, LogProb};
-use portfire_text::Message;
+use portfire_engine::{FinishReason, LogProb, Tool};
+use portfire_text::{Call, Message};
 use serde::Serialize;
 
 use crate::flags::{ModelFlags, SamplingFlags, read_text};
@@ -29,6 +29,12 @@ pub struct Arguments {
     /// A system message, with --chat
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["prompt", "token_ids"], allow_hyphen_values = true)]
     system: Option<String>,
+    /// Tools that the model may call, with --chat: a JSON list in OpenAI's form. Each call is printed as a line of JSON
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["prompt", "token_ids"])]
+    tools: Option<String>,
+    /// Have the model call one of the tools
+    #[arg(long, requires = "tools")]
+    must_call: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -44,6 +50,8 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Report<'a> {
     text: Option<&'a str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    tool_calls: &'a [Call],
     prompt_tokens: &'a [u32],
     tokens: &'a [u32],
     finish_reason: FinishReason,
@@ -60,30 +68,35 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     {
         *text = read_text(io::stdin(), "standard input")?;
     }
-    let mut engine = arguments.model.load()?;
+    let mut settings = arguments.sampling.settings();
+    settings.logprobs = arguments.logprobs.unwrap_or(0);
+    settings.tools = arguments.tools.as_deref().map_or(Ok(Vec::new()), Tool::parse_list)?;
+    settings.must_call = arguments.must_call;
+    let engine = arguments.model.load()?;
     let bytes = arguments.prompt.as_ref().or(arguments.chat.as_ref()).map_or(0, String::len);
     ensure!(
         bytes / MAX_BYTES_PER_TOKEN <= engine.context(),
         "the prompt has {bytes} bytes, far too many for the context of {} tokens\n  shorten it, or raise --context",
         engine.context()
     );
-    let prompt = prompt(&arguments, &engine)?;
-    let mut settings = arguments.sampling.settings();
-    settings.logprobs = arguments.logprobs.unwrap_or(0);
 
     let (mut out, mut written) = (io::stdout(), Ok(()));
     let shows_text = engine.has_tokenizer() && arguments.token_ids.is_empty();
-    // After Llama 2's `[/INST]`, the first token brings a space that is no part of the reply.
-    let lead: &[char] = if arguments.chat.is_some() { &[' '] } else { &[] };
-    let mut has_begun = false;
-    let completion = engine.stream(&prompt, &settings, |text| {
-        let text = if has_begun { text } else { text.trim_start_matches(lead) };
-        has_begun |= !text.is_empty();
+    let show = |text: &str| {
         if shows_text && !arguments.json {
             written = write!(out, "{text}").and_then(|()| out.flush());
         }
         if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
+    };
+    let completion = match (&arguments.prompt, &arguments.chat) {
+        (Some(text), _) => engine.stream(&engine.encode(text)?, &settings, show),
+        (_, Some(text)) => {
+            let messages: Vec<_> =
+                arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+            engine.chat(&messages, &settings, show)
+        }
+        _ => engine.stream(&arguments.token_ids, &settings, show),
+    }?;
     written?;
 
     if completion.finish_reason == FinishReason::Length
@@ -93,8 +106,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     if arguments.json {
         let report = Report {
-            text: shows_text.then_some(completion.text.trim_start_matches(lead)),
-            prompt_tokens: &prompt,
+            text: shows_text.then_some(&completion.text),
+            tool_calls: &completion.calls,
+            prompt_tokens: &completion.prompt_tokens,
             tokens: &completion.tokens,
             finish_reason: completion.finish_reason,
             device: engine.device(),
@@ -107,20 +121,13 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;
     } else {
         let ids = completion.tokens.iter().filter(|_| !shows_text).map(u32::to_string);
-        writeln!(out, "{}", ids.collect::<Vec<_>>().join(","))?;
+        if !completion.text.is_empty() || completion.calls.is_empty() {
+            writeln!(out, "{}", ids.collect::<Vec<_>>().join(","))?;
+        }
+        for Call { name, arguments, .. } in &completion.calls {
+            writeln!(out, r#"{{"name":{},"arguments":{arguments}}}"#, serde_json::to_string(name)?)?;
+        }
         log::info!("{}", completion.stats);
     }
     Ok(())
-}
-
-fn prompt(arguments: &Arguments, engine: &Engine) -> portfire_engine::Result<Vec<u32>> {
-    match (&arguments.prompt, &arguments.chat) {
-        (Some(text), _) => engine.encode(text),
-        (_, Some(text)) => {
-            let messages: Vec<Message> =
-                arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
-            engine.encode_chat(&messages)
-        }
-        _ => Ok(arguments.token_ids.clone()),
-    }
 }

@@ -13,6 +13,7 @@ mod flags;
 mod generate;
 mod logging;
 mod perplexity;
+mod progress;
 mod quantize;
 mod selftest;
 mod serve;
@@ -101,6 +102,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 fn dispatch(arguments: Vec<OsString>) -> u8 {
     let command = Cli::parse_from(arguments).command;
     logging::start();
+    portfire_engine::progress::show_with(progress::begin);
     let is_check = matches!(command, Command::Selftest(_) | Command::Compare(_) | Command::Bench(_));
     let outcome = catch_unwind(AssertUnwindSafe(|| match command {
         Command::Chat(arguments) => chat::run(arguments),

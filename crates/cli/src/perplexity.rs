@@ -31,10 +31,10 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let name = arguments.file.display().to_string();
     let text = read_text(File::open(&arguments.file).with_context(|| format!("cannot open {name}"))?, &name)?;
     let window = *arguments.model.text.context.get_or_insert(DEFAULT_WINDOW);
-    let mut engine = arguments.model.load()?;
+    let engine = arguments.model.load()?;
 
     let bar = ProgressBar::no_length();
-    let perplexity = measure(&mut engine, &text, |done, windows| {
+    let perplexity = measure(&engine, &text, |done, windows| {
         bar.set_length(windows as u64);
         bar.set_position(done as u64);
     });

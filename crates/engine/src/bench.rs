@@ -4,7 +4,9 @@ use std::time::Instant;
 
 use portfire_devices::{Backend, Card};
 use portfire_nn::ExpertCounts;
+use portfire_sched::{Request, Watch};
 
+use crate::runner::Runner;
 use crate::{Completion, Engine, Error, Result, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ impl Work {
 
 /// Tokens per second in each of `repeats` runs, after one to warm up, and the offloaded experts that they needed.
 /// The runs must all give the same tokens, unless the CPU computes whichever experts the card happens to lack.
-pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>, ExpertCounts)> {
+pub fn time(engine: &Engine, work: Work, repeats: usize) -> Result<(Vec<f64>, ExpertCounts)> {
     let (fresh, max_tokens) = if work.test == Test::Prefill { (work.tokens, 1) } else { (1, work.tokens) };
     let prompts: Vec<Vec<u32>> =
         (0..work.batch).map(|sequence| prompt(engine, sequence, work.depth + fresh)).collect();
@@ -40,19 +42,25 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>
 
     let mut first: Option<Vec<Vec<u32>>> = None;
     let (mut rates, mut experts) = (Vec::new(), ExpertCounts::default());
-    let is_repeatable = !engine.runner.executor.parts().cache.spread.computes_misses();
-    engine.runner.executor.expect_repeats();
-    engine.runner.scheduler.cut_prefixes(0);
+    let is_repeatable = engine.with_runner(|runner| {
+        runner.executor.expect_repeats();
+        runner.scheduler.cut_prefixes(0);
+        Ok(!runner.executor.parts().cache.spread.computes_misses())
+    })?;
+    let expert_counts = || engine.with_runner(|runner| runner.expert_counts());
     for _ in 0..=repeats {
         // Leaves the cache holding each sequence's first `depth` tokens, and none of those to be timed.
-        engine.runner.scheduler.cut_prefixes(work.depth);
+        engine.with_runner(move |runner| {
+            runner.scheduler.cut_prefixes(work.depth);
+            Ok(())
+        })?;
         if work.depth > 0 {
             engine.generate_all(
                 &prompts.iter().map(|prompt| &prompt[..work.depth]).collect::<Vec<_>>(),
                 &settings(1),
             )?;
         }
-        let (experts_before, start) = (engine.runner.expert_counts()?, Instant::now());
+        let (experts_before, start) = (expert_counts()?, Instant::now());
         let completions = engine.generate_all(&prompts, &settings(max_tokens))?;
         rates.push((work.tokens * work.batch) as f64 / start.elapsed().as_secs_f64());
 
@@ -66,7 +74,7 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>
         if rates.len() == 1 {
             continue;
         }
-        experts = experts + (engine.runner.expert_counts()? - experts_before);
+        experts = experts + (expert_counts()? - experts_before);
         if is_repeatable && *first.get_or_insert_with(|| tokens.clone()) != tokens {
             return Err(Error::Device(format!("two runs of {work:?} gave different tokens")));
         }
@@ -76,11 +84,13 @@ pub fn time(engine: &mut Engine, work: Work, repeats: usize) -> Result<(Vec<f64>
 
 /// Arbitrary tokens, of which the first differs between sequences so that none can reuse another's.
 fn prompt(engine: &Engine, sequence: usize, length: usize) -> Vec<u32> {
-    (0..length).map(|position| ((sequence + 1 + position * 7919) % engine.vocabulary) as u32).collect()
+    (0..length)
+        .map(|position| ((sequence + 1 + position * 7919) % engine.facts.text.vocabulary) as u32)
+        .collect()
 }
 
 pub fn cards(engine: &Engine) -> &[Card] {
-    &engine.cards
+    &engine.facts.cards
 }
 
 /// The context that [`probe`] needs.
@@ -89,33 +99,44 @@ pub const PROBE_CONTEXT: usize = 42;
 /// The log-probabilities of the most likely tokens after a fixed prompt, and after one token more: a
 /// prefill step and a decode step, to compare with another device's. The CPU is the reference, so its rounding,
 /// which a deep model amplifies, must not count against the others.
-pub fn probe(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
-    let mut positions = Ok(Vec::new());
-    portfire_nn::with_fine_rounding(&mut || positions = most_likely(engine));
-    positions
+pub fn probe(engine: &Engine) -> Result<Vec<Vec<(u32, f32)>>> {
+    let prompt = prompt(engine, 0, PROBE_CONTEXT - 1);
+    engine.with_runner(move |runner| {
+        let mut positions = Ok(Vec::new());
+        portfire_nn::with_fine_rounding(&mut || {
+            let lengths = [prompt.len() - 1, prompt.len()];
+            positions = lengths.iter().map(|&length| most_likely(runner, &prompt[..length])).collect();
+        });
+        positions
+    })
 }
 
-fn most_likely(engine: &mut Engine) -> Result<Vec<Vec<(u32, f32)>>> {
-    let prompt = prompt(engine, 0, PROBE_CONTEXT - 1);
-    let settings = Settings { max_tokens: Some(1), ignore_eos: true, logprobs: 1000, ..Settings::greedy() };
-    let mut positions = Vec::new();
-    for length in [prompt.len() - 1, prompt.len()] {
-        let best = engine.generate(&prompt[..length], &settings)?.logprobs.concat();
-        positions.push(best.iter().map(|best| (best.token, best.logprob.max(f32::MIN))).collect());
-    }
-    Ok(positions)
+fn most_likely(runner: &mut Runner, prompt: &[u32]) -> Result<Vec<(u32, f32)>> {
+    let id = runner.submit(Request::greedy(prompt, 1), Watch { logprobs: Some(1000), ..Watch::default() });
+    let drawn = loop {
+        if let Some(stepped) = runner.step()?.pop() {
+            break stepped.drawn;
+        }
+    };
+    runner.finish(id);
+    Ok(drawn?.most_likely.into_iter().map(|(token, logprob)| (token, logprob.max(f32::MIN))).collect())
 }
 
 /// The least that a decode step reads, on average over `work`: the weights once, and each sequence's cache.
-pub fn step_bytes(engine: &Engine, work: Work) -> f64 {
-    let cache = engine.runner.executor.parts().cache.bytes_read(work.depth + work.tokens / 2);
-    (engine.step_weights + work.batch * cache) as f64
+pub fn step_bytes(engine: &Engine, work: Work) -> Result<f64> {
+    let length = work.depth + work.tokens / 2;
+    let cache = engine.with_runner(move |runner| Ok(runner.executor.parts().cache.bytes_read(length)))?;
+    Ok((engine.facts.step_weights + work.batch * cache) as f64)
 }
 
 /// On a card, what the allocator holds of it. On the CPU, the process's largest resident size, under Linux.
 pub fn peak_memory(engine: &Engine) -> Option<u64> {
-    let sites = &engine.runner.executor.parts().cache.spread.sites;
-    engine.cards.iter().zip(sites).map(|(card, site)| peak_memory_of(card, &site.placement)).sum()
+    let cards = engine.facts.cards.clone();
+    let measure = move |runner: &mut Runner| {
+        let sites = &runner.executor.parts().cache.spread.sites;
+        Ok(cards.iter().zip(sites).map(|(card, site)| peak_memory_of(card, &site.placement)).sum())
+    };
+    engine.with_runner(measure).ok()?
 }
 
 pub(crate) fn peak_memory_of(card: &Card, placement: &portfire_nn::Placement) -> Option<u64> {
@@ -129,17 +150,17 @@ pub(crate) fn peak_memory_of(card: &Card, placement: &portfire_nn::Placement) ->
 
 /// Bytes read plus bytes written in a second, by a copy that is too large for any cache.
 pub fn bandwidth(engine: &Engine) -> Result<Option<f64>> {
-    let size = (engine.spare / 4).min(1 << 30) as usize;
-    if size < 128 << 20 || engine.cards.len() > 1 {
+    let size = (engine.facts.spare / 4).min(1 << 30) as usize;
+    if size < 128 << 20 || engine.facts.cards.len() > 1 {
         return Ok(None);
     }
     #[cfg(feature = "gpu")]
-    {
+    if engine.facts.cards[0].backend != Backend::Cpu {
         use portfire_nn::{Kernels, Placement, copy_bandwidth};
-        let fused = Placement::new(engine.runner.executor.parts().placement.device.clone(), Kernels::Fused);
-        if let Some(gpu) = fused.gpu() {
-            return copy_bandwidth(gpu, size).map(Some).map_err(crate::error::device_failure);
-        }
+        return engine.with_runner(move |runner| {
+            let fused = Placement::new(runner.executor.parts().placement.device.clone(), Kernels::Fused);
+            fused.gpu().map(|gpu| copy_bandwidth(gpu, size)).transpose().map_err(crate::error::device_failure)
+        });
     }
     Ok(Some(host_bandwidth(size.min(512 << 20))))
 }

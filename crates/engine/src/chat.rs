@@ -25,43 +25,36 @@ impl Chat {
         Self { system: Some(Message::system(system)), turns: Vec::new() }
     }
 
-    /// Says `text`, and streams the reply as [`Engine::stream`] does. If the conversation has outgrown the
+    /// Says `text`, and streams the reply as [`Engine::chat`] does. If the conversation has outgrown the
     /// context, its oldest turns are dropped, with a warning in the log. An error leaves it as it was.
     pub fn say(
         &mut self,
-        engine: &mut Engine,
+        engine: &Engine,
         text: &str,
         settings: &Settings,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
         let question = Message::user(text);
         let room_for_reply = settings.max_tokens.unwrap_or(usize::MAX).min(engine.context() / 4);
         let mut dropped = 0;
-        let prompt = loop {
+        let (messages, length) = loop {
             let messages: Vec<Message> =
                 self.system.iter().chain(&self.turns[dropped..]).chain([&question]).cloned().collect();
-            let prompt = engine.encode_chat(&messages)?;
-            if prompt.len() + room_for_reply <= engine.context() || dropped == self.turns.len() {
-                break prompt;
+            let length = settings.conversation(&messages)?.encode(&engine.facts.text)?.0.len();
+            if length + room_for_reply <= engine.context() || dropped == self.turns.len() {
+                break (messages, length);
             }
             dropped += 2;
         };
-        if dropped > 0 && prompt.len() <= engine.context() {
+        if dropped > 0 && length <= engine.context() {
             let (turns, context) = (dropped / 2, engine.context());
             let oldest = if turns == 1 { "turn".into() } else { format!("{turns} turns") };
             log::warn!("dropped the oldest {oldest} to fit the context of {context} tokens");
         }
 
-        // After Llama 2's `[/INST]`, the first token brings a space that is no part of the reply.
-        let mut has_begun = false;
-        let mut completion = engine.stream(&prompt, settings, |text| {
-            let text = if has_begun { text } else { text.trim_start_matches(' ') };
-            has_begun |= !text.is_empty();
-            on_text(text)
-        })?;
-        completion.text = completion.text.trim_start_matches(' ').into();
+        let completion = engine.chat(&messages, settings, on_text)?;
         self.turns.drain(..dropped);
-        self.turns.extend([question, Message::assistant(&completion.text)]);
+        self.turns.extend([question, completion.message()]);
         Ok(completion)
     }
 }

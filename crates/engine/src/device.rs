@@ -1,11 +1,22 @@
 //! Opening a chosen device in Burn.
 
 use burn::tensor::{Device, Tensor};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use portfire_devices::{Backend, Card};
 use portfire_nn::{Cache, Kernels, Placement};
 
 use crate::error::{guarded, read};
 use crate::{DeviceChoice, Result};
+
+static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+
+pub(crate) type Turn = Option<ReentrantMutexGuard<'static, ()>>;
+
+/// A process's models take turns on its cards, a step at a time: while one records a graph, CUDA and HIP refuse
+/// most calls from any thread.
+pub(crate) fn take_turn(placement: &Placement) -> Turn {
+    (placement.device != Device::flex()).then(|| TURN.lock())
+}
 
 /// The chosen device in Burn, for tensors and kernels outside a model. Of a list, the first.
 pub fn open_device(choice: &DeviceChoice) -> Result<Device> {
@@ -18,12 +29,14 @@ pub fn choose(choice: &DeviceChoice) -> Result<Vec<Card>> {
 }
 
 pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
+    let _turn = (card.backend != Backend::Cpu).then(|| TURN.lock());
     let device = if card.backend == Backend::Cpu { Device::flex() } else { open_gpu(card)? };
     Ok(Placement::new(device, kernels))
 }
 
 /// Gives `cache` new buffers after a failed step. An error means that one of its devices is lost.
 pub(crate) fn renew(cache: &Cache) -> Result<()> {
+    let _turn = take_turn(&cache.spread.sites[0].placement);
     for site in &cache.spread.sites {
         let probe = || guarded(|| read(Tensor::from_floats([[1.0]], &site.placement.device)));
         // The first may only hear of the step's own failure.

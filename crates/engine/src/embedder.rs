@@ -120,6 +120,7 @@ impl Embedder {
     }
 
     fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        let _turn = device::take_turn(&self.cache.spread.sites[0].placement);
         let forward = || {
             let (tokens, step) = self.cache.inputs(batch, Rows::All);
             self.encoder.forward(tokens, &step)

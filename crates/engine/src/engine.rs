@@ -1,191 +1,180 @@
 //! A loaded model, ready for prompts.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
+use portfire_chat::{Chat, Prompt, TextModel};
 use portfire_devices::Card;
-use portfire_sched::{Id, Request, Sampling, Scope, Watch};
-use portfire_text::{ChatTemplate, Defaults, Message, TextStream, Tokenizer};
+use portfire_sched::Embedded;
+use portfire_text::Message;
 
-use crate::error::{check_tokens, guarded};
-use crate::reply::Reply;
+use crate::batcher::Batcher;
+use crate::replies::Replies;
 use crate::runner::Runner;
-use crate::{Completion, Error, Options, Result, Settings, interruptible, load};
+use crate::worker::Worker;
+use crate::{Completion, Error, Options, Result, Settings, device, load};
 
-/// Told each piece of new text; and nothing, between the chunks of a long prompt.
-type OnText<'a> = &'a mut dyn FnMut(&str) -> ControlFlow<()>;
-
-/// A model on a device, with its tokenizer and its cache. It stays on the thread that loaded it.
+/// A model on a device, with its tokenizer and its cache. It runs on a thread of its own. Clones are handles to the
+/// same model, and calls from several threads are batched, [`Options::sequences`] at a time.
+#[derive(Clone)]
 pub struct Engine {
-    pub(crate) runner: Runner,
-    pub(crate) cards: Vec<Card>,
+    pub(crate) worker: Arc<Worker<Batcher>>,
+    pub(crate) facts: Arc<Facts>,
+}
+
+/// What is known of a model once it has loaded.
+pub(crate) struct Facts {
+    pub text: Arc<TextModel>,
+    pub cards: Vec<Card>,
     /// Bytes of the first that may still be taken.
-    pub(crate) spare: u64,
-    pub(crate) kernels: &'static str,
-    pub(crate) context: usize,
-    pub(crate) vocabulary: usize,
+    pub spare: u64,
+    pub kernels: &'static str,
     /// The bytes of weights that every step reads.
-    pub(crate) step_weights: usize,
-    /// Or why there is none.
-    pub(crate) tokenizer: std::result::Result<Tokenizer, String>,
-    pub(crate) template: Option<ChatTemplate>,
-    pub(crate) defaults: Defaults,
+    pub step_weights: usize,
+    pub embedding_width: Option<usize>,
+    pub offloads_experts: bool,
+}
+
+/// One position of a prompt.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Input {
+    /// By its id.
+    Token(u32),
+    /// What stands in place of a token's embedding, such as an encoder's output for a patch of an image.
+    Embedding(Vec<f32>),
 }
 
 impl Engine {
     /// Loads a hub name, `name:file.gguf`, `name:Q4_K_M`, a folder or a `.gguf` file.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        guarded(|| load::engine(model, options))
+        let (model, options) = (model.to_owned(), options.clone());
+        let load =
+            move || load::engine(&model, &options).map(|(runner, facts)| (Batcher::new(runner), facts));
+        let (worker, facts) = Worker::start(load, Batcher::advance)?;
+        Ok(Self { worker: worker.into(), facts: facts.into() })
     }
 
     /// What runs the model, with its number: `cpu`, `hip:1`, or `hip:0,hip:1`.
     pub fn device(&self) -> String {
-        self.cards.iter().map(Card::to_string).collect::<Vec<_>>().join(",")
+        self.facts.cards.iter().map(Card::to_string).collect::<Vec<_>>().join(",")
     }
 
     /// `fused`, `plain`, or `mixed` where a layer fell back to its plain twin.
     pub fn kernels(&self) -> &'static str {
-        self.kernels
+        self.facts.kernels
     }
 
     /// Whether steps replay a graph that the driver recorded.
     pub fn has_hardware_graph(&self) -> bool {
-        self.runner.executor.has_hardware_graph()
+        self.worker.call(|batcher| Ok(batcher.runner.executor.has_hardware_graph())).unwrap_or(false)
     }
 
     /// The most tokens in a sequence: its prompt and its reply.
     pub fn context(&self) -> usize {
-        self.context
+        self.facts.text.context
     }
 
     /// Without one, a model takes and gives only token ids.
     pub fn has_tokenizer(&self) -> bool {
-        self.tokenizer.is_ok()
+        self.facts.text.tokenizer().is_ok()
     }
 
     /// The tokens of a raw prompt.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer()?.encode(text)?)
+        Ok(self.facts.text.tokenizer()?.encode(text)?)
     }
 
     /// The tokens of a conversation, up to where the assistant's reply begins.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        Ok(self.template()?.encode(self.tokenizer()?, messages)?)
+        Ok(Settings::default().conversation(messages)?.encode(&self.facts.text)?.0)
     }
 
     /// Continues `prompt`. What it shares with an earlier one is taken from the cache.
-    pub fn generate(&mut self, prompt: &[u32], settings: &Settings) -> Result<Completion> {
+    pub fn generate(&self, prompt: &[u32], settings: &Settings) -> Result<Completion> {
         self.stream(prompt, settings, |_| ControlFlow::Continue(()))
     }
 
     /// Like [`generate`](Self::generate), but hands over the text as it comes, in pieces that may be
-    /// empty. `on_text` is called after every step, and can break off.
+    /// empty. `on_text` is called for each token and within a long prompt, and can break off.
     pub fn stream(
-        &mut self,
+        &self,
         prompt: &[u32],
         settings: &Settings,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
-        Ok(self.run(&[prompt], settings, &mut on_text)?.remove(0))
+        Ok(self.start(&[prompt], settings)?.follow(on_text)?.remove(0))
     }
 
     /// A reply to each prompt. [`Options::sequences`] of them run at once.
     pub fn generate_all(
-        &mut self,
+        &self,
         prompts: &[impl AsRef<[u32]>],
         settings: &Settings,
     ) -> Result<Vec<Completion>> {
-        interruptible::generate(self, prompts, settings, |_| ControlFlow::Continue(()))
+        self.start(prompts, settings)?.follow(|_| ControlFlow::Continue(()))
     }
 
-    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer.as_ref().map_err(|reason| Error::Text(reason.clone()))
-    }
-
-    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
-        self.tokenizer()?;
-        let advice = "name one with --chat-template (chatml, llama2, llama3, mistral or a Jinja file), or use `generate --prompt`";
-        self.template
-            .as_ref()
-            .ok_or_else(|| Error::Text(format!("this model has no chat template\n  {advice}")))
-    }
-
-    fn check(&self, prompt: &[u32]) -> Result<()> {
-        match prompt.len() {
-            0 => Err(Error::Input("the prompt is empty".into())),
-            tokens if tokens > self.context => Err(Error::PromptTooLong { tokens, context: self.context }),
-            _ => check_tokens(prompt, self.vocabulary),
+    /// Continues a prompt that has embeddings among its tokens. The cache knows each by its values.
+    pub fn generate_from(&self, prompt: &[Input], settings: &Settings) -> Result<Completion> {
+        let (mut tokens, mut embedded) = (Vec::new(), Vec::new());
+        for (position, input) in prompt.iter().enumerate() {
+            match input {
+                Input::Token(token) => tokens.push(*token),
+                Input::Embedding(row) => {
+                    self.check_embedding(row)?;
+                    tokens.push(0);
+                    embedded.push(Embedded { position, row: row[..].into() });
+                }
+            }
         }
+        let prompts = settings.raw_prompts(&self.facts.text, &[tokens])?;
+        Ok(Replies::start(self, prompts, &embedded, settings)?
+            .follow(|_| ControlFlow::Continue(()))?
+            .remove(0))
     }
 
-    pub(crate) fn run(
-        &mut self,
-        prompts: &[&[u32]],
+    /// Answers a conversation, with its reasoning and its calls to tools set apart. `on_text` is as in
+    /// [`stream`](Self::stream).
+    pub fn chat(
+        &self,
+        messages: &[Message],
         settings: &Settings,
-        on_text: OnText,
-    ) -> Result<Vec<Completion>> {
-        prompts.iter().try_for_each(|prompt| self.check(prompt))?;
-        if !settings.stop.is_empty() {
-            self.tokenizer()?;
-        }
-        let samplings =
-            prompts.iter().map(|_| settings.sampling(&self.defaults)).collect::<Result<Vec<_>>>()?;
-        let experts_before = self.runner.expert_counts()?;
-        let mut replies = prompts
-            .iter()
-            .zip(samplings)
-            .map(|(prompt, sampling)| self.submit(prompt, settings, sampling))
-            .collect();
-        if let Err(error) = self.drive(&mut replies, settings, on_text) {
-            replies.keys().for_each(|&id| self.runner.finish(id));
-            // The device may be lost: then the first error is still the one to report.
-            let _ = self.runner.settle();
-            return Err(error);
-        }
-        let hit_rate = (self.runner.expert_counts()? - experts_before).hit_rate();
-        replies.values_mut().for_each(|reply| reply.completion.stats.expert_hit_rate = hit_rate);
-        Ok(replies.into_values().map(|reply| reply.completion).collect())
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Completion> {
+        Ok(self.start_chat(settings.conversation(messages)?, settings)?.follow(on_text)?.remove(0))
     }
 
-    fn submit(&mut self, prompt: &[u32], settings: &Settings, sampling: Sampling) -> (Id, Reply) {
-        // A full context still gives one token, which needs no place in the cache.
-        let max_tokens = settings.max_tokens.unwrap_or(usize::MAX).min((self.context - prompt.len()).max(1));
-        let stream = self
-            .tokenizer
-            .as_ref()
-            .ok()
-            .map(|tokenizer| TextStream::new(tokenizer.clone(), prompt, &settings.stop));
-        let watch =
-            Watch { logprobs: Some(settings.logprobs).filter(|&count| count > 0), ..Watch::default() };
-        let request = Request { prompt: prompt.into(), max_tokens, sampling, scope: Scope::default() };
-        (self.runner.submit(request, watch), Reply::new(stream, prompt.len(), max_tokens))
+    pub(crate) fn start(&self, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Replies> {
+        Replies::start(self, settings.raw_prompts(&self.facts.text, prompts)?, &[], settings)
     }
 
-    fn drive(
-        &mut self,
-        replies: &mut BTreeMap<Id, Reply>,
-        settings: &Settings,
-        on_text: OnText,
-    ) -> Result<()> {
-        let stop_tokens = if settings.ignore_eos { &[] } else { &self.defaults.stop_tokens[..] };
-        let mut running: Vec<Id> = replies.keys().copied().collect();
-        loop {
-            for id in running.extract_if(.., |id| replies[id].is_finished) {
-                self.runner.finish(id);
+    pub(crate) fn start_chat(&self, chat: Chat, settings: &Settings) -> Result<Replies> {
+        let prompt: Prompt = chat.prompt(&self.facts.text)?;
+        Replies::start(self, vec![prompt], &[], settings)
+    }
+
+    /// Runs `work` on the model's thread, between two steps.
+    pub(crate) fn with_runner<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Runner) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.worker.call(|batcher| {
+            let _turn = device::take_turn(&batcher.runner.executor.parts().placement);
+            work(&mut batcher.runner)
+        })
+    }
+
+    fn check_embedding(&self, row: &[f32]) -> Result<()> {
+        Err(Error::Input(match self.facts.embedding_width {
+            None => "this model takes only tokens, and no embeddings among them".into(),
+            Some(width) if row.len() != width => {
+                format!("this model's embeddings have {width} values, not {}", row.len())
             }
-            if running.is_empty() {
-                return self.runner.settle();
+            Some(_) if !row.iter().all(|value| value.is_finite()) => {
+                "an embedding has a value that is not finite".into()
             }
-            let mut text = String::new();
-            for stepped in self.runner.step()? {
-                let reply = replies.get_mut(&stepped.id).expect("only submitted sequences run");
-                let shown = reply.completion.text.len();
-                reply.push(stepped, stop_tokens)?;
-                text += &reply.completion.text[shown..];
-            }
-            if on_text(&text).is_break() {
-                replies.values_mut().filter(|reply| !reply.is_finished).for_each(Reply::cancel);
-            }
-        }
+            Some(_) => return Ok(()),
+        }))
     }
 }

@@ -68,6 +68,22 @@ impl From<portfire_text::Error> for Error {
     }
 }
 
+impl From<portfire_chat::Error> for Error {
+    fn from(error: portfire_chat::Error) -> Self {
+        use portfire_chat::Error::*;
+        match error {
+            Request(message) => Self::Input(message),
+            Text(message) | NoTokenizer(message) | Internal(message) => Self::Text(message),
+            NoTemplate => Self::Text(format!(
+                "{error}\n  name one with --chat-template (chatml, llama2, llama3, mistral or a Jinja file), \
+                 or use `generate --prompt`"
+            )),
+            TooManyTokens { tokens, context } => Self::PromptTooLong { tokens, context },
+            TooManyBytes { .. } => Self::Text(format!("{error}\n  shorten it, or raise --context")),
+        }
+    }
+}
+
 impl From<portfire_audio::Error> for Error {
     fn from(error: portfire_audio::Error) -> Self {
         Self::Audio(error.to_string())

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 
-use indicatif::DecimalBytes;
 use portfire_formats::{Activation, Checkpoint, Config};
 use portfire_hub::Progress;
 
@@ -16,18 +15,18 @@ pub fn any(model: &str) -> Result<Checkpoint> {
 
 /// `accept` is asked only before a download, and refuses a model of the wrong kind.
 pub(crate) fn open<T>(model: &str, accept: impl FnOnce(&Config) -> Result<T>) -> Result<Checkpoint> {
-    let bar = RefCell::new(None);
+    let latest = RefCell::new(None);
     let show = |Progress { file, done, size }: Progress| {
-        let mut bar = bar.borrow_mut();
-        bar.take_if(|(shown, _)| shown != file);
-        let (_, shown) = bar.get_or_insert_with(|| {
-            let bar = progress::download(file, done, size);
-            if bar.is_hidden() {
-                log::info!("downloading {file} of {model} ({})", DecimalBytes(size));
-            }
-            (file.to_owned(), bar)
+        let mut latest = latest.borrow_mut();
+        latest.take_if(|(shown, _)| shown != file);
+        let (_, task) = latest.get_or_insert_with(|| {
+            let task = progress::try_begin(file).unwrap_or_else(|| {
+                log::info!("downloading {file} of {model} ({})", progress::size(size));
+                Box::new(())
+            });
+            (file.to_owned(), task)
         });
-        shown.set_position(done);
+        task.advance(done, size);
     };
     let vet = |config: &Config| accept(config).and_then(|_| check_settings(config));
     portfire_hub::open(model, &registry::formats(), vet, &show)

@@ -4,17 +4,17 @@ use std::ops::ControlFlow;
 
 use portfire_audio::{Audio, Transcript};
 use portfire_speech::TranscribeSettings;
+use portfire_text::Message;
 
-use crate::{Completion, Embedder, Engine, Heard, Result, Settings, Transcriber};
+pub use crate::replies::Replies;
+use crate::{Embedder, Engine, Heard, Result, Settings, Transcriber};
 
-/// `on_text` gets the new text of all the prompts together.
-pub fn generate(
-    engine: &mut Engine,
-    prompts: &[impl AsRef<[u32]>],
-    settings: &Settings,
-    mut on_text: impl FnMut(&str) -> ControlFlow<()>,
-) -> Result<Vec<Completion>> {
-    engine.run(&prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), settings, &mut on_text)
+pub fn generate(engine: &Engine, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Replies> {
+    engine.start(prompts, settings)
+}
+
+pub fn chat(engine: &Engine, messages: &[Message], settings: &Settings) -> Result<Replies> {
+    engine.start_chat(settings.conversation(messages)?, settings)
 }
 
 pub fn transcribe(

@@ -1,8 +1,10 @@
 //! Device choice, the memory plan and the run loop.
 
+mod batcher;
 pub mod bench;
 mod chat;
 pub mod compare;
+mod completion;
 pub mod device;
 mod embedder;
 mod engine;
@@ -18,20 +20,23 @@ mod plan;
 pub mod progress;
 pub mod quantize;
 mod registry;
-mod reply;
+mod replies;
 mod runner;
 pub mod selftest;
 pub mod serving;
+mod settings;
 pub mod speech;
+pub mod worker;
 
 pub use chat::Chat;
+pub use completion::{Completion, FinishReason, LogProb, Stats};
 pub use embedder::Embedder;
-pub use engine::Engine;
+pub use engine::{Engine, Input};
 pub use error::{Error, Result};
-pub use options::{Options, Quant, Settings};
+pub use options::{Options, Quant};
 pub use portfire_audio::{Audio, Segment, Transcript, Word};
 pub use portfire_devices::DeviceChoice;
 pub use portfire_speech::TranscribeSettings;
 pub use registry::{register, register_encoder, register_family};
-pub use reply::{Completion, FinishReason, LogProb, Stats};
+pub use settings::{Settings, Tool};
 pub use speech::{Heard, Transcriber};

@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
+use portfire_chat::TextModel;
 use portfire_devices::Card;
 use portfire_formats::{Checkpoint, Config, is_task_head};
 use portfire_nn::{Cache, Capacity, Kernels, KvCache, Ledger, Placement, Source, Spread};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
-use crate::engine::Engine;
+use crate::engine::Facts;
 use crate::executor::{self, Parts};
 use crate::plan::{Demands, Plan};
 use crate::registry::{self, Build};
@@ -26,6 +27,8 @@ pub struct Loader<'a> {
     pub others: Vec<Card>,
     pub checkpoint: Checkpoint,
     pub options: &'a Options,
+    /// Other models wait until this one is ready.
+    _turn: device::Turn,
 }
 
 impl<'a> Loader<'a> {
@@ -39,7 +42,8 @@ impl<'a> Loader<'a> {
         let mut others = device::choose(&options.device)?;
         let card = others.remove(0);
         let placement = device::open(&card, options.kernels)?;
-        Ok(Self { card, placement, others, checkpoint: fetch::open(name, accept)?, options })
+        let checkpoint = fetch::open(name, accept)?;
+        Ok(Self { _turn: device::take_turn(&placement), card, placement, others, checkpoint, options })
     }
 
     pub fn source(&'a self, spread: &'a Spread) -> Source<'a> {
@@ -77,9 +81,11 @@ impl<'a> Loader<'a> {
         ledger: &Ledger,
         plan: &Plan,
     ) -> Result<(Box<M>, Rc<Cache>)> {
-        let bar = progress::bytes("loading", ledger.bytes);
-        let model = self.source(&plan.spread).load(&**build, &|bytes| bar.set_position(bytes as u64))?;
-        drop(bar);
+        let task = progress::begin("loading");
+        let model = self
+            .source(&plan.spread)
+            .load(&**build, &|bytes| task.advance(bytes as u64, ledger.bytes as u64))?;
+        drop(task);
         let cache = Cache::new(plan.spread.clone(), &ledger.state, plan.capacity);
         if self.kernels(&cache) == "mixed" {
             if plan.capacity.values != KvCache::F16 {
@@ -123,7 +129,7 @@ impl<'a> Loader<'a> {
     }
 }
 
-pub fn engine(name: &str, options: &Options) -> Result<Engine> {
+pub fn engine(name: &str, options: &Options) -> Result<(Runner, Facts)> {
     let loader = Loader::open(name, options, registry::decoder)?;
     let (checkpoint, build) = (&loader.checkpoint, registry::decoder(loader.checkpoint.config())?);
     // Token ids need no tokenizer, so a broken one is an error only where it is used.
@@ -160,19 +166,16 @@ pub fn engine(name: &str, options: &Options) -> Result<Engine> {
     let plan = loader.plan(&build, &ledger, demands)?;
 
     let (model, cache) = loader.load(&build, &ledger, &plan)?;
-    let (kernels, limits) = (loader.kernels(&cache), cache.limits());
-    let parts = Parts { model: model.into(), cache, placement: loader.placement };
-    let executor = executor::new(parts, options, plan.spare.saturating_sub(plan.workspace) / 2)?;
-    Ok(Engine {
-        runner: Runner::new(executor, limits),
+    let facts = Facts {
+        text: TextModel::new(tokenizer, template, defaults, plan.capacity.context, vocabulary).into(),
         cards: plan.cards,
         spare: plan.spare,
-        kernels,
-        context: plan.capacity.context,
-        vocabulary,
+        kernels: loader.kernels(&cache),
         step_weights: ledger.bytes - ledger.unread,
-        tokenizer,
-        template,
-        defaults,
-    })
+        embedding_width: model.embedding_width(),
+        offloads_experts: cache.spread.offloads(),
+    };
+    let parts = Parts { model: model.into(), cache, placement: loader.placement };
+    let executor = executor::new(parts, options, plan.spare.saturating_sub(plan.workspace) / 2)?;
+    Ok((Runner::new(executor), facts))
 }

@@ -4,8 +4,9 @@
 use std::iter::successors;
 use std::ops::Range;
 
-use indicatif::HumanBytes;
 use portfire_sched::PAGE;
+
+use crate::progress;
 
 /// A default context is shrunk to the first of these before weights leave the cards, and never below the second.
 const SHORTEST_DEFAULTS: [usize; 2] = [2048, 512];
@@ -188,14 +189,14 @@ fn deal(rooms: &[Room], reach: Reach, context: usize, pool: Option<usize>) -> Op
 pub fn refusal(rooms: &[Room], wanted: Wanted) -> (String, usize) {
     let (first, reach, context) = (&rooms[0], Reach::Processor, wanted.shortest(SHORTEST_DEFAULTS[1]));
     let cache = (first.cache)(context, wanted.least_pool());
-    let cache = HumanBytes(cache.into_iter().fold(0, |sum, (bytes, _)| bytes.saturating_add(sum)));
-    let weights = HumanBytes(first.weights(reach).sum::<u64>() + first.store(reach).unwrap_or(0));
+    let cache = progress::size(cache.into_iter().fold(0, |sum, (bytes, _)| bytes.saturating_add(sum)));
+    let weights = progress::size(first.weights(reach).sum::<u64>() + first.store(reach).unwrap_or(0));
     let with = if first.store(reach).is_some() { " with the fewest experts" } else { "" };
-    let has = |room: &Room| format!("{}, which has {} to give", room.name, HumanBytes(room.available));
+    let has = |room: &Room| format!("{}, which has {} to give", room.name, progress::size(room.available));
     let reason = format!(
         "the model does not fit on {}: the weights take {weights}{with}, the cache for {context} tokens {cache}, and a step {}",
         rooms.iter().map(has).collect::<Vec<_>>().join(", and "),
-        HumanBytes(first.workspace),
+        progress::size(first.workspace),
     );
     (reason, longest(rooms, reach, wanted, context))
 }

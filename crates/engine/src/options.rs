@@ -1,11 +1,9 @@
-//! How a model is loaded, and how its tokens are drawn.
+//! How a model is loaded.
 
 use std::str::FromStr;
 
 use portfire_formats::DType;
 use portfire_nn::{Kernels, KvCache, Misses};
-use portfire_sched::Sampling;
-use portfire_text::{Defaults, Wishes};
 
 use crate::{DeviceChoice, Error, Result};
 
@@ -121,41 +119,5 @@ impl Options {
             }
             None => Ok(()),
         }
-    }
-}
-
-/// How to generate. What is left unset comes from the model's `generation_config.json`.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Settings {
-    /// By default, as many as the context holds.
-    pub max_tokens: Option<usize>,
-    /// 0 is greedy.
-    pub temperature: Option<f32>,
-    /// 0 is no limit.
-    pub top_k: Option<usize>,
-    /// Draw from the most likely tokens that hold this share of the probability.
-    pub top_p: Option<f32>,
-    /// Draw from tokens at least this many times as likely as the best.
-    pub min_p: Option<f32>,
-    /// By default, another each time.
-    pub seed: Option<u64>,
-    /// Texts that end the reply, and are left out of it.
-    pub stop: Vec<String>,
-    /// Go on past the model's own stop tokens.
-    pub ignore_eos: bool,
-    /// How many of the most likely tokens to report at each position.
-    pub logprobs: usize,
-}
-
-impl Settings {
-    /// Always the most likely token.
-    pub fn greedy() -> Self {
-        Self { temperature: Some(0.0), ..Self::default() }
-    }
-
-    pub(crate) fn sampling(&self, defaults: &Defaults) -> Result<Sampling> {
-        let Self { temperature, top_k, top_p, min_p, seed, .. } = *self;
-        Wishes { temperature, top_k, top_p, min_p, seed }.sampling(defaults).map_err(Error::Input)
     }
 }

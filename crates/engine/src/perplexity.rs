@@ -4,7 +4,8 @@
 use portfire_nn::Rows;
 use portfire_sched::{Batch, Span, log_sum_exp};
 
-use crate::error::{check_tokens, guarded, read};
+use crate::error::{check_tokens, read};
+use crate::runner::Runner;
 use crate::{Engine, Error, Result};
 
 /// Rows of logits to hold at once.
@@ -33,45 +34,44 @@ impl Perplexity {
 
 /// Scores `text` in windows of the engine's context. A last part that fills no window is left out.
 /// `on_window` is told how many windows are done, and of how many.
-pub fn measure(
-    engine: &mut Engine,
-    text: &str,
-    mut on_window: impl FnMut(usize, usize),
-) -> Result<Perplexity> {
-    let (tokens, beginning, length) = (engine.encode(text)?, engine.encode("")?, engine.context);
-    check_tokens(&tokens, engine.vocabulary)?;
+pub fn measure(engine: &Engine, text: &str, mut on_window: impl FnMut(usize, usize)) -> Result<Perplexity> {
+    let (tokens, beginning, length) = (engine.encode(text)?, engine.encode("")?, engine.context());
+    check_tokens(&tokens, engine.facts.text.vocabulary)?;
     if length < 4 || tokens.len() < length {
         return Err(Error::Input(format!(
             "the text has {} tokens, and a window takes {length}\n  give a longer text, or another --context of 4 or more",
             tokens.len()
         )));
     }
-    engine.runner.scheduler.cut_prefixes(0);
     let mut perplexity = Perplexity::default();
     for (index, window) in tokens.chunks_exact(length).enumerate() {
         // Where the tokenizer begins a text with a token of its own, each window begins with it too.
         let window = [&beginning, &window[beginning.len()..]].concat();
-        while let Err(error) = guarded(|| score(engine, &window, perplexity).map(|sum| perplexity = sum)) {
-            if !matches!(error, Error::NonFinite) || !guarded(|| Ok(engine.runner.fit_ranges(&window)))? {
-                return Err(error);
+        perplexity = engine.with_runner(move |runner| {
+            loop {
+                match score(runner, &window, perplexity) {
+                    Err(Error::NonFinite) if runner.fit_ranges(&window, &[]) => {}
+                    outcome => return outcome,
+                }
             }
-        }
+        })?;
         on_window(index + 1, tokens.len() / length);
     }
     Ok(perplexity)
 }
 
 /// `perplexity`, with one window more.
-fn score(engine: &Engine, window: &[u32], mut perplexity: Perplexity) -> Result<Perplexity> {
-    let limits = engine.runner.limits();
+fn score(runner: &mut Runner, window: &[u32], mut perplexity: Perplexity) -> Result<Perplexity> {
+    runner.forget_cache();
+    let (limits, parts) = (runner.limits(), runner.executor.parts());
     for span in Span::chunks(window, limits.rows.min(MAX_ROWS), limits.is_long(window.len())) {
         let (start, end) = (span.start, span.end());
-        let logits = engine.runner.executor.parts().logits_of(&Batch { spans: vec![span] }, Rows::All);
+        let logits = parts.logits_of(&Batch { spans: vec![span] }, Rows::All);
         if end <= window.len() / 2 {
             continue;
         }
         let logits = read(logits)?;
-        let predictions = logits.chunks(engine.vocabulary).zip(&window[start + 1..]);
+        let predictions = logits.chunks(parts.model.vocabulary()).zip(&window[start + 1..]);
         for (row, &next) in predictions.skip((window.len() / 2).saturating_sub(start)) {
             let loss = f64::from(log_sum_exp(row) - row[next as usize]);
             if !loss.is_finite() {

@@ -1,13 +1,12 @@
 //! Fitting a measured model to its devices, and telling the user the outcome.
 
-use indicatif::HumanBytes;
 use portfire_devices::{Backend, Card};
 use portfire_nn::{Capacity, ExpertLayer, Kernels, Ledger, Offload, Placement, Site, Spread};
 
 use crate::load::Loader;
 use crate::memory::{self, Fit, Reach, Room, Wanted};
 use crate::registry::Build;
-use crate::{DeviceChoice, Error, Result, device};
+use crate::{DeviceChoice, Error, Result, device, progress};
 
 /// For what the driver and the allocator's pools hold beyond the tensors.
 const SLACK: usize = 256 << 20;
@@ -77,7 +76,7 @@ impl Loader<'_> {
         if fit.context < context {
             let names: Vec<_> = rooms[..fit.shares.len()]
                 .iter()
-                .map(|room| format!("{} on {}", HumanBytes(room.available), room.name))
+                .map(|room| format!("{} on {}", progress::size(room.available), room.name))
                 .collect();
             let cause = if fit.reach != Reach::Cards && fit.context == memory::CRAMPED_DEFAULT {
                 "since some weights are in host memory".into()
@@ -198,7 +197,7 @@ fn describe(
         [first, .., last] => format!("layers {first} to {last}"),
     };
     let weights: usize = blocks.iter().filter_map(|block| ledger.blocks.get(block)).sum();
-    let size = |bytes: usize| HumanBytes(bytes as u64);
+    let size = |bytes: usize| progress::size(bytes as u64);
     match store {
         Some(room) => format!(
             "{card} has {layers} ({}), and room for {}% of their {} of experts",

@@ -1,31 +1,37 @@
-//! Progress lines on standard error. They show only on a terminal, and leave nothing behind.
+//! Tells the program how far long work has come. The engine itself draws nothing.
 
-use std::time::Duration;
+use std::sync::OnceLock;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use humansize::{BINARY, format_size};
 
-pub fn bytes(message: &'static str, bytes: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes}/{binary_total_bytes}");
-    ProgressBar::new(bytes as u64)
-        .with_message(message)
-        .with_style(style.expect("the template is valid"))
-        .with_finish(ProgressFinish::AndClear)
+/// Some work, until it is dropped.
+pub trait Task: Sync {
+    /// In bytes. Work whose length is not known never calls it.
+    fn advance(&self, done: u64, size: u64);
 }
 
-pub fn download(file: &str, done: u64, size: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}");
-    let bar = ProgressBar::new(size)
-        .with_message(file.escape_debug().to_string())
-        .with_style(style.expect("the template is valid"))
-        .with_finish(ProgressFinish::AndClear)
-        .with_position(done);
-    // What an earlier run fetched says nothing of the speed.
-    bar.reset_eta();
-    bar
+impl Task for () {
+    fn advance(&self, _: u64, _: u64) {}
 }
 
-pub fn waiting(message: &'static str) -> ProgressBar {
-    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
+type Begin = fn(&str) -> Option<Box<dyn Task>>;
+
+static BEGIN: OnceLock<Begin> = OnceLock::new();
+
+/// Has `begin` told the name of each piece of work. It gives `None` if it has nowhere to show that.
+pub fn show_with(begin: Begin) {
+    BEGIN.get_or_init(|| begin);
+}
+
+pub fn begin(name: &str) -> Box<dyn Task> {
+    try_begin(name).unwrap_or_else(|| Box::new(()))
+}
+
+pub(crate) fn try_begin(name: &str) -> Option<Box<dyn Task>> {
+    BEGIN.get()?(name)
+}
+
+/// `1.04 GiB`
+pub(crate) fn size(bytes: u64) -> String {
+    format_size(bytes, BINARY.decimal_zeroes(2))
 }

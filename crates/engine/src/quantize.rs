@@ -24,10 +24,7 @@ pub fn write(model: &str, mix: Mix, output: &Path) -> Result<()> {
         let (ledger, _) = loader.measure(&build)?;
         let export =
             Export { checkpoint, roles: &ledger.used, mix, text: portfire_text::gguf_fields(checkpoint)? };
-        let bar = progress::bytes("quantising", 0);
-        Ok(export.write(output, |done, size| {
-            bar.set_length(size);
-            bar.set_position(done);
-        })?)
+        let task = progress::begin("quantising");
+        Ok(export.write(output, |done, size| task.advance(done, size))?)
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use portfire_nn::{ExpertCounts, Rows};
-use portfire_sched::{Batch, Census, Drawn, Id, Limits, Request, Scheduler, Span, Watch};
+use portfire_sched::{Batch, Census, Drawn, Embedded, Id, Limits, Request, Scheduler, Span, Watch};
 
 use crate::error::{device_failure, guarded};
 use crate::executor::{Executor, Pending};
@@ -18,7 +18,7 @@ pub struct Stepped {
     pub drawn: Result<Drawn>,
 }
 
-/// Every user of a model goes through this one loop: the library, `chat` and the server.
+/// A model, and the sequences that it is running.
 pub struct Runner {
     pub(crate) scheduler: Scheduler,
     pub(crate) executor: Box<dyn Executor>,
@@ -32,7 +32,8 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub(crate) fn new(executor: Box<dyn Executor>, limits: Limits) -> Self {
+    pub(crate) fn new(executor: Box<dyn Executor>) -> Self {
+        let limits = executor.parts().cache.limits();
         let (watches, started, in_hand) = Default::default();
         Self { scheduler: Scheduler::new(limits), executor, limits, watches, started, in_hand }
     }
@@ -55,7 +56,7 @@ impl Runner {
     pub fn step(&mut self) -> Result<Vec<Stepped>> {
         guarded(|| self.advance()).or_else(|error| {
             self.recover().map_err(|_| error.clone())?;
-            let failed = self.in_hand.iter().filter(|&&id| self.scheduler.tokens(id).is_some());
+            let failed = self.in_hand.iter().filter(|&&id| self.scheduler.request(id).is_some());
             Ok(failed.map(|&id| Stepped { id, reused: 0, drawn: Err(error.clone()) }).collect())
         })
     }
@@ -106,8 +107,8 @@ impl Runner {
         let is_non_finite = |stepped: &Stepped| matches!(stepped.drawn, Err(Error::NonFinite));
         let mut may_go_on = false;
         for Stepped { id, .. } in stepped.iter().filter(|stepped| is_non_finite(stepped)) {
-            let tokens = self.scheduler.tokens(*id).unwrap_or_default().to_vec();
-            may_go_on |= self.fit_ranges(&tokens);
+            let request = self.scheduler.request(*id).cloned();
+            may_go_on |= request.is_some_and(|request| self.fit_ranges(&request.prompt, &request.embedded));
         }
         stepped.retain(|stepped| !(may_go_on && is_non_finite(stepped)));
         Ok(stepped)
@@ -115,13 +116,15 @@ impl Runner {
 
     /// For `tokens` whose logits were not finite: fits the cache's ranges to them, and says whether that changed any,
     /// so that they are worth another try. Every sequence then prefills again.
-    pub(crate) fn fit_ranges(&mut self, tokens: &[u32]) -> bool {
+    pub(crate) fn fit_ranges(&mut self, tokens: &[u32], embedded: &[Embedded]) -> bool {
         self.forget_cache();
         let (parts, spans) = (
             self.executor.parts(),
             Span::chunks(tokens, self.limits.rows, self.limits.is_long(tokens.len())),
         );
-        let run = |span| drop(parts.logits_of(&Batch { spans: vec![span] }, Rows::Last));
+        let run = |span: Span| {
+            drop(parts.logits_of(&Batch { spans: vec![span.with_embedded(embedded)] }, Rows::Last))
+        };
         let has_changed = parts.cache.fit_ranges(|| spans.for_each(run));
         if has_changed {
             log::info!("this model's keys or values pass f16's range, so they are scaled");
@@ -130,7 +133,7 @@ impl Runner {
         has_changed
     }
 
-    fn forget_cache(&mut self) {
+    pub(crate) fn forget_cache(&mut self) {
         // What they drew is drawn again, and a failure of theirs would come again too.
         for (_, pending) in self.started.drain(..) {
             let _ = guarded(pending);

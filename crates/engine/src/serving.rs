@@ -1,14 +1,15 @@
-//! Models taken apart for a server: what may go to other threads, and what stays with the device.
+//! What a server needs of its models, beyond the library's calls.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
+use portfire_chat::{Generation, TextModel};
 use portfire_sched::{Batch, Span};
-use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
-use crate::error::guarded;
+pub use crate::batcher::Listener;
 use crate::registry::{self, Builder};
 pub use crate::runner::{Runner, Stepped};
-use crate::{Embedder, Engine, Result, Transcriber, fetch, progress};
+use crate::{Embedder, Engine, Error, Result, Transcriber, fetch, progress};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -25,27 +26,37 @@ pub fn kind(model: &str) -> Result<Kind> {
     })
 }
 
-pub struct Parts {
-    pub runner: Runner,
-    /// Or why there is none.
-    pub tokenizer: std::result::Result<Tokenizer, String>,
-    pub template: Option<ChatTemplate>,
-    pub defaults: Defaults,
-    pub context: usize,
-    pub vocabulary: usize,
+pub fn text_model(engine: &Engine) -> Arc<TextModel> {
+    engine.facts.text.clone()
 }
 
-pub fn take_apart(engine: Engine) -> Result<Parts> {
-    let Engine { mut runner, tokenizer, template, defaults, context, vocabulary, .. } = engine;
-    if runner.executor.looks_ahead() {
-        guarded(|| warm_up(&mut runner, context))?;
-    }
-    Ok(Parts { runner, tokenizer, template, defaults, context, vocabulary })
+pub fn submit(engine: &Engine, generation: Generation, listener: impl Listener + 'static) -> Result<()> {
+    engine.worker.send(|batcher| batcher.submit(generation, Vec::new(), Box::new(listener)))
+}
+
+/// Runs `work` on the model's thread, between two steps.
+pub fn with_runner<T: Send + 'static>(
+    engine: &Engine,
+    work: impl FnOnce(&mut Runner) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    engine.with_runner(work)
+}
+
+/// Has `tell` called if the model's device is lost.
+pub fn on_loss(engine: &Engine, tell: impl FnMut(&Error) + Send + 'static) -> Result<()> {
+    engine.worker.send(|batcher| batcher.on_loss = Box::new(tell))
 }
 
 /// Runs a step of each size, so that no kernel compiles and no graph is recorded while clients wait.
-fn warm_up(runner: &mut Runner, context: usize) -> Result<()> {
-    let _waiting = progress::waiting("compiling kernels");
+pub fn warm_up(engine: &Engine) -> Result<()> {
+    let context = engine.context();
+    engine.with_runner(
+        move |runner| if runner.executor.looks_ahead() { run_each_size(runner, context) } else { Ok(()) },
+    )
+}
+
+fn run_each_size(runner: &mut Runner, context: usize) -> Result<()> {
+    let _waiting = progress::begin("compiling kernels");
     let (limits, executor) = (runner.limits(), &mut runner.executor);
     executor.expect_repeats();
     let powers =

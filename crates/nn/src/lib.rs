@@ -66,6 +66,12 @@ pub trait Model {
     fn max_context(&self) -> Option<usize> {
         None
     }
+
+    /// The width of its embeddings, if `forward` starts from [`Step::embed`]. A prompt may then hold rows of that
+    /// width among its tokens.
+    fn embedding_width(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A model that turns whole texts into vectors.

@@ -71,9 +71,11 @@ impl Spread {
     }
 
     /// Whether any experts are in host memory.
-    #[cfg(feature = "gpu")]
     pub fn offloads(&self) -> bool {
-        self.stores().next().is_some()
+        #[cfg(feature = "gpu")]
+        return self.stores().next().is_some();
+        #[cfg(not(feature = "gpu"))]
+        false
     }
 
     /// Whether a step waits for the host to deal with missing experts.

@@ -3,9 +3,9 @@
 use std::rc::Rc;
 
 use burn::tensor::{DType, Int, Tensor, TensorData};
-use portfire_sched::{Batch, Token};
+use portfire_sched::{Batch, Embedded, Token};
 
-use crate::{Cache, Placement};
+use crate::{Cache, Embedding, Placement};
 
 /// Which rows of a step get logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,26 @@ impl Step {
     /// Each token's position in its sequence.
     pub fn positions(&self) -> Tensor<1, Int> {
         self.positions.clone()
+    }
+
+    /// The embeddings of `tokens`, with the rows that a prompt gave in place of some.
+    pub fn embed(&self, table: &Embedding, tokens: Tensor<1, Int>) -> Tensor<2> {
+        let x = table.forward(tokens);
+        if !self.batch.has_embedded() {
+            return x;
+        }
+        let ([rows, width], device) = (x.dims(), x.device());
+        let (mut sources, mut given, mut first) = (Vec::from_iter(0..rows as i32), Vec::new(), 0);
+        for span in &self.batch.spans {
+            for Embedded { position, row } in &span.embedded {
+                sources[first + position - span.start] = (rows + given.len() / width) as i32;
+                given.extend_from_slice(row);
+            }
+            first += span.tokens.len();
+        }
+        let shape = [given.len() / width, width];
+        let all = Tensor::cat(vec![x, Tensor::from_data(TensorData::new(given, shape), &device)], 0);
+        all.select(0, Tensor::<1, Int>::from_data(TensorData::new(sources, [rows]), (&device, DType::I32)))
     }
 
     /// In a graph, the last of them may belong to no sequence.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use portfire_engine::{Options, Settings, TranscribeSettings};
+use portfire_engine::{Options, Settings, Tool, TranscribeSettings};
 use portfire_nn::KvCache;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -43,6 +43,12 @@ pub fn settings(keywords: &Bound<PyDict>) -> PyResult<Settings> {
             "stop" if value.is_instance_of::<PyString>() => settings.stop = vec![value.extract()?],
             "stop" => settings.stop = value.extract()?,
             "ignore_eos" => settings.ignore_eos = value.extract()?,
+            "presence_penalty" => settings.presence_penalty = value.extract()?,
+            "frequency_penalty" => settings.frequency_penalty = value.extract()?,
+            "repetition_penalty" => settings.repetition_penalty = value.extract()?,
+            "json_schema" => settings.json_schema = Some(json(value)?),
+            "tools" => settings.tools = Tool::parse_list(&json(value)?).map_err(crate::job::raise)?,
+            "must_call" => settings.must_call = value.extract()?,
             _ => return Err(unknown()),
         }
         Ok(())
@@ -86,6 +92,10 @@ fn unknown() -> PyErr {
 
 fn parse<T: FromStr<Err: Display>>(value: &Bound<PyAny>) -> PyResult<T> {
     value.extract::<&str>()?.parse().map_err(|error: T::Err| PyValueError::new_err(error.to_string()))
+}
+
+fn json(value: &Bound<PyAny>) -> PyResult<String> {
+    value.py().import("json")?.call_method1("dumps", (value,))?.extract()
 }
 
 fn kv_cache(name: &str) -> PyResult<KvCache> {

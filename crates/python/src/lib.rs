@@ -1,21 +1,22 @@
 //! The native half of the Python module. `python/portfire` is the public half, and checks the types.
 
 mod arguments;
+mod job;
 mod logs;
-mod worker;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use portfire_engine::{Audio, Completion, Engine, Transcriber, interruptible};
+use portfire_engine::interruptible::{self, Replies};
+use portfire_engine::{Audio, Completion, Engine, Transcriber};
 use portfire_text::Message;
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::{Value, json};
 
-use worker::{Job, Worker};
+use job::{Event, InTurn, Job, PATIENCE, raise};
 
 pyo3::create_exception!(
     portfire,
@@ -44,26 +45,9 @@ fn search_packages(folders: Vec<PathBuf>) {
 
 #[pyclass(frozen)]
 struct Llm {
-    worker: Worker<Engine>,
+    engine: Engine,
     #[pyo3(get)]
     device: String,
-}
-
-#[derive(FromPyObject)]
-enum Prompt {
-    Text(String),
-    /// Each turn's role and content.
-    Turns(Vec<(String, String)>),
-}
-
-impl Prompt {
-    fn encode(self, engine: &Engine) -> portfire_engine::Result<Vec<u32>> {
-        let message = |(role, content)| Message::new(role, content);
-        match self {
-            Self::Text(text) => engine.encode(&text),
-            Self::Turns(turns) => engine.encode_chat(&turns.into_iter().map(message).collect::<Vec<_>>()),
-        }
-    }
 }
 
 #[pymethods]
@@ -71,30 +55,57 @@ impl Llm {
     #[new]
     fn new(model: String, keywords: &Bound<PyDict>) -> PyResult<Self> {
         let options = arguments::options(keywords)?;
-        let (worker, device) =
-            Worker::start(keywords.py(), move || Engine::load(&model, &options), Engine::device)?;
-        Ok(Self { worker, device })
+        let engine = job::load(keywords.py(), move || Engine::load(&model, &options))?;
+        Ok(Self { device: engine.device(), engine })
     }
 
     /// Its result is a JSON list of completions.
-    fn generate(&self, prompts: Vec<Prompt>, keywords: &Bound<PyDict>) -> PyResult<Job> {
+    fn generate(&self, prompts: Vec<String>, keywords: &Bound<PyDict>) -> PyResult<Job> {
         let settings = arguments::settings(keywords)?;
-        self.worker.submit(move |engine, caller| {
-            let prompts = prompts.into_iter().map(|prompt| prompt.encode(engine));
-            let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
-            let replies = interruptible::generate(engine, &prompts, &settings, |text| caller.tell(text))?;
-            Ok(replies.iter().map(describe).collect::<Value>().to_string().into())
-        })
+        let start = || {
+            let prompts =
+                prompts.iter().map(|text| self.engine.encode(text)).collect::<Result<Vec<_>, _>>()?;
+            interruptible::generate(&self.engine, &prompts, &settings)
+        };
+        keywords.py().detach(start).map(follow).map_err(raise)
+    }
+
+    /// The same, for a JSON list of messages.
+    fn chat(&self, messages: &str, keywords: &Bound<PyDict>) -> PyResult<Job> {
+        let messages: Vec<Message> =
+            serde_json::from_str(messages).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let settings = arguments::settings(keywords)?;
+        keywords
+            .py()
+            .detach(|| interruptible::chat(&self.engine, &messages, &settings))
+            .map(follow)
+            .map_err(raise)
     }
 }
 
-fn describe(Completion { text, tokens, finish_reason, .. }: &Completion) -> Value {
-    json!({"text": text, "tokens": tokens, "finish_reason": finish_reason})
+fn follow(replies: Replies) -> Job {
+    let mut replies = Some(replies);
+    Job::new(move || {
+        match replies.as_mut().map(|replies| replies.next_text(PATIENCE)).transpose()?.flatten() {
+            Some(text) => Ok((!text.is_empty()).then_some(Event::Text(text))),
+            None => {
+                let completions = replies.take().map_or(Ok(Vec::new()), Replies::finish)?;
+                Ok(Some(Event::Done(completions.iter().map(describe).collect::<Value>().to_string().into())))
+            }
+        }
+    })
+}
+
+fn describe(Completion { text, tokens, finish_reason, reasoning, answer, calls, .. }: &Completion) -> Value {
+    json!({
+        "text": text, "tokens": tokens, "finish_reason": finish_reason,
+        "reasoning": reasoning, "answer": answer, "calls": calls,
+    })
 }
 
 #[pyclass(frozen)]
 struct Whisper {
-    worker: Worker<Transcriber>,
+    model: InTurn<Transcriber>,
     #[pyo3(get)]
     device: String,
 }
@@ -110,9 +121,9 @@ impl Whisper {
     #[new]
     fn new(model: String, keywords: &Bound<PyDict>) -> PyResult<Self> {
         let options = arguments::options(keywords)?;
-        let (worker, device) =
-            Worker::start(keywords.py(), move || Transcriber::load(&model, &options), Transcriber::device)?;
-        Ok(Self { worker, device })
+        let (model, device) =
+            InTurn::load(keywords.py(), move || Transcriber::load(&model, &options), Transcriber::device)?;
+        Ok(Self { model, device })
     }
 
     /// Its result is the transcript, as JSON.
@@ -122,8 +133,8 @@ impl Whisper {
             Recording::File(path) => Audio::file(path),
             Recording::Samples(samples) => Audio::samples(samples.to_vec(keywords.py())?),
         };
-        self.worker.submit(move |transcriber, caller| {
-            let transcript = interruptible::transcribe(transcriber, audio, &settings, || caller.tell(""))?;
+        self.model.submit(move |transcriber, goes_on| {
+            let transcript = interruptible::transcribe(transcriber, audio, &settings, goes_on)?;
             Ok(json!(transcript).to_string().into())
         })
     }
@@ -131,7 +142,7 @@ impl Whisper {
 
 #[pyclass(frozen)]
 struct Embedder {
-    worker: Worker<portfire_engine::Embedder>,
+    model: InTurn<portfire_engine::Embedder>,
     #[pyo3(get)]
     device: String,
 }
@@ -142,14 +153,14 @@ impl Embedder {
     fn new(model: String, keywords: &Bound<PyDict>) -> PyResult<Self> {
         let options = arguments::options(keywords)?;
         let load = move || portfire_engine::Embedder::load(&model, &options);
-        let (worker, device) = Worker::start(keywords.py(), load, portfire_engine::Embedder::device)?;
-        Ok(Self { worker, device })
+        let (model, device) = InTurn::load(keywords.py(), load, portfire_engine::Embedder::device)?;
+        Ok(Self { model, device })
     }
 
     /// Its result is the vectors, end to end.
     fn embed(&self, texts: Vec<String>) -> PyResult<Job> {
-        self.worker.submit(move |embedder, caller| {
-            let vectors = interruptible::embed(embedder, &texts, || caller.tell(""))?;
+        self.model.submit(move |embedder, goes_on| {
+            let vectors = interruptible::embed(embedder, &texts, goes_on)?;
             Ok(bytemuck::cast_slice(&vectors.concat()).into())
         })
     }

@@ -1,5 +1,7 @@
 //! One step's work.
 
+use std::sync::Arc;
+
 use crate::{Id, PAGE, Sampling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,12 +11,21 @@ pub enum Token {
     Drawn(usize),
 }
 
+/// A row that stands at a position of a sequence in place of a token's embedding, as a patch of an image does.
+#[derive(Clone, Debug)]
+pub struct Embedded {
+    pub position: usize,
+    pub row: Arc<[f32]>,
+}
+
 /// A sequence's new tokens.
 #[derive(Clone, Debug)]
 pub struct Span {
     /// The position of the first.
     pub start: usize,
     pub tokens: Vec<Token>,
+    /// Those among them that are no tokens.
+    pub embedded: Vec<Embedded>,
     /// Every page of the sequence, up to the one that holds its last new token.
     pub pages: Vec<u32>,
     /// The same, in layers that keep only a window. `None` for a sequence that has them all to itself, in turn.
@@ -48,6 +59,7 @@ impl Span {
         Self {
             start: 0,
             tokens,
+            embedded: Vec::new(),
             pages,
             window: Some(vec![None]),
             slots: None,
@@ -75,6 +87,15 @@ impl Span {
         })
     }
 
+    /// Takes its own from a sequence's `embedded` rows, which are in order.
+    pub fn with_embedded(mut self, embedded: &[Embedded]) -> Self {
+        let [first, end] =
+            [self.start, self.end()].map(|edge| embedded.partition_point(|row| row.position < edge));
+        self.embedded = embedded[first..end].into();
+        self.embedded.iter().for_each(|row| self.tokens[row.position - self.start] = Token::Known(0));
+        self
+    }
+
     /// The position after the last new token.
     pub fn end(&self) -> usize {
         self.start + self.tokens.len()
@@ -95,6 +116,10 @@ pub struct Batch {
 impl Batch {
     pub fn rows(&self) -> usize {
         self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+
+    pub fn has_embedded(&self) -> bool {
+        self.spans.iter().any(|span| !span.embedded.is_empty())
     }
 
     /// Whether each sequence has just one new token.

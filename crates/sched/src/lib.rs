@@ -11,7 +11,7 @@ mod scope;
 mod state;
 mod steering;
 
-pub use batch::{Batch, Slots, Span, Token};
+pub use batch::{Batch, Embedded, Slots, Span, Token};
 pub use limits::{Limits, PAGE, Window};
 pub use sampling::{Sampling, log_sum_exp, most_likely};
 pub use scheduler::{Census, Id, Request, Scheduler};

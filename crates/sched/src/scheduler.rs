@@ -1,8 +1,10 @@
 //! Batching: which tokens of which sequences make the next step.
 
+use std::hash::{BuildHasher, RandomState};
+
 use crate::prefixes::{PrefixCache, common_length};
 use crate::state::{Kind, State};
-use crate::{Batch, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
+use crate::{Batch, Embedded, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id(u64);
@@ -12,10 +14,19 @@ pub struct Id(u64);
 pub struct Request {
     /// Not empty.
     pub prompt: Vec<u32>,
+    /// In order, and within the prompt, whose tokens at those positions mean nothing.
+    pub embedded: Vec<Embedded>,
     /// With all but one of them, the sequence must fit the cache on its own.
     pub max_tokens: usize,
     pub sampling: Sampling,
     pub scope: Scope,
+}
+
+impl Request {
+    pub fn greedy(prompt: &[u32], max_tokens: usize) -> Self {
+        let (embedded, scope) = Default::default();
+        Self { prompt: prompt.into(), embedded, max_tokens, sampling: Sampling::GREEDY, scope }
+    }
 }
 
 struct Sequence {
@@ -92,15 +103,29 @@ pub struct Scheduler {
     sequences: Vec<Sequence>,
     next_id: u64,
     preemptions: u64,
+    /// Its key is secret, so that nobody can make two rows look alike.
+    hasher: RandomState,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, cache: PrefixCache::new(limits), sequences: Vec::new(), next_id: 0, preemptions: 0 }
+        Self {
+            limits,
+            cache: PrefixCache::new(limits),
+            sequences: Vec::new(),
+            next_id: 0,
+            preemptions: 0,
+            hasher: RandomState::new(),
+        }
     }
 
     /// If it `is_steered`, the caller may commit another token than the one drawn.
-    pub fn submit(&mut self, request: Request, is_steered: bool) -> Id {
+    pub fn submit(&mut self, mut request: Request, is_steered: bool) -> Id {
+        // Prefixes are matched by their tokens, so a row goes by a hash that no token has.
+        for Embedded { position, row } in &request.embedded {
+            let bits: Vec<u32> = row.iter().map(|value| value.to_bits()).collect();
+            request.prompt[*position] = self.hasher.hash_one(bits) as u32 | 1 << 31;
+        }
         let end = request.prompt.len() + request.max_tokens;
         assert!(
             !request.prompt.is_empty() && end - 1 <= self.limits.pages * PAGE,
@@ -241,6 +266,7 @@ impl Scheduler {
         let planned = Span {
             start,
             tokens: tokens.collect(),
+            embedded: Vec::new(),
             pages: state.pages[..pages].to_vec(),
             window: Some(state.window.iter().copied().take(pages).collect()),
             slots: state.slot_after(end).map(|to| Slots { from: state.slot_after(start), to }),
@@ -250,7 +276,8 @@ impl Scheduler {
             sampling: sequence.request.sampling,
             sequence: Some(sequence.id),
             draws: (end + 1).saturating_sub(length),
-        };
+        }
+        .with_embedded(&sequence.request.embedded);
         if planned.draws > 0 {
             sequence.awaited += 1;
             sequence.span = span;
@@ -264,9 +291,9 @@ impl Scheduler {
         self.sequences.iter().find(|sequence| sequence.id == id)?.reused
     }
 
-    /// Its prompt, and what has been committed.
-    pub fn tokens(&self, id: Id) -> Option<&[u32]> {
-        self.sequences.iter().find(|sequence| sequence.id == id).map(Sequence::tokens)
+    /// Its request, whose prompt has grown by what has been committed.
+    pub fn request(&self, id: Id) -> Option<&Request> {
+        self.sequences.iter().find(|sequence| sequence.id == id).map(|sequence| &sequence.request)
     }
 
     /// Takes what a step gave a sequence: the guesses that were right, and then one token that was drawn.
@@ -285,6 +312,7 @@ impl Scheduler {
         let Some(sequence) = find(&mut self.sequences, id) else { return };
         assert!(length > 0 && sequence.awaited == 0, "the sequence would be empty, or is in a step");
         sequence.request.prompt.truncate(length);
+        sequence.request.embedded.retain(|row| row.position < length);
         sequence.guesses.clear();
         sequence.rewind_cache(&mut self.cache, sequence.tokens().len() - 1);
     }

@@ -116,8 +116,23 @@ impl From<Failure> for Error {
     }
 }
 
-impl From<portfire_text::Error> for Error {
-    fn from(error: portfire_text::Error) -> Self {
-        Self::bad(error)
+impl From<portfire_chat::Error> for Error {
+    fn from(error: portfire_chat::Error) -> Self {
+        use portfire_chat::Error::*;
+        // In the words and with the code that make agents shorten their conversation.
+        let too_long =
+            |sizes| Self::bad(format!("prompt is too long: {sizes}")).with_code("context_length_exceeded");
+        match error {
+            Request(message) | Text(message) => Self::bad(message),
+            NoTokenizer(_) => Self::bad("this model has no usable tokenizer; give it token ids"),
+            NoTemplate => {
+                Self::bad(format!("{error}; use /v1/completions, or start the server with --chat-template"))
+            }
+            TooManyTokens { tokens, context } => too_long(format!("{tokens} tokens > {context} maximum")),
+            TooManyBytes { bytes, context } => {
+                too_long(format!("{bytes} bytes, for a context of {context} tokens"))
+            }
+            Internal(message) => Self::internal(message),
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! What the device's thread is asked to do. A job whose channel has closed is to be dropped.
+//! What the models are asked to do. A job whose channel has closed is to be dropped.
 
 use portfire_audio::{Audio, Segment};
-use portfire_sched::{Census, Drawn, Sampling, Scope, Watch};
+use portfire_chat::{Generated, Generation};
+use portfire_sched::Census;
 use portfire_speech::TranscribeSettings;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -29,22 +30,14 @@ pub enum Failure {
 }
 
 pub struct Generate {
-    pub prompt: Vec<u32>,
-    pub max_tokens: usize,
-    /// The last token sent may be one of these.
-    pub stop_tokens: Vec<u32>,
-    pub sampling: Sampling,
-    pub watch: Watch,
-    pub scope: Scope,
+    pub generation: Generation,
+    pub reply: Reply,
+}
+
+pub struct Reply {
     pub events: UnboundedSender<Result<Generated, Failure>>,
     /// Its place in the queue, which a client that stops reading thus cannot keep.
     pub place: OwnedSemaphorePermit,
-}
-
-pub struct Generated {
-    pub drawn: Drawn,
-    /// Tokens of the prompt that were in the cache.
-    pub reused: usize,
 }
 
 pub struct Embed {

@@ -2,7 +2,6 @@
 
 mod anthropic;
 mod bodies;
-mod chat;
 mod error;
 mod guard;
 mod job;
@@ -26,10 +25,10 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 
 use error::Error;
-pub use job::{Counts, Embed, Failure, Generate, Generated, Job, Transcribe, Transcribed};
+pub use job::{Counts, Embed, Failure, Generate, Job, Reply, Transcribe, Transcribed};
 pub use limits::MAX_AUDIO_SECONDS;
 pub use listen::{Running, start};
-pub use models::{Generator, Model, Work};
+pub use models::{Model, Work};
 use state::Server;
 pub use state::Settings;
 

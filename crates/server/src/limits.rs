@@ -10,9 +10,6 @@ pub const MAX_JSON_VALUES: usize = 250_000;
 /// What a value takes of the memory for bodies, since it is built and copied on its way through a template.
 pub const BYTES_PER_JSON_VALUE: usize = 512;
 pub const MAX_AUDIO_SECONDS: f64 = 4.0 * 3600.0;
-pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
-/// For each token of the context. Longer text is refused without being tokenised.
-pub const MAX_BYTES_PER_TOKEN: usize = 100;
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_EMBEDDED_TEXTS: usize = 2048;

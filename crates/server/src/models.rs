@@ -1,16 +1,14 @@
 //! The models that a server offers, and which of them a request means.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use portfire_text::{ChatTemplate, Defaults, Tokenizer};
+use portfire_chat::TextModel;
 use serde_json::{Value, json};
 
-use crate::chat::{Dialect, Masks};
-use crate::error::{Error, Result, require};
-use crate::limits::MAX_BYTES_PER_TOKEN;
+use crate::error::{Error, Result};
 use crate::state::Server;
 
 pub struct Model {
@@ -19,94 +17,13 @@ pub struct Model {
 }
 
 pub enum Work {
-    Generate(Box<Generator>),
+    Generate(Arc<TextModel>),
     Embed(TextReader),
     Transcribe,
 }
 
 /// Turns a text, with its number for errors, into tokens.
 pub type TextReader = Box<dyn Fn(&str, usize) -> std::result::Result<Vec<u32>, String> + Send + Sync>;
-
-/// All of a language model but its weights.
-pub struct Generator {
-    /// Or why there is none.
-    tokenizer: std::result::Result<Tokenizer, String>,
-    dialect: Option<Dialect>,
-    pub(crate) defaults: Defaults,
-    pub(crate) context: usize,
-    pub(crate) vocabulary: usize,
-    /// Made when first needed, since it takes a second or so.
-    masks: OnceLock<Result<Masks>>,
-}
-
-impl Generator {
-    pub fn new(
-        tokenizer: std::result::Result<Tokenizer, String>,
-        template: Option<ChatTemplate>,
-        defaults: Defaults,
-        context: usize,
-        vocabulary: usize,
-    ) -> Self {
-        Self {
-            tokenizer,
-            dialect: template.map(Dialect::new),
-            defaults,
-            context,
-            vocabulary,
-            masks: OnceLock::new(),
-        }
-    }
-
-    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer
-            .as_ref()
-            .map_err(|_| Error::bad("this model has no usable tokenizer; give it token ids"))
-    }
-
-    pub(crate) fn dialect(&self) -> Result<&Dialect> {
-        let advice = "use /v1/completions, or start the server with --chat-template";
-        self.dialect.as_ref().ok_or_else(|| Error::bad(format!("this model has no chat template; {advice}")))
-    }
-
-    pub(crate) fn masks(&self) -> Result<&Masks> {
-        let make = || Masks::new(self.tokenizer()?, self.vocabulary, &self.defaults.stop_tokens);
-        self.masks.get_or_init(make).as_ref().map_err(Error::clone)
-    }
-
-    pub(crate) fn check_text(&self, text: &str) -> Result<()> {
-        self.check_bytes(text.len())
-    }
-
-    pub(crate) fn check_bytes(&self, bytes: usize) -> Result<()> {
-        let context = self.context;
-        if bytes > MAX_BYTES_PER_TOKEN * context {
-            return Err(too_long(format!("{bytes} bytes, for a context of {context} tokens")));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        require!(!tokens.is_empty(), "the prompt is empty");
-        if tokens.len() > self.context {
-            return Err(too_long(format!("{} tokens > {} maximum", tokens.len(), self.context)));
-        }
-        tokens.iter().try_for_each(|&token| self.check_token(token))
-    }
-
-    pub(crate) fn check_token(&self, token: u32) -> Result<()> {
-        let vocabulary = self.vocabulary;
-        require!(
-            (token as usize) < vocabulary,
-            "token id {token} is outside the vocabulary of {vocabulary} tokens"
-        );
-        Ok(())
-    }
-}
-
-/// In the words and with the code that make agents shorten their conversation.
-fn too_long(sizes: String) -> Error {
-    Error::bad(format!("prompt is too long: {sizes}")).with_code("context_length_exceeded")
-}
 
 pub struct Named<T> {
     pub name: String,
@@ -118,7 +35,7 @@ pub struct Named<T> {
 #[derive(Default)]
 pub struct Models {
     names: Vec<String>,
-    pub generators: Vec<Arc<Named<Generator>>>,
+    pub generators: Vec<Arc<Named<Arc<TextModel>>>>,
     embedders: Vec<Arc<Named<TextReader>>>,
     transcribers: Vec<Arc<Named<()>>>,
 }
@@ -132,7 +49,7 @@ impl Models {
         for Model { name, work } in given {
             models.names.push(name.clone());
             match work {
-                Work::Generate(generator) => add(&mut models.generators, name, *generator),
+                Work::Generate(generator) => add(&mut models.generators, name, generator),
                 Work::Embed(reader) => add(&mut models.embedders, name, reader),
                 Work::Transcribe => add(&mut models.transcribers, name, ()),
             }
@@ -140,7 +57,7 @@ impl Models {
         models
     }
 
-    pub fn generator(&self, name: Option<&str>) -> Result<Arc<Named<Generator>>> {
+    pub fn generator(&self, name: Option<&str>) -> Result<Arc<Named<Arc<TextModel>>>> {
         self.pick(&self.generators, name, "generates text")
     }
 

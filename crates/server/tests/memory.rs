@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use portfire_chat::TextModel;
 use portfire_formats::Checkpoint;
-use portfire_server::{Generator, Model, Settings, Work};
+use portfire_server::{Model, Settings, Work};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 const BODY_BYTES: usize = 32_000_000;
@@ -57,9 +58,9 @@ fn serve() -> String {
     let tokenizer = Tokenizer::load(&checkpoint).unwrap().unwrap();
     let defaults = Defaults::load(&checkpoint, Some(&tokenizer)).unwrap();
     let template = ChatTemplate::load(&checkpoint, None).unwrap();
-    let generator = Generator::new(Ok(tokenizer), template, defaults, 1024, 49_152);
+    let generator = TextModel::new(Ok(tokenizer), template, defaults, 1024, 49_152);
     let models = vec![
-        Model { name: "chat".into(), work: Work::Generate(Box::new(generator)) },
+        Model { name: "chat".into(), work: Work::Generate(generator.into()) },
         Model { name: "embedder".into(), work: Work::Embed(Box::new(|_, _| Ok(vec![0]))) },
     ];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -84,12 +84,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     signals::remove_drafts_on_exit(move || drop(to_remove.as_ref().map(std::fs::remove_dir_all)))?;
     if let Some((spec, folder)) = arguments.synthetic.as_ref().zip(scratch) {
         let path = folder.path().join("model.gguf");
-        let bar = progress::bytes("writing", 0);
-        synthetic::write(spec, portfire_models::SHAPES, &path, |done, size| {
-            bar.set_length(size);
-            bar.set_position(done);
-        })?;
-        drop(bar);
+        let task = progress::begin("writing");
+        synthetic::write(spec, portfire_models::SHAPES, &path, |done, size| task.advance(done, size))?;
+        drop(task);
         lists.push(measure(&arguments, &path.to_string_lossy(), spec, &mut failures)?);
     } else if let Some(model) = &arguments.model {
         let file_name = Path::new(model).file_name().filter(|_| Path::new(model).exists());

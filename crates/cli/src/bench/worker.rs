@@ -71,12 +71,12 @@ impl Job {
             return self.measure_speech(&options);
         }
         options.context = self.rows.iter().map(|row| work(row).context()).chain([bench::PROBE_CONTEXT]).max();
-        let mut engine = Engine::load(&self.model, &options)?;
+        let engine = Engine::load(&self.model, &options)?;
 
-        let logprobs = bench::probe(&mut engine)?;
+        let logprobs = bench::probe(&engine)?;
         let mut rates = Vec::new();
         for row in &self.rows {
-            rates.push(bench::time(&mut engine, work(row), row.runs)?);
+            rates.push(bench::time(&engine, work(row), row.runs)?);
         }
         let (cards, peak_memory) = (bench::cards(&engine), bench::peak_memory(&engine));
         let simulated = cards.iter().any(is_simulated);
@@ -93,9 +93,8 @@ impl Job {
                 .tokens_per_second
                 .filter(|_| row.test == Test::Decode)
                 .map(|speed| speed / row.batch as f64);
-            row.bandwidth_share = steps
-                .zip(bandwidth)
-                .map(|(steps, limit)| steps * bench::step_bytes(&engine, work(row)) / limit);
+            let bytes = bench::step_bytes(&engine, work(row))?;
+            row.bandwidth_share = steps.zip(bandwidth).map(|(steps, limit)| steps * bytes / limit);
         }
         Ok(Results { rows: self.rows, logprobs })
     }

@@ -1,6 +1,7 @@
 //! `portfire serve`.
 
-mod device;
+mod jobs;
+mod turns;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
@@ -8,13 +9,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
-use portfire_engine::serving::{self, Kind, Parts};
+use portfire_engine::serving::{self, Kind};
 use portfire_engine::{Embedder, Engine, Transcriber};
 use portfire_sched::PAGE;
-use portfire_server::{Generator, Model, Settings, Work};
+use portfire_server::{Model, Settings, Work};
 
 use crate::flags::{PlacementFlags, TextFlags};
-use device::Loaded;
+use jobs::Loaded;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -91,9 +92,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let settings = Settings { keys, origins: arguments.allow_origin, queue: arguments.queue.into() };
     let (server, jobs) = portfire_server::start(listener, models, settings)?;
     log::info!("listening on http://{address}");
-    let outcome = device::work(loaded, jobs);
-    server.stop();
-    Ok(outcome?)
+    Ok(jobs::work(loaded, jobs, server)?)
 }
 
 fn load(arguments: &Arguments) -> Result<(Vec<Model>, Loaded)> {
@@ -121,17 +120,21 @@ fn load(arguments: &Arguments) -> Result<(Vec<Model>, Loaded)> {
             Kind::Generator => {
                 (options.sequences, options.cache_tokens) =
                     (arguments.parallel, Some(arguments.cache_tokens));
-                let Parts { runner, tokenizer, template, defaults, context, vocabulary } =
-                    serving::take_apart(Engine::load(source, &arguments.text.apply(options))?)?;
+                let engine = Engine::load(source, &arguments.text.apply(options))?;
+                serving::warm_up(&engine)?;
+                let pages = serving::with_runner(&engine, |runner| Ok(runner.limits().pages))?;
                 log::info!(
-                    "{name}: a context of {context} tokens, in a cache of {}",
-                    runner.limits().pages * PAGE
+                    "{name}: a context of {} tokens, in a cache of {}",
+                    engine.context(),
+                    pages * PAGE
                 );
-                if let Err(reason) = &tokenizer {
+                let text = serving::text_model(&engine);
+                if let Err(reason) = text.tokenizer() {
+                    let reason = reason.to_string();
                     log::warn!("{name} takes only token ids: {}", reason.lines().next().unwrap_or_default());
                 }
-                loaded.runners.push(runner);
-                Work::Generate(Box::new(Generator::new(tokenizer, template, defaults, context, vocabulary)))
+                loaded.engines.push(engine);
+                Work::Generate(text)
             }
         };
         models.push(Model { name, work });

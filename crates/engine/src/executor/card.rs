@@ -42,7 +42,7 @@ impl OnCard {
         let reader = Box::leak(Box::new(gpu.client.clone()));
         let mut card = Self { drawn: None, parts, gpu, reader, graphs };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
-        let waiting = progress::waiting("compiling kernels");
+        let waiting = progress::begin("compiling kernels");
         let batch = Batch { spans: vec![card.filler()] };
         card.prepare(&batch)?;
         card.start(&batch, false)?()?;
@@ -111,7 +111,7 @@ impl OnCard {
     }
 
     fn replay(&mut self, batch: &Batch) -> Option<Handle> {
-        let bucket = self.graphs.as_ref()?.bucket(shape_of(batch));
+        let bucket = self.graphs.as_ref().filter(|_| !batch.has_embedded())?.bucket(shape_of(batch));
         let batch = self.padded(batch, bucket);
         let recorded = self.graphs.as_mut()?.get(bucket)?;
         recorded.buffer.write(&batch);
@@ -123,7 +123,7 @@ impl OnCard {
 
 impl Executor for OnCard {
     fn prepare(&mut self, batch: &Batch) -> Result<bool> {
-        let Some(graphs) = &mut self.graphs else { return Ok(true) };
+        let Some(graphs) = self.graphs.as_mut().filter(|_| !batch.has_embedded()) else { return Ok(true) };
         let bucket = graphs.bucket(shape_of(batch));
         if !graphs.is_due(bucket) {
             return Ok(true);

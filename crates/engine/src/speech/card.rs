@@ -22,7 +22,7 @@ impl Recorded {
         parts: &Parts,
         Dimensions { frames, bands, .. }: Dimensions,
     ) -> Option<Self> {
-        let _waiting = progress::waiting("compiling kernels");
+        let _waiting = progress::begin("compiling kernels");
         let (gpu, device) = (parts.placement.gpu()?.clone(), &parts.placement.device);
         // Made flat, so that Burn does not pad its rows.
         let input = Tensor::<1>::zeros([frames * bands], device).reshape([frames, bands]);

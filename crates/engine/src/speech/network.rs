@@ -155,6 +155,7 @@ impl Network for OnDevice {
     }
 
     fn listen(&mut self, slot: usize, features: &[f32]) -> Result<()> {
+        let _turn = device::take_turn(&self.decoder.parts().placement);
         let audio = self.encode(slot, features);
         // A copy, since the next replay writes over it.
         self.audio[slot] = self.keeps_audio.then(|| audio * 1.0);
@@ -162,6 +163,7 @@ impl Network for OnDevice {
     }
 
     fn step(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        let _turn = device::take_turn(&self.decoder.parts().placement);
         if !self.decoder.prepare(batch)? {
             self.recover()?;
             return Err(device_failure("a step could not be recorded; later ones run eagerly"));
@@ -174,6 +176,7 @@ impl Network for OnDevice {
     }
 
     fn scores(&mut self, batch: &Batch, heads: &[[usize; 2]]) -> Result<Vec<Vec<f32>>> {
+        let _turn = device::take_turn(&self.decoder.parts().placement);
         let (model, Parts { cache, .. }) = (&self.encoder.model, self.decoder.parts());
         let [layers, count] = model.heads();
         if let Some(head) = heads.iter().find(|[layer, head]| *layer >= layers || *head >= count) {

@@ -43,6 +43,11 @@ impl Embedding {
         rows
     }
 
+    /// The length of a row.
+    pub fn width(&self) -> usize {
+        self.shape[1]
+    }
+
     /// An output layer that shares these weights.
     pub fn tied_head(&self) -> Linear {
         let [outputs, inputs] = self.shape;

@@ -11,10 +11,6 @@ fn next_token(history: &[u32]) -> u32 {
     history.iter().fold(7u32, |hash, &token| hash.wrapping_mul(31).wrapping_add(token) % 1009) % 3
 }
 
-fn request(prompt: &[u32], max_tokens: usize) -> Request {
-    Request { prompt: prompt.into(), max_tokens, sampling: Sampling::GREEDY, scope: Scope::default() }
-}
-
 /// Runs steps against a cache in which each place holds all the tokens up to it, so that a wrong page or slot shows.
 struct Card {
     limits: Limits,
@@ -128,7 +124,7 @@ proptest! {
             prop_assert!(tick < 50_000, "no progress");
             if tick % 5 == 0 && let Some((shared, own, max_tokens, stop_after, is_steered)) = waiting.next() {
                 let history = [vec![1; shared], own].concat();
-                let id = scheduler.submit(request(&history, max_tokens), is_steered);
+                let id = scheduler.submit(Request::greedy(&history, max_tokens), is_steered);
                 running.insert(id, Client { history, left: max_tokens.min(stop_after), is_steered });
             }
             // Some are cancelled while they wait or prefill.
@@ -214,7 +210,7 @@ fn answer_request(scheduler: &mut Scheduler, request: Request) -> usize {
 }
 
 fn answer(scheduler: &mut Scheduler, prompt: &[u32]) -> usize {
-    answer_request(scheduler, request(prompt, 2))
+    answer_request(scheduler, Request::greedy(prompt, 2))
 }
 
 #[test]
@@ -246,7 +242,7 @@ fn a_shared_beginning_outlives_the_window_that_has_moved_past_it() {
 #[test]
 fn no_scope_reuses_or_waits_for_what_another_has_sent() {
     for mut scheduler in each_kind_of_state(16) {
-        let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..request(&[5; 65], 2) };
+        let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..Request::greedy(&[5; 65], 2) };
         assert_eq!(["a", "b", "", "a"].map(|name| answer_request(&mut scheduler, of(name))), [0, 0, 0, 64]);
         let ids = ["c", "d"].map(|name| scheduler.submit(of(name), false));
         scheduler.plan();
@@ -264,7 +260,8 @@ fn the_least_recently_used_prefix_goes_first() {
 #[test]
 fn prompts_that_come_together_share_their_pages() {
     for (mut scheduler, rows) in each_kind_of_state(6).into_iter().zip([[101, 11], [101, 11], [96, 15]]) {
-        let ids = [1, 2, 3].map(|own| scheduler.submit(request(&[&[5; 100][..], &[own]].concat(), 9), false));
+        let ids = [1, 2, 3]
+            .map(|own| scheduler.submit(Request::greedy(&[&[5; 100][..], &[own]].concat(), 9), false));
         assert_eq!([0; 2].map(|_| scheduler.plan().unwrap().rows()), rows);
         assert_eq!(ids.map(|id| scheduler.reused(id).unwrap()), [0, 96, 96]);
     }
@@ -273,8 +270,8 @@ fn prompts_that_come_together_share_their_pages() {
 #[test]
 fn a_long_prompt_leaves_room_in_each_step_for_those_that_decode() {
     let mut scheduler = Scheduler::new(limits(100));
-    let first = scheduler.submit(request(&[1], 99), false);
-    scheduler.submit(request(&[2; 2000], 1), false);
+    let first = scheduler.submit(Request::greedy(&[1], 99), false);
+    scheduler.submit(Request::greedy(&[2; 2000], 1), false);
     for _ in 0..4 {
         let spans = scheduler.plan().unwrap().spans;
         assert_eq!((spans[0].sequence, spans[0].draws, spans.len()), (Some(first), 1, 2));

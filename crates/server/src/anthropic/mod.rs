@@ -12,15 +12,14 @@ use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
+use portfire_chat::{Call, End, Part, RawJson, Usage, new_id};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::chat::{Call, Part};
 use crate::error::{Result, require};
-use crate::json::RawJson;
-use crate::replies::{self, End, Replies, Usage};
+use crate::replies::{self, Replies};
 use crate::request::{Body, Common, Delivery};
-use crate::state::{Server, new_id, off_thread};
+use crate::state::{Server, off_thread};
 
 /// Not a `Value`, which would round the numbers in a call.
 #[derive(Serialize)]
@@ -52,7 +51,7 @@ pub async fn count_tokens(State(server): State<Arc<Server>>, body: Body) -> Resu
 pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Response> {
     let (chat, Common { model, delivery, options, template_arguments, .. }) =
         off_thread(|| request::read(body)).await?;
-    require!(options.max_tokens.is_some(), "`max_tokens` is required");
+    require!(options.reply.max_tokens.is_some(), "`max_tokens` is required");
     let model = server.models.generator(model.as_deref())?;
     template_arguments.check(&model.inner)?;
     let replies =

@@ -1,11 +1,11 @@
 //! The body of `/v1/messages`.
 
+use portfire_chat::{Call, Chat, Choice, RawJson, Role, Tool, Turn};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::chat::{Call, Chat, Choice, Role, Tool, Turn};
 use crate::error::{Error, Result, require};
-use crate::json::{RawJson, TextOrList};
+use crate::json::TextOrList;
 use crate::request::unsupported::{self, CHAT, GENERATION, MESSAGES};
 use crate::request::{Body, Common, drop_billing_header};
 
@@ -100,8 +100,8 @@ pub fn read(mut body: Body) -> Result<(Chat, Common)> {
     }
     if let Some(Thinking { kind, budget_tokens, display }) = request.thinking {
         chat.thinking = Some(kind != "disabled");
-        common.options.reasoning_budget = budget_tokens.or(common.options.reasoning_budget);
-        common.options.hides_reasoning |= display.is_some_and(|display| display == "omitted");
+        common.options.reply.reasoning_budget = budget_tokens.or(common.options.reply.reasoning_budget);
+        common.options.reply.hides_reasoning |= display.is_some_and(|display| display == "omitted");
     }
     Ok((chat, common))
 }

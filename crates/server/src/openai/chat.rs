@@ -6,15 +6,14 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use portfire_chat::{Call, Part, TextModel, Update};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Shape, chat_request, finish_reason, respond, spell};
-use crate::Generator;
-use crate::chat::{Call, Part};
 use crate::error::Result;
 use crate::models::Named;
-use crate::replies::{self, Update};
+use crate::replies::{self};
 use crate::request::{Body, Common};
 use crate::state::{Server, off_thread};
 
@@ -23,8 +22,11 @@ pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Res
         off_thread(|| chat_request::read(body)).await?;
     let model = server.models.generator(model.as_deref())?;
     template_arguments.check(&model.inner)?;
-    let shape =
-        Choices { model: model.clone(), has_logprobs: options.logprobs.is_some(), begun: HashSet::new() };
+    let shape = Choices {
+        model: model.clone(),
+        has_logprobs: options.reply.logprobs.is_some(),
+        begun: HashSet::new(),
+    };
     let replies =
         replies::start(server, model.clone(), options, 1, |model| Ok(vec![chat.prompt(model)?])).await?;
     respond(delivery, &model.name, replies, shape).await
@@ -59,7 +61,7 @@ struct Logprob {
 }
 
 struct Choices {
-    model: Arc<Named<Generator>>,
+    model: Arc<Named<Arc<TextModel>>>,
     has_logprobs: bool,
     begun: HashSet<usize>,
 }

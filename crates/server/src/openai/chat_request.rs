@@ -1,12 +1,12 @@
 //! The body of `/v1/chat/completions`.
 
+use portfire_chat::{Call, Chat, Choice, RawJson, Role, Tool, Turn};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::chat::{Call, Chat, Choice, Role, Tool, Turn};
 use crate::error::{Error, Result, require};
-use crate::json::{RawJson, TextOrList};
+use crate::json::TextOrList;
 use crate::request::unsupported::{self, CHAT, GENERATION};
 use crate::request::{Body, Common, drop_billing_header};
 
@@ -59,7 +59,7 @@ pub fn read(mut body: Body) -> Result<(Chat, Common)> {
     let (request, mut common) = (body.read::<Request>()?, Common::read(&mut body)?);
     let (has_logprobs, top_logprobs) = (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
     require!(has_logprobs || top_logprobs == 0, "`top_logprobs` needs `logprobs` to be true");
-    common.options.logprobs = has_logprobs.then_some(top_logprobs);
+    common.options.reply.logprobs = has_logprobs.then_some(top_logprobs);
     let continues = request.continue_final_message == Some(true);
     require!(
         request.add_generation_prompt != Some(continues),

@@ -13,15 +13,15 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use portfire_chat::{End, TextModel, Update, Usage, new_id};
 use portfire_text::Piece;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::Generator;
 use crate::error::Result;
-use crate::replies::{End, Replies, Update, Usage};
+use crate::replies::Replies;
 use crate::request::Delivery;
-use crate::state::{new_id, off_thread, unix_time};
+use crate::state::{off_thread, unix_time};
 
 /// How a kind of completion writes a choice.
 trait Shape: Send + 'static {
@@ -111,7 +111,7 @@ fn finish_reason(updates: &[Update]) -> Option<&'static str> {
     })
 }
 
-fn spell(model: &Generator, token: u32) -> Vec<u8> {
+fn spell(model: &TextModel, token: u32) -> Vec<u8> {
     match model.tokenizer().ok().and_then(|tokenizer| tokenizer.piece(token, false).ok()) {
         Some(Piece::Text(bytes)) => bytes,
         Some(Piece::Special(spelling)) => spelling.into(),

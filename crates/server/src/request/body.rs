@@ -3,11 +3,12 @@
 use axum::RequestExt;
 use axum::body::Bytes;
 use axum::extract::{Extension, FromRequest, Request};
+use portfire_chat::RawJson;
 use serde::Deserialize;
 
 use crate::bodies::Room;
 use crate::error::{Error, Result};
-use crate::json::{RawJson, count_values};
+use crate::json::count_values;
 use crate::keys::Client;
 use crate::limits::{BYTES_PER_JSON_VALUE, MAX_JSON_VALUES};
 use crate::state::off_thread;

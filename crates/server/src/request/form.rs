@@ -1,13 +1,12 @@
 //! The fields that hold a reply to a schema, a pattern or a choice.
 
+use portfire_chat::{Form, RawJson};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Body;
-use crate::chat::Form;
 use crate::error::{Error, Result, require};
-use crate::json::RawJson;
 
 #[derive(Deserialize)]
 pub struct Fields {

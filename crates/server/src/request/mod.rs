@@ -6,18 +6,17 @@ mod reasoning;
 mod sampling;
 pub mod unsupported;
 
+use portfire_chat::{Form, Role, Turn, new_id};
 use portfire_sched::Scope;
 use serde::Deserialize;
 
 pub use body::Body;
 pub use reasoning::TemplateArguments;
 
-use crate::chat::{Form, Role, Turn};
 use crate::error::{Result, require};
 use crate::keys::Client;
 use crate::limits::MAX_SALT_BYTES;
 use crate::replies::Options;
-use crate::state::new_id;
 
 pub struct Common {
     pub model: Option<String>,
@@ -54,13 +53,11 @@ impl Common {
     pub fn read(body: &mut Body) -> Result<Self> {
         let fields: Fields = body.read()?;
         let reasoning: reasoning::Fields = body.read()?;
-        let options = Options {
-            scope: fields.scope(body.client)?,
-            reasoning_budget: reasoning.budget(),
-            hides_reasoning: reasoning.is_hidden(),
-            _room: Some(body.room.clone()),
-            ..body.read::<sampling::Fields>()?.options()?
-        };
+        let mut options =
+            Options { _room: Some(body.room.clone()), ..body.read::<sampling::Fields>()?.options()? };
+        options.reply.scope = fields.scope(body.client)?;
+        options.reply.reasoning_budget = reasoning.budget();
+        options.reply.hides_reasoning = reasoning.is_hidden();
         let includes_usage = fields.stream_options.is_some_and(|options| options.include_usage == Some(true));
         Ok(Self {
             model: fields.model,

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use portfire_chat::{RawJson, TextModel};
 use serde::Deserialize;
 
 use super::is_in_name;
-use crate::Generator;
 use crate::error::{Error, Result};
-use crate::json::RawJson;
 
 const SWITCH: &str = "enable_thinking";
 
@@ -68,9 +67,8 @@ impl Fields {
 
 impl TemplateArguments {
     /// Clients send the switches of several families at once. One that the template never names changes nothing.
-    pub fn check(&self, model: &Generator) -> Result<()> {
-        let mut words =
-            model.dialect()?.template.texts().flat_map(|text| text.split(|letter| !is_in_name(letter)));
+    pub fn check(&self, model: &TextModel) -> Result<()> {
+        let mut words = model.template()?.texts().flat_map(|text| text.split(|letter| !is_in_name(letter)));
         let is_given = |word: &&str| self.0.binary_search_by(|name| name.as_str().cmp(word)).is_ok();
         words.find(is_given).map_or(Ok(()), |name| {
             Err(Error::bad(format!("`chat_template_kwargs.{name}` is not supported; only `{SWITCH}` is")))

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use portfire_chat::ReplyParams;
 use portfire_sched::Penalties;
 use portfire_text::Wishes;
 use serde::Deserialize;
@@ -55,8 +56,7 @@ impl Fields {
         let penalties = self.penalties()?;
         let mut stop = self.stop.map_or(Vec::new(), |stop| stop.into_list(|text| text));
         stop.extend(self.stop_sequences.into_iter().flatten());
-        Ok(Options {
-            n,
+        let reply = ReplyParams {
             max_tokens: limits.into_iter().flatten().min(),
             min_tokens: self.min_tokens.unwrap_or(0),
             wishes: Wishes {
@@ -72,8 +72,9 @@ impl Fields {
             stop,
             stop_tokens: self.stop_token_ids.unwrap_or_default(),
             ignore_eos: self.ignore_eos == Some(true),
-            ..Options::default()
-        })
+            ..ReplyParams::default()
+        };
+        Ok(Options { n, reply, _room: None })
     }
 
     fn penalties(&self) -> Result<Penalties> {

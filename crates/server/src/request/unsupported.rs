@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 
+use portfire_chat::json::lexemes;
 use serde_json::value::RawValue;
 
 use super::Body;
 use crate::error::{Result, require};
-use crate::json::{TextOrList, lexemes};
+use crate::json::TextOrList;
 use Neutral::{AtLeast, AtMost, Empty, Is, Null, UsualSamplers};
 
 /// The values, besides null, at which a field does nothing.

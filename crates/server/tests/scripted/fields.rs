@@ -5,7 +5,7 @@ use super::*;
 const ROUTES: [&str; 3] = ["chat/completions", "completions", "messages"];
 
 /// What a job makes of logits that are all 1, for these tokens.
-fn adjusted<const N: usize>(job: &mut Generate, tokens: [u32; N]) -> [f32; N] {
+fn adjusted<const N: usize>(job: &mut Generation, tokens: [u32; N]) -> [f32; N] {
     let mut logits = vec![1.0; VOCABULARY];
     job.watch.steers.iter_mut().for_each(|steer| steer.adjust(&mut logits).unwrap());
     tokens.map(|token| logits[token as usize])

@@ -23,7 +23,7 @@ impl Scripted {
             for &token in tokens {
                 let most_likely =
                     rivals.iter().zip(1u8..).map(|(&rival, rank)| (rival, -f32::from(rank))).collect();
-                let _ = job.events.send(Ok(Generated {
+                let _ = job.reply.events.send(Ok(Generated {
                     drawn: Drawn { token, logprob: Some(-9.0), most_likely },
                     reused: 0,
                 }));

@@ -11,9 +11,10 @@ use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
+use portfire_chat::{Generated, Generation, TextModel};
 use portfire_formats::Checkpoint;
 use portfire_sched::Sampling;
-use portfire_server::{Generate, Generated, Generator, Job, Model, Running, Settings, Work};
+use portfire_server::{Generate, Job, Model, Running, Settings, Work};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 use serde_json::{Value, json};
 
@@ -69,8 +70,8 @@ fn server_with(signs: &str, keys: &[&str]) -> Scripted {
     let template = ChatTemplate::load(&checkpoint, file.path().to_str()).unwrap();
     let tokenizer = Tokenizer::load(&checkpoint).unwrap().unwrap();
     let defaults = Defaults::load(&checkpoint, Some(&tokenizer)).unwrap();
-    let generator = Generator::new(Ok(tokenizer.clone()), template, defaults, 1024, VOCABULARY);
-    let models = vec![Model { name: "scripted".into(), work: Work::Generate(Box::new(generator)) }];
+    let generator = TextModel::new(Ok(tokenizer.clone()), template, defaults, 1024, VOCABULARY);
+    let models = vec![Model { name: "scripted".into(), work: Work::Generate(generator.into()) }];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/v1/", listener.local_addr().unwrap());
     let keys = keys.iter().map(|&key| key.into()).collect();
@@ -94,21 +95,22 @@ impl Scripted {
 
     /// The prompt, and the response when the model wants to say `script`. No mask may keep it from that.
     fn ask(&self, route: &str, body: &dyn Display, script: &str) -> (String, String) {
-        let (mut job, response) = self.begin(route, body);
+        let (Generate { generation: mut job, reply }, response) = self.begin(route, body);
         for token in self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]) {
             let mut logits = vec![0.0; VOCABULARY];
             logits[token as usize] = 1.0;
             let drawn = job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap();
             assert_eq!(drawn.token, token, "{script}");
             // A stop string may have ended the reply.
-            let _ = job.events.send(Ok(Generated { drawn, reused: 0 }));
+            let _ = reply.events.send(Ok(Generated { drawn, reused: 0 }));
         }
+        drop(reply);
         (self.tokenizer.decode(&job.prompt).unwrap(), response().1)
     }
 
     /// The job that a request makes, which is never answered.
-    fn job(&self, route: &str, body: &dyn Display) -> Generate {
-        self.begin(route, body).0
+    fn job(&self, route: &str, body: &dyn Display) -> Generation {
+        self.begin(route, body).0.generation
     }
 
     /// Whether the model may say `script` and then stop.

@@ -15,12 +15,21 @@ pub struct Message {
     pub role: String,
     /// What is said.
     pub content: String,
+    /// What the assistant thought before it said that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    /// The tools that the assistant called.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<Call>,
+    /// The call that a tool's turn answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call_id: Option<String>,
 }
 
 impl Message {
     /// A turn in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), reasoning: None, calls: Vec::new(), call_id: None }
     }
 
     /// Instructions for the whole conversation.
@@ -37,6 +46,11 @@ impl Message {
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content)
     }
+
+    /// What a tool gave for a call.
+    pub fn tool(call: &Call, content: impl Into<String>) -> Self {
+        Self { call_id: Some(call.id.clone()), ..Self::new("tool", content) }
+    }
 }
 
 /// A message with all that the server's APIs can put in one.
@@ -50,11 +64,14 @@ pub struct Turn {
     pub call_id: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// A model's call to a tool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
+    /// Pairs it with its result.
     pub id: String,
+    /// The tool's.
     pub name: String,
-    /// JSON.
+    /// A JSON object.
     pub arguments: String,
 }
 

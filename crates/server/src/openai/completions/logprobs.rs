@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 
+use portfire_chat::{TextModel, Update};
 use portfire_sched::Drawn;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::Generator;
 use crate::openai::spell;
-use crate::replies::Update;
 
 #[derive(Default, Serialize)]
 pub struct Logprobs {
@@ -33,7 +32,7 @@ impl Unsent {
     }
 
     /// What goes with `text`, which `updates` have added.
-    pub fn send(&mut self, model: &Generator, updates: &[Update], text: &str) -> Logprobs {
+    pub fn send(&mut self, model: &TextModel, updates: &[Update], text: &str) -> Logprobs {
         self.tokens.extend(updates.iter().filter_map(|update| Some((update.offset, update.drawn.clone()?))));
         self.sent += text.chars().count();
         let (is_last, mut logprobs) =
@@ -49,7 +48,7 @@ impl Unsent {
 
 impl Logprobs {
     /// As the API has it, the drawn token is listed even if it is not among the most likely.
-    fn push(&mut self, model: &Generator, drawn: &Drawn, offset: usize) {
+    fn push(&mut self, model: &TextModel, drawn: &Drawn, offset: usize) {
         let is_listed = drawn.most_likely.iter().any(|&(token, _)| token == drawn.token);
         let own = drawn.logprob.filter(|_| !is_listed).map(|logprob| (drawn.token, logprob));
         let mut best = Map::new();
@@ -69,7 +68,7 @@ impl Logprobs {
 }
 
 /// OpenAI writes a token that holds part of a character as `bytes:\xe8\xaa`.
-fn name(model: &Generator, token: u32) -> String {
+fn name(model: &TextModel, token: u32) -> String {
     String::from_utf8(spell(model, token)).unwrap_or_else(|error| {
         let escape = |&byte: &u8| match byte {
             b' '..=b'~' if byte != b'\\' => char::from(byte).to_string(),

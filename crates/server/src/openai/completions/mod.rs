@@ -8,14 +8,13 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use portfire_chat::{Constraint, Parser, Part, Prompt, TextModel, Update};
 use serde::{Deserialize, Serialize};
 
 use super::{Shape, finish_reason, respond};
-use crate::Generator;
-use crate::chat::{Constraint, Parser, Part};
 use crate::error::{Result, require};
 use crate::models::Named;
-use crate::replies::{self, Prompt, Update};
+use crate::replies::{self};
 use crate::request::unsupported::{self, GENERATION};
 use crate::request::{Body, Common};
 use crate::state::{Server, off_thread};
@@ -47,19 +46,19 @@ pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Res
         "`echo` is supported only for text, without `logprobs`"
     );
     let model = server.models.generator(model.as_deref())?;
-    options.logprobs = logprobs;
-    options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(options.min_tokens));
+    options.reply.logprobs = logprobs;
+    options.reply.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(options.reply.min_tokens));
 
     let (count, texts) = (texts.len() + token_lists.len(), Arc::new(texts));
     let shown = texts.clone();
-    let make = move |model: &Generator| {
+    let make = move |model: &TextModel| {
         let encode = |text: &String| {
             model.check_text(text)?;
             let (tokenizer, is_bare) = (model.tokenizer()?, add_special_tokens == Some(false));
             Ok(if is_bare { tokenizer.encode_verbatim(text)? } else { tokenizer.encode(text)? })
         };
         let constraint = form.map(|form| Constraint::for_text(model, &form)).transpose()?;
-        let prompt = |tokens: Result<Vec<u32>>| {
+        let prompt = |tokens: portfire_chat::Result<Vec<u32>>| {
             let tokens = tokens?;
             model.check_tokens(&tokens)?;
             Ok(Prompt { tokens, parser: Parser::default(), constraint: constraint.clone() })
@@ -79,7 +78,7 @@ pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Res
 }
 
 struct Choices {
-    model: Arc<Named<Generator>>,
+    model: Arc<Named<Arc<TextModel>>>,
     progress: Vec<Progress>,
 }
 

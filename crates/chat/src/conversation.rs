@@ -1,20 +1,11 @@
-//! A conversation as either API gives it, and its way to a prompt and back.
+//! A conversation as any caller gives it, and its way to a prompt.
 
-mod calls;
-mod dialect;
-mod grammar;
-mod parser;
+use portfire_text::Message;
 
-pub use dialect::Dialect;
-pub use grammar::{Constraint, Form, Masks};
-pub use parser::{Parser, Part};
+use crate::error::{Error, Result, require};
+use crate::{Constraint, Form, Parser, Prompt, RawJson, TextModel};
 
-use crate::Generator;
-use crate::error::{Result, require};
-use crate::json::RawJson;
-use crate::replies::Prompt;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     #[serde(alias = "developer")]
@@ -23,6 +14,21 @@ pub enum Role {
     User,
     Assistant,
     Tool,
+    /// One that only the model's template knows.
+    #[serde(skip)]
+    Other(String),
+}
+
+impl Role {
+    pub(crate) fn name(&self) -> &str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+            Self::Other(name) => name,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -33,6 +39,32 @@ pub struct Turn {
     pub calls: Vec<Call>,
     /// The call that a tool's turn answers.
     pub call_id: String,
+}
+
+impl TryFrom<&Message> for Turn {
+    type Error = Error;
+
+    fn try_from(message: &Message) -> Result<Self> {
+        let mut known = [Role::System, Role::User, Role::Assistant, Role::Tool].into_iter();
+        let call = |portfire_text::Call { id, name, arguments }: &portfire_text::Call| {
+            let refuse =
+                |error| Error::bad(format!("the arguments of a call to `{name}` are not JSON: {error}"));
+            Ok(Call {
+                id: id.clone(),
+                name: name.clone(),
+                arguments: RawJson::parse(arguments).map_err(refuse)?,
+            })
+        };
+        Ok(Self {
+            role: known
+                .find(|role| role.name() == message.role)
+                .unwrap_or_else(|| Role::Other(message.role.clone())),
+            text: message.content.clone(),
+            reasoning: message.reasoning.clone(),
+            calls: message.calls.iter().map(call).collect::<Result<_>>()?,
+            call_id: message.call_id.clone().unwrap_or_default(),
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,7 +109,7 @@ pub struct Chat {
 
 impl Chat {
     /// The prompt's tokens, and a parser for what follows them.
-    pub fn encode(&mut self, model: &Generator) -> Result<(Vec<u32>, Parser)> {
+    pub fn encode(&mut self, model: &TextModel) -> Result<(Vec<u32>, Parser)> {
         require!(!self.turns.is_empty(), "`messages` is empty");
         require!(self.tools.iter().all(|tool| !tool.name.is_empty()), "a tool has an empty name");
         match &self.choice {
@@ -110,7 +142,7 @@ impl Chat {
         texts.chain(calls).chain(tools.flatten()).map(str::len).sum()
     }
 
-    pub fn prompt(mut self, model: &Generator) -> Result<Prompt> {
+    pub fn prompt(mut self, model: &TextModel) -> Result<Prompt> {
         let (tokens, parser) = self.encode(model)?;
         model.check_tokens(&tokens)?;
         Ok(Prompt { constraint: Constraint::new(model, &self, &parser)?, tokens, parser })

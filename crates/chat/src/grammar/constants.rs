@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
+use super::MAX_SCHEMA_BYTES;
 use super::schema::{self, Keywords, has_long_constant, long_number};
 use super::unenforceable;
 use crate::error::{Error, Result};
 use crate::json::lexemes;
-use crate::limits::MAX_SCHEMA_BYTES;
 
 /// Keywords that say nothing of a constant, an object or an array.
 const ANNOTATIONS: [&str; 14] = [

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::Call;
 use crate::json::RawJson;
-use crate::state::new_id;
+use crate::new_id;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

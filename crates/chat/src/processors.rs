@@ -1,11 +1,9 @@
-//! What a request's options do to the logits of one reply.
+//! What a request's parameters do to the logits of one reply.
 
 use portfire_sched::{Steer, keep_only};
 use portfire_text::{TextStream, Tokenizer};
 
-use super::Prompt;
-use crate::chat::Parser;
-use crate::error::Result;
+use crate::{Parser, Prompt, Result};
 
 type Outcome = std::result::Result<(), String>;
 
@@ -66,7 +64,7 @@ pub struct ReasoningBudget {
 impl ReasoningBudget {
     /// `None` where the reply will not reason.
     pub fn new(tokenizer: &Tokenizer, prompt: &Prompt, budget: usize) -> Result<Option<Self>> {
-        let Some(tag) = prompt.parser.end_of_reasoning() else { return Ok(None) };
+        let Some([_, tag]) = prompt.parser.reasoning_tags() else { return Ok(None) };
         Ok(Some(Self {
             text: TextStream::new(tokenizer.clone(), &prompt.tokens, &[]).showing(prompt.parser.markup()),
             parser: prompt.parser.clone(),

@@ -11,23 +11,42 @@ use std::thread;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use parking_lot::{Condvar, Mutex};
 use portfire_sched::Steer;
 use portfire_text::{Piece, Tokenizer};
 use serde_json::json;
-use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 
 use super::{Chat, Parser};
-use crate::Generator;
+use crate::TextModel;
 use crate::error::{Error, Result, require};
 use crate::json::RawJson;
 use rules::Rules;
 
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// A level of a schema takes ten bytes or more, and a few KiB of stack.
 const STACK_PER_BYTE: usize = 2048;
 /// Of all the grammars that are being compiled, since each byte of one may take a KiB for that while.
 const COMPILED_BYTES: usize = 1 << 20;
-static COMPILING: Semaphore = Semaphore::const_new(COMPILED_BYTES);
+static COMPILING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+/// One grammar's share of those bytes, while it lives.
+struct Compiling(usize);
+
+impl Compiling {
+    fn wait_for(bytes: usize) -> Self {
+        let mut taken = COMPILING.0.lock();
+        COMPILING.1.wait_while(&mut taken, |taken| *taken > 0 && *taken + bytes > COMPILED_BYTES);
+        *taken += bytes;
+        Self(bytes)
+    }
+}
+
+impl Drop for Compiling {
+    fn drop(&mut self) {
+        *COMPILING.0.lock() -= self.0;
+        COMPILING.1.notify_all();
+    }
+}
 
 /// What an answer must be.
 #[derive(PartialEq)]
@@ -71,8 +90,7 @@ impl Masks {
 
     /// llguidance recurses along `$ref`s with no limit, so its stack grows with the grammar.
     fn compile(&self, grammar: String) -> Result<Matcher> {
-        let _share =
-            Handle::current().block_on(COMPILING.acquire_many(grammar.len().min(COMPILED_BYTES) as u32));
+        let _share = Compiling::wait_for(grammar.len());
         let builder = thread::Builder::new().stack_size((2 << 20) + STACK_PER_BYTE * grammar.len());
         let compile = || {
             let compiled = self.factory.create_parser(TopLevelGrammar::from_lark(grammar));
@@ -114,7 +132,7 @@ pub struct Constraint {
 
 impl Constraint {
     /// `None` where the reply is free.
-    pub fn new(model: &Generator, chat: &Chat, parser: &Parser) -> Result<Option<Self>> {
+    pub fn new(model: &TextModel, chat: &Chat, parser: &Parser) -> Result<Option<Self>> {
         let is_free = !rules::must_call(chat) && chat.form.is_none();
         if is_free && !chat.tools.iter().any(|tool| tool.strict == Some(true)) {
             return Ok(None);
@@ -134,7 +152,7 @@ impl Constraint {
     }
 
     /// For what follows a raw prompt.
-    pub fn for_text(model: &Generator, form: &Form) -> Result<Self> {
+    pub fn for_text(model: &TextModel, form: &Form) -> Result<Self> {
         let matcher = model.masks()?.compile(rules::bare(form)?)?;
         Ok(Self { matcher, reasoning: Reasoning::Over, stop_tokens: model.defaults.stop_tokens.clone() })
     }

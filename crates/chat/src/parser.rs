@@ -43,15 +43,15 @@ enum State {
 /// The default lets all text through.
 #[derive(Clone, Default)]
 pub struct Parser {
-    pub(super) format: Option<Format>,
-    pub(super) thinking: Option<[&'static str; 2]>,
+    pub(crate) format: Option<Format>,
+    pub(crate) thinking: Option<[&'static str; 2]>,
     allows_one_call: bool,
     state: State,
     held: String,
 }
 
 impl Parser {
-    pub(super) fn for_chat(
+    pub(crate) fn for_chat(
         format: Option<Format>,
         thinking: Option<[&'static str; 2]>,
         allows_one_call: bool,
@@ -59,17 +59,17 @@ impl Parser {
         Self { format, thinking, allows_one_call, state: State::Start, held: String::new() }
     }
 
-    pub(super) fn within_reasoning(self) -> Self {
+    pub(crate) fn within_reasoning(self) -> Self {
         Self { state: State::StartOfReasoning, ..self }
     }
 
-    pub(super) fn within_text(self) -> Self {
+    pub(crate) fn within_text(self) -> Self {
         Self { state: State::Text, thinking: None, ..self }
     }
 
-    /// The tag that ends reasoning, if the reply may reason.
-    pub fn end_of_reasoning(&self) -> Option<&'static str> {
-        self.thinking.map(|[_, close]| close)
+    /// The tags around reasoning, if the reply may reason.
+    pub fn reasoning_tags(&self) -> Option<[&'static str; 2]> {
+        self.thinking
     }
 
     pub fn is_reasoning(&self) -> bool {

@@ -3,11 +3,11 @@
 use llguidance::{Matcher, regex_to_lark};
 use serde_json::{Value, json};
 
+use super::MAX_SCHEMA_BYTES;
 use super::{Form, Masks, constants, schema};
-use crate::chat::calls::Format;
-use crate::chat::{Chat, Choice, Parser, Tool};
+use crate::calls::Format;
 use crate::error::{Result, require};
-use crate::limits::MAX_SCHEMA_BYTES;
+use crate::{Chat, Choice, Parser, Tool};
 
 /// What may be written in place of calls.
 enum Answer {

@@ -1,18 +1,44 @@
 //! Turns one reply's tokens into updates.
 
-use std::time::Instant;
-
-use async_stream::try_stream;
-use futures_util::stream::BoxStream;
 use portfire_sched::Drawn;
 use portfire_text::{Piece, Stops, TextStream, Tokenizer};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{End, Options, Prompt, Update, Usage};
-use crate::chat::{Parser, Part};
-use crate::error::{Error, Result};
-use crate::state::Server;
-use crate::{Failure, Generate, Generated};
+use crate::{Error, Generated, Generation, Parser, Part, Prompt, ReplyParams, Result};
+
+/// What one token added to one reply.
+pub struct Update {
+    pub choice: usize,
+    pub parts: Vec<Part>,
+    /// `None` for a stop token.
+    pub drawn: Option<Drawn>,
+    /// The character of the reply's raw text in which the token begins.
+    pub offset: usize,
+    pub end: Option<(End, Usage)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum End {
+    Turn,
+    Calls,
+    StopString(String),
+    Length,
+}
+
+/// In tokens.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+}
+
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.cached += other.cached;
+        self.generated += other.generated;
+    }
+}
 
 pub struct Reader {
     choice: usize,
@@ -27,19 +53,18 @@ pub struct Reader {
     max_tokens: usize,
     hides_reasoning: bool,
     usage: Usage,
-    counts_prompt: bool,
 }
 
 impl Reader {
-    pub fn new(
+    pub(crate) fn new(
         tokenizer: Option<&Tokenizer>,
-        options: &Options,
+        params: &ReplyParams,
         prompt: &Prompt,
-        job: &Generate,
+        job: &Generation,
         choice: usize,
     ) -> Self {
         let mut text = tokenizer.map(|tokenizer| {
-            let text = TextStream::new(tokenizer.clone(), &prompt.tokens, &options.stop);
+            let text = TextStream::new(tokenizer.clone(), &prompt.tokens, &params.stop);
             (tokenizer.clone(), text.showing(prompt.parser.markup()))
         });
         Self {
@@ -49,46 +74,20 @@ impl Reader {
             length: 0,
             parser: prompt.parser.clone(),
             stop_tokens: job.stop_tokens.clone(),
-            min_tokens: options.min_tokens,
+            min_tokens: params.min_tokens,
             max_tokens: job.max_tokens,
-            hides_reasoning: options.hides_reasoning,
+            hides_reasoning: params.hides_reasoning,
             usage: Usage { prompt: prompt.tokens.len(), ..Usage::default() },
-            counts_prompt: choice.is_multiple_of(options.n.unwrap_or(1)),
         }
     }
 
-    pub fn follow(
-        mut self,
-        mut events: UnboundedReceiver<std::result::Result<Generated, Failure>>,
-        server: &Server,
-        model: &str,
-    ) -> BoxStream<'static, Result<Update>> {
-        let [prefilled, cached, generated] = ["prefilled", "cached", "generated"]
-            .map(|kind| server.metrics.tokens.with_label_values(&[model, kind]));
-        let (first_token, queued) = (server.metrics.first_token.with_label_values(&[model]), Instant::now());
-        Box::pin(try_stream! {
-            loop {
-                let Generated { drawn, reused } = events.recv().await.ok_or_else(Error::stopping)??;
-                if self.usage.generated == 0 {
-                    first_token.observe(queued.elapsed().as_secs_f64());
-                    prefilled.inc_by((self.usage.prompt - reused) as u64);
-                    cached.inc_by(reused as u64);
-                    self.usage.cached = reused;
-                }
-                generated.inc();
-                let update = self.read(drawn)?;
-                if update.end.is_some() {
-                    drop(events);
-                    yield update;
-                    break;
-                }
-                yield update;
-            }
-        })
+    /// So far.
+    pub fn usage(&self) -> Usage {
+        self.usage
     }
 
-    fn read(&mut self, drawn: Drawn) -> Result<Update> {
-        self.usage.generated += 1;
+    pub fn read(&mut self, Generated { drawn, reused }: Generated) -> Result<Update> {
+        (self.usage.generated, self.usage.cached) = (self.usage.generated + 1, reused);
         let drawn = Some(drawn).filter(|drawn| !self.stop_tokens.contains(&drawn.token));
         let (mut new, mut end, mut offset) =
             (String::new(), drawn.is_none().then_some(End::Turn), self.length);
@@ -112,9 +111,7 @@ impl Reader {
         }
         let end = self.stops.met().map(|stop| End::StopString(stop.into())).or(end).map(|end| {
             let has_calls = parts.iter().any(|part| matches!(part, Part::Call(_)));
-            let usage =
-                if self.counts_prompt { self.usage } else { Usage { prompt: 0, cached: 0, ..self.usage } };
-            (if has_calls && !matches!(end, End::Length) { End::Calls } else { end }, usage)
+            (if has_calls && !matches!(end, End::Length) { End::Calls } else { end }, self.usage)
         });
         Ok(Update { choice: self.choice, parts, drawn, offset, end })
     }

@@ -18,7 +18,7 @@ const RESULT: &str = "a_sample_result";
 pub struct Dialect {
     pub template: ChatTemplate,
     /// `None` where the template has tools in a format that is not supported.
-    pub(super) format: Option<Format>,
+    pub(crate) format: Option<Format>,
     lists_tools: bool,
     /// A model may have one template for each case.
     with_tools: Shows,
@@ -86,7 +86,7 @@ impl Dialect {
     }
 
     fn turn(&self, turn: &Turn, shows: Shows) -> text::Turn {
-        let mut own = text::Turn::new(json!(turn.role).as_str().unwrap_or_default(), &turn.text);
+        let mut own = text::Turn::new(turn.role.name(), &turn.text);
         own.reasoning.clone_from(&turn.reasoning);
         own.call_id = (turn.role == Role::Tool).then(|| self.id(&turn.call_id));
         match self.format {

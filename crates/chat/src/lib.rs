@@ -1,0 +1,28 @@
+//! From a conversation to a prompt, and from tokens to a reply: tools, reasoning, schemas and stops. The command,
+//! the library, Python and the server all come this way.
+
+mod calls;
+mod conversation;
+mod dialect;
+mod error;
+mod grammar;
+pub mod json;
+mod model;
+mod params;
+mod parser;
+mod processors;
+mod reader;
+
+pub use conversation::{Call, Chat, Choice, Role, Tool, Turn};
+pub use error::{Error, Result};
+pub use grammar::{Constraint, Form};
+pub use json::RawJson;
+pub use model::TextModel;
+pub use params::{Generated, Generation, Prompt, ReplyParams};
+pub use parser::{Parser, Part};
+pub use reader::{End, Reader, Update, Usage};
+
+/// A name that nothing else has.
+pub fn new_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+}

@@ -1,0 +1,133 @@
+//! What is asked of a reply, and the work that this makes for the device.
+
+use portfire_sched::{Drawn, Penalties, Sampling, Scope, Steer, Watch};
+use portfire_text::Wishes;
+
+use crate::error::{Error, Result, require};
+use crate::processors::{Allowed, MinTokens, ReasoningBudget};
+use crate::{Constraint, Parser, Reader, TextModel};
+
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub parser: Parser,
+    pub constraint: Option<Constraint>,
+}
+
+#[derive(Default)]
+pub struct ReplyParams {
+    pub max_tokens: Option<usize>,
+    /// No stop token or stop string ends a reply within so many.
+    pub min_tokens: usize,
+    pub wishes: Wishes,
+    pub penalties: Penalties,
+    /// If empty, all are.
+    pub allowed_tokens: Vec<u32>,
+    pub stop: Vec<String>,
+    /// Beside the model's own.
+    pub stop_tokens: Vec<u32>,
+    pub ignore_eos: bool,
+    pub logprobs: Option<usize>,
+    /// In tokens.
+    pub reasoning_budget: Option<usize>,
+    pub hides_reasoning: bool,
+    pub scope: Scope,
+}
+
+/// One reply, as the device's thread runs it.
+pub struct Generation {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    /// The last token may be one of these.
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    pub watch: Watch,
+    pub scope: Scope,
+}
+
+/// One of its tokens.
+pub struct Generated {
+    pub drawn: Drawn,
+    /// Tokens of the prompt that were in the cache.
+    pub reused: usize,
+}
+
+impl ReplyParams {
+    /// Checks them, and fills in how tokens are drawn from the model's defaults.
+    pub fn sampling(&self, model: &TextModel) -> Result<Sampling> {
+        self.check(model)?;
+        self.wishes.sampling(&model.defaults).map_err(Error::Request)
+    }
+
+    /// The work for a reply to `prompt`, and what reads its tokens. Its updates carry the number `choice`.
+    pub fn begin(
+        &self,
+        model: &TextModel,
+        prompt: &Prompt,
+        sampling: Sampling,
+        choice: usize,
+    ) -> Result<(Generation, Reader)> {
+        // A full context still gives one token, which needs no place in the cache.
+        let room = (model.context - prompt.tokens.len()).max(1);
+        let max_tokens = self.max_tokens.unwrap_or(room).min(room);
+        let generation = Generation {
+            prompt: prompt.tokens.clone(),
+            max_tokens,
+            stop_tokens: self.stop_tokens(model, prompt),
+            sampling,
+            watch: Watch { logprobs: self.logprobs, steers: self.steers(model, prompt, max_tokens)? },
+            scope: self.scope.clone(),
+        };
+        let reader = Reader::new(model.tokenizer().ok(), self, prompt, &generation, choice);
+        Ok((generation, reader))
+    }
+
+    fn check(&self, model: &TextModel) -> Result<()> {
+        require!(
+            self.max_tokens.is_none_or(|most| self.min_tokens <= most),
+            "`min_tokens` is more than `max_tokens`"
+        );
+        if !self.stop.is_empty() {
+            model.tokenizer()?;
+        }
+        let Penalties { presence, frequency, repetition, bias, .. } = &self.penalties;
+        require!(presence.abs().max(frequency.abs()) <= 2.0, "a penalty must be from -2 to 2");
+        require!(bias.iter().all(|(_, bias)| bias.abs() <= 100.0), "a `logit_bias` must be from -100 to 100");
+        require!((0.01..=100.0).contains(repetition), "a repetition penalty must be from 0.01 to 100");
+        let mut tokens =
+            bias.iter().map(|(token, _)| token).chain(&self.stop_tokens).chain(&self.allowed_tokens);
+        tokens.try_for_each(|&token| model.check_token(token))
+    }
+
+    fn stop_tokens(&self, model: &TextModel, prompt: &Prompt) -> Vec<u32> {
+        let goes_on = self.ignore_eos && prompt.constraint.is_none();
+        let own = if goes_on { &[][..] } else { &model.defaults.stop_tokens };
+        [own, &self.stop_tokens].concat()
+    }
+
+    /// In the order in which they must act.
+    fn steers(&self, model: &TextModel, prompt: &Prompt, max_tokens: usize) -> Result<Vec<Box<dyn Steer>>> {
+        let mut steers: Vec<Box<dyn Steer>> = Vec::new();
+        if !self.penalties.is_empty() {
+            steers.push(Box::new(self.penalties.after(&prompt.tokens)));
+        }
+        if !self.allowed_tokens.is_empty() {
+            steers.push(Box::new(Allowed::new(&self.allowed_tokens, model.vocabulary)));
+        }
+        if let Some(constraint) = &prompt.constraint {
+            steers.push(Box::new(constraint.clone()));
+        }
+        if self.min_tokens > 0 {
+            steers.push(Box::new(MinTokens {
+                left: self.min_tokens,
+                stop_tokens: self.stop_tokens(model, prompt),
+            }));
+        }
+        // Agents send a budget just under `max_tokens`, which is no reason to draw every token on the host.
+        if let Some(budget) = self.reasoning_budget.filter(|&budget| budget < max_tokens - 1)
+            && let Some(budget) = ReasoningBudget::new(model.tokenizer()?, prompt, budget)?
+        {
+            steers.push(Box::new(budget));
+        }
+        Ok(steers)
+    }
+}

@@ -1,0 +1,104 @@
+//! The one generation loop. It runs on the model's thread, and batches the replies of all who call.
+
+use std::collections::HashMap;
+
+use portfire_chat::{Generated, Generation};
+use portfire_sched::{Embedded, Id, Request};
+
+use crate::runner::{Runner, Stepped};
+use crate::{Error, Result, device, worker};
+
+/// Where one reply's tokens go. It is called on the model's thread, and must not wait.
+pub trait Listener: Send {
+    /// An error is the last that it hears.
+    fn hear(&mut self, token: Result<Generated>);
+
+    /// Told of each step that gave it no token, as within a long prompt.
+    fn wait(&mut self) {}
+
+    /// Ends the reply.
+    fn has_left(&self) -> bool;
+}
+
+struct Running {
+    tokens_left: usize,
+    stop_tokens: Vec<u32>,
+    listener: Box<dyn Listener>,
+}
+
+pub(crate) struct Batcher {
+    pub runner: Runner,
+    replies: HashMap<Id, Running>,
+    /// Why the device can do no more.
+    loss: Option<Error>,
+    pub on_loss: Box<dyn FnMut(&Error) + Send>,
+}
+
+impl Batcher {
+    pub fn new(runner: Runner) -> Self {
+        Self { runner, replies: HashMap::new(), loss: None, on_loss: Box::new(|_| {}) }
+    }
+
+    pub fn submit(
+        &mut self,
+        generation: Generation,
+        embedded: Vec<Embedded>,
+        mut listener: Box<dyn Listener>,
+    ) {
+        if let Some(error) = &self.loss {
+            return listener.hear(Err(error.clone()));
+        }
+        let Generation { prompt, max_tokens, stop_tokens, sampling, watch, scope } = generation;
+        let id = self.runner.submit(Request { prompt, embedded, max_tokens, sampling, scope }, watch);
+        self.replies.insert(id, Running { tokens_left: max_tokens, stop_tokens, listener });
+    }
+
+    /// Runs a step, and says whether any reply goes on.
+    pub fn advance(&mut self) -> bool {
+        if self.replies.is_empty() {
+            return false;
+        }
+        let _turn = device::take_turn(&self.runner.executor.parts().placement);
+        if let Err(error) = self.step() {
+            self.fail(&error);
+            (self.on_loss)(&error);
+            self.loss = Some(error);
+        }
+        !self.replies.is_empty()
+    }
+
+    fn step(&mut self) -> Result<()> {
+        self.replies
+            .extract_if(|_, reply| reply.listener.has_left())
+            .for_each(|(id, _)| self.runner.finish(id));
+        let stepped = self.runner.step()?;
+        if stepped.is_empty() {
+            self.replies.values_mut().for_each(|reply| reply.listener.wait());
+        }
+        for Stepped { id, reused, drawn } in stepped {
+            let reply = self.replies.get_mut(&id).expect("only submitted sequences run");
+            reply.tokens_left -= 1;
+            let goes_on = reply.tokens_left > 0
+                && drawn.as_ref().is_ok_and(|drawn| !reply.stop_tokens.contains(&drawn.token));
+            reply.listener.hear(drawn.map(|drawn| Generated { drawn, reused }));
+            if !goes_on {
+                self.replies.remove(&id);
+                self.runner.finish(id);
+            }
+        }
+        if self.replies.is_empty() { self.runner.settle() } else { Ok(()) }
+    }
+
+    fn fail(&mut self, error: &Error) {
+        self.replies.drain().for_each(|(_, mut reply)| reply.listener.hear(Err(error.clone())));
+    }
+}
+
+impl Drop for Batcher {
+    /// Otherwise its replies would seem to have been cancelled.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail(&worker::ended());
+        }
+    }
+}
