@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, PI};
 
-use portfire_formats::Activation;
+use portfire_core::Activation;
 
 use crate::pool::{self, task_rows};
 use crate::simd::{Isa, Kernel, Simd};

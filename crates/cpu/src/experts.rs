@@ -1,6 +1,6 @@
 //! A mixture of experts: the choice among them, and each one's work on the tokens that chose it.
 
-use portfire_formats::{Activation, DType, Deferred, Result};
+use portfire_core::{Activation, DType, Deferred, Result};
 use rayon::prelude::*;
 
 use crate::{Matrix, gate};

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use portfire_formats::{DType, RawTensor};
+use portfire_core::{DType, RawTensor};
 
 use crate::simd::Isa;
 

@@ -79,12 +79,12 @@ impl Checkpoint {
 
     pub fn deferred(&self, name: &str) -> Result<Deferred> {
         let stored = self.stored(name).ok_or_else(|| Error::MissingTensor(name.into()))?.clone();
-        Ok(Arc::new(move || stored.load()))
+        Ok(Arc::new(move || stored.load().map_err(|error| portfire_core::Error::Unreadable(error.into()))))
     }
 
     /// Maps this tensor alone, so that dropping it gives its pages back.
     pub fn tensor(&self, name: &str) -> Result<RawTensor> {
-        self.deferred(name)?()
+        self.stored(name).ok_or_else(|| Error::MissingTensor(name.into()))?.load()
     }
 
     /// Where the tokenizer, the chat template and `generation_config.json` lie. A GGUF file has no

@@ -4,8 +4,6 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::DType;
-
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,8 +33,8 @@ pub enum Error {
     #[error("{} was not written: {reason}", path.display())]
     Export { path: PathBuf, reason: String },
 
-    #[error("cannot convert weights from {from} to {to}: {reason}")]
-    Conversion { from: DType, to: DType, reason: String },
+    #[error(transparent)]
+    Weights(#[from] portfire_core::Error),
 }
 
 impl Error {

@@ -1,10 +1,8 @@
 //! Experts, which files stack in several ways, as a matrix each: `experts.7.up_proj.weight`.
 
 use crate::stored::Tensors;
-use crate::{Config, Result};
+use crate::{Config, MAX_EXPERTS, Result};
 
-/// In one layer.
-pub const MAX_EXPERTS: usize = 1024;
 /// In all layers. It bounds what a header of overlapping tensors can make us allocate.
 const MAX_MATRICES: usize = 1 << 19;
 

@@ -1,11 +1,9 @@
 //! GGUF, safetensors and model settings.
 
 mod activations;
-pub mod blocks;
 mod checkpoint;
 mod config;
 mod draft;
-mod dtype;
 mod error;
 mod experts;
 pub mod export;
@@ -16,28 +14,22 @@ mod heads;
 pub mod layout;
 mod locate;
 mod mix;
-mod nonlinearity;
 mod pooling;
-mod random;
 mod safetensors;
 mod stored;
 pub mod synthetic;
-mod tensor;
 
 pub use activations::Activations;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Rotary};
 pub use draft::Draft;
-pub use dtype::DType;
 pub use error::{Error, Result};
-pub use experts::MAX_EXPERTS;
 pub use export::{Role, TRANSPOSED_SUFFIX};
 pub use file::read_json;
 pub use format::Format;
 pub use heads::is_task_head;
 pub use locate::Location;
 pub use mix::Mix;
-pub use nonlinearity::Activation;
 pub use pooling::{Pooling, PoolingMode};
-pub use stored::{Deferred, TensorInfo};
-pub use tensor::RawTensor;
+pub use portfire_core::{Activation, DType, Deferred, MAX_EXPERTS, RawTensor, blocks};
+pub use stored::TensorInfo;

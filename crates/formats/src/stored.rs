@@ -13,8 +13,11 @@ pub struct TensorInfo {
     pub shape: Vec<usize>,
 }
 
-/// Reads a tensor when it is wanted, from a file that stays open.
-pub type Deferred = Arc<dyn Fn() -> Result<RawTensor> + Send + Sync>;
+impl TensorInfo {
+    pub(crate) fn of(tensor: &RawTensor) -> Self {
+        Self { dtype: tensor.dtype(), shape: tensor.shape().into() }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Stored {

@@ -67,7 +67,7 @@ pub fn open_gguf(bytes: &[u8]) -> Result<Checkpoint> {
 }
 
 #[track_caller]
-pub fn assert_refused<T: Debug>(result: Result<T>, words: &[&str]) {
+pub fn assert_refused<T: Debug>(result: std::result::Result<T, impl std::error::Error>, words: &[&str]) {
     let message = result.unwrap_err().to_string();
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }

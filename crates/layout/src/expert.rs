@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use portfire_formats::{DType, Deferred, Result};
+use portfire_core::{DType, Deferred, Result};
 use rayon::prelude::*;
 
 use crate::Layout;

@@ -41,8 +41,8 @@ mod expert;
 #[cfg(test)]
 mod tests;
 
-use portfire_formats::blocks::{Group, Scheme, unpack};
-use portfire_formats::{DType, RawTensor};
+use portfire_core::blocks::{Group, Scheme, unpack};
+use portfire_core::{DType, RawTensor};
 use rayon::prelude::*;
 
 pub use expert::{ExpertForm, Piece, StoredExpert};

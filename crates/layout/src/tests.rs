@@ -1,7 +1,7 @@
 //! Reads rows back by the crate's documentation, with no help from `Scheme`'s functions.
 
 use half::f16;
-use portfire_formats::DType::*;
+use portfire_core::DType::*;
 
 use super::*;
 

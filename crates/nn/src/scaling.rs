@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use portfire_formats::{DType, RawTensor, Result};
+use portfire_core::{DType, RawTensor, Result};
 use portfire_layout::StoredExpert;
 
 /// Where a tensor's largest value may lie. At the low end, f16 still keeps more of it than bf16 does.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use bytemuck::{Pod, Zeroable, cast};
-use portfire_formats::blocks::Group;
+use portfire_core::blocks::Group;
 
 use crate::pool;
 use crate::pool::task_rows;

@@ -1,8 +1,8 @@
 //! F32, F16 and BF16 weights. A strip holds one column after another.
 
 use bytemuck::pod_read_unaligned as read;
-use portfire_formats::DType;
-use portfire_formats::blocks::dequantize;
+use portfire_core::DType;
+use portfire_core::blocks::dequantize;
 
 use super::STRIP;
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};

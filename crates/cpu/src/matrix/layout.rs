@@ -8,8 +8,8 @@
 //! ```
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use portfire_formats::DType;
-use portfire_formats::blocks::{Group, Scheme, unpack};
+use portfire_core::DType;
+use portfire_core::blocks::{Group, Scheme, unpack};
 
 use super::STRIP;
 

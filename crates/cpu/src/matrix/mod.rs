@@ -14,7 +14,7 @@ mod tile;
 use std::fmt;
 
 use memmap2::MmapMut;
-use portfire_formats::{DType, RawTensor};
+use portfire_core::{DType, RawTensor};
 use rayon::prelude::*;
 
 pub use self::activations::with_fine_rounding;

@@ -9,8 +9,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{cast, pod_read_unaligned as read};
-use portfire_formats::DType;
-use portfire_formats::blocks::{Group, Plane, Scheme, SubField};
+use portfire_core::DType;
+use portfire_core::blocks::{Group, Plane, Scheme, SubField};
 
 use super::activations::{Activations, Rounded};
 use super::layout::{HALF_BYTES, Layout, WORD_BYTES};

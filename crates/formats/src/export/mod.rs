@@ -47,7 +47,8 @@ impl Export<'_> {
         let (fields, factors) = self.fields(architecture)?;
         let planned = tensors::plan(self, architecture)?;
 
-        let factor_entries = factors.iter().map(|(name, factors)| (name.to_string(), factors.info()));
+        let factor_entries =
+            factors.iter().map(|(name, factors)| (name.to_string(), crate::TensorInfo::of(factors)));
         let entries: Vec<_> = factor_entries.chain(planned.iter().map(Planned::entry)).collect();
         let Contents { header, starts, size } = fields.contents(&entries);
         let (factor_starts, starts) = starts.split_at(factors.len());

@@ -107,7 +107,7 @@ impl Planned<'_> {
             }
             Change::Interleave(head_rows) => interleave_halves(&tensor, head_rows),
         };
-        tensor.into_type(self.info.dtype)
+        Ok(tensor.into_type(self.info.dtype)?)
     }
 }
 

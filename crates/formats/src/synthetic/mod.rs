@@ -10,10 +10,10 @@ use std::sync::{LazyLock, Mutex};
 use half::f16;
 use rayon::prelude::*;
 
-use crate::random::{Noise, typical_scales};
 use crate::{DType, Draft, Error, Result};
 use plan::Plan;
 pub use plan::Shape;
+use portfire_core::random::{Noise, typical_scales};
 
 /// The root mean square of the weights: about a trained model's, which keeps activations in range.
 const WEIGHT_SIZE: f32 = 0.02;

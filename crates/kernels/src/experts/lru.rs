@@ -5,7 +5,7 @@ use std::ops::Range;
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::{Handle, ServerError};
-use portfire_formats::MAX_EXPERTS;
+use portfire_core::MAX_EXPERTS;
 
 use super::{NO_SLOT, Routes};
 use crate::gpu::{Gpu, cubes, slice, units};

@@ -8,7 +8,7 @@ mod route;
 use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use portfire_formats::Activation;
+use portfire_core::Activation;
 use portfire_layout::{ExpertForm, StoredExpert};
 
 use crate::gpu::{Gpu, cubes, slice, units};
@@ -55,7 +55,7 @@ impl Shelf {
     }
 
     /// Reads `experts` from their files into the slots from `first` on.
-    pub fn upload(&self, experts: &[StoredExpert], first: usize) -> portfire_formats::Result<()> {
+    pub fn upload(&self, experts: &[StoredExpert], first: usize) -> portfire_core::Result<()> {
         assert!(first + experts.len() <= self.slots(), "the experts overflow their shelf");
         for (piece, part) in self.form.pieces().iter().zip(&self.parts) {
             let batch = (MAX_PART_BYTES / piece.bytes()).max(1);

@@ -5,7 +5,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use half::f16;
-use portfire_formats::blocks::{Scheme, SubField};
+use portfire_core::blocks::{Scheme, SubField};
 
 use crate::chunk::{Chunk, Halves};
 use crate::gpu::{Isa, slice};

@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, PI};
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use portfire_formats::Activation;
+use portfire_core::Activation;
 
 use super::output::{Addends, Destination, Output};
 use crate::chunk::filled;

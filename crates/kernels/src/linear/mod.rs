@@ -12,7 +12,7 @@ pub(crate) mod vector;
 
 use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
-use portfire_formats::{DType, RawTensor};
+use portfire_core::{DType, RawTensor};
 
 use crate::gpu::Gpu;
 use block::{RowsLaunch, rows_argument};

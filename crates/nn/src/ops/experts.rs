@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use burn::tensor::Tensor;
-use portfire_formats::Result;
+use portfire_core::Result;
 #[cfg(feature = "gpu")]
 use portfire_kernels::{Gpu, Placed, Shelf};
 use portfire_layout::{ExpertForm, StoredExpert};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
+use portfire_core::{DType, Deferred, RawTensor};
 use portfire_devices::Card;
-use portfire_formats::{DType, Deferred, RawTensor};
 use portfire_layout::{ExpertForm, StoredExpert};
 
 use super::input::{Fusion, Input};

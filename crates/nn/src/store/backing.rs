@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use portfire_core::Result;
 use portfire_cpu::{Experts, Pick};
 use portfire_devices::{Card, Pinned};
-use portfire_formats::Result;
 use portfire_kernels::{Demand, Gpu, Lru, Placed, fetch};
 use portfire_layout::StoredExpert;
 

@@ -53,7 +53,7 @@ impl Store {
     }
 
     /// Takes the next of the layers that were planned for, and gives its number.
-    pub fn add_layer(&self, experts: &[StoredExpert]) -> portfire_formats::Result<usize> {
+    pub fn add_layer(&self, experts: &[StoredExpert]) -> portfire_core::Result<usize> {
         let (banks, mut backings) = (self.banks.borrow(), self.backings.borrow_mut());
         let (layer, bank) = (backings.len(), bank_of(&banks, backings.len()));
         let backing = match backings.last() {

@@ -28,7 +28,7 @@ impl RawTensor {
 }
 
 /// The offset of each f16 in a block, and the value that gives centred weights of unit size.
-pub(crate) fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
+pub fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
     match dtype {
         DType::Q4_0 => &[(0, 0.21)],
         DType::Q4_1 => &[(0, 0.2), (2, -1.5)],
@@ -47,7 +47,7 @@ pub(crate) fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
 }
 
 /// SplitMix64.
-pub(crate) struct Noise(pub u64);
+pub struct Noise(pub u64);
 
 impl Noise {
     pub fn bits(&mut self) -> u64 {

@@ -5,8 +5,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use crate::blocks::{QUANTIZE_TARGETS, dequantize, quantize};
-use crate::error::list;
-use crate::{DType, Error, Result, TensorInfo};
+use crate::{DType, Error, Result};
 
 /// Row-major weights in GGML's block layout. The shape is in PyTorch's order: `[rows, columns]`.
 pub struct RawTensor {
@@ -22,11 +21,7 @@ impl RawTensor {
         Self::over(dtype, shape, bytes)
     }
 
-    pub(crate) fn over(
-        dtype: DType,
-        shape: Vec<usize>,
-        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
-    ) -> Self {
+    pub fn over(dtype: DType, shape: Vec<usize>, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let tensor = Self { dtype, shape, bytes: Box::new(bytes) };
         assert!(tensor.columns().is_multiple_of(dtype.block_len()), "rows of {tensor:?} end inside a block");
         assert_eq!(tensor.bytes().len(), tensor.rows() * tensor.row_bytes(), "the size of {tensor:?}");
@@ -41,12 +36,8 @@ impl RawTensor {
         &self.shape
     }
 
-    pub(crate) fn of_f32(shape: Vec<usize>, values: impl Iterator<Item = f32>) -> Self {
+    pub fn of_f32(shape: Vec<usize>, values: impl Iterator<Item = f32>) -> Self {
         Self::new(DType::F32, shape, values.flat_map(f32::to_le_bytes).collect())
-    }
-
-    pub(crate) fn info(&self) -> TensorInfo {
-        TensorInfo { dtype: self.dtype, shape: self.shape.clone() }
     }
 
     /// Of no particular alignment.
@@ -124,7 +115,7 @@ impl RawTensor {
             return Ok(Self::new(to, self.shape.clone(), self.bytes().to_vec()));
         }
         if !QUANTIZE_TARGETS.contains(&to) {
-            let targets = list(QUANTIZE_TARGETS);
+            let targets = QUANTIZE_TARGETS.map(|dtype| dtype.to_string()).join(", ");
             return Err(refuse(format!("the types that can be written are {targets}")));
         }
         let mut bytes = vec![0; self.rows() * to.row_bytes(columns)];

@@ -82,7 +82,7 @@ impl DType {
     }
 
     /// The type's number in a GGUF file.
-    pub(crate) const fn ggml_id(self) -> u32 {
+    pub const fn ggml_id(self) -> u32 {
         self.description().ggml_id
     }
 
