@@ -102,6 +102,20 @@ def test_a_server_may_be_opened_with_no_key() -> None:
         assert server.call("/v1/completions", {"prompt": [1, 2]})[0] == 200
 
 
+def test_no_client_reuses_the_prompt_of_another() -> None:
+    variables = {"PORTFIRE_API_KEY": "a,b", "PORTFIRE_API_KEYS": "c, d\n"}
+    with serve(["smollm2-q4_0.gguf"], **variables) as server:
+
+        def is_reused(key: str, **fields: str) -> bool:
+            body = {"prompt": list(range(100, 170)), "max_tokens": 1, **fields}
+            reply = server.call("/v1/completions", body, Authorization=f"Bearer {key}")[1]
+            return json.loads(reply)["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert [is_reused(key) for key in ["a,b", "c", "d", "a,b"]] == [False, False, False, True]
+        assert [is_reused("c", cache_salt=salt) for salt in "xyx"] == [False, False, True]
+        assert server.call("/v1/models", Authorization="Bearer a")[0] == 401
+
+
 def test_a_dense_body_under_a_cap_on_memory() -> None:
     tool = {"function": {"name": "f", "parameters": {"enum": "DENSE"}}}
     body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]})
