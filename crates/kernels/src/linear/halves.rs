@@ -16,6 +16,8 @@ const SMALLEST: f32 = 1.0 / 1024.0;
 const LARGEST: f32 = 32_768.0;
 /// What any other row's largest becomes, or up to twice that.
 const TARGET: f32 = 8192.0;
+/// Chunks that each unit asks for at once, and ahead of a norm's barriers.
+const EARLY_TURNS: usize = 2;
 
 pub struct Halves {
     pub values: Handle,
@@ -49,38 +51,55 @@ fn encode_halves<N: Size>(
     #[comptime] units: usize,
     #[comptime] team: usize,
 ) {
+    let (chunks, unit) = (comptime!(4 * padded_blocks(source.width)), UNIT_POS as usize);
+    let early = comptime!(chunks.div_ceil(units).min(EARLY_TURNS));
+    let mut loaded = Sequence::<Sequence<Vector<f32, N>>>::new();
+    #[unroll]
+    for turn in 0..early {
+        loaded.push(load(source, turn * units + unit));
+    }
     let moments = moments(source, units, team);
-    let largest = across_cube(write_row(source, &moments, 1.0f32, out, units), units, team, Fold::Max);
+    let mut largest = 0.0f32;
+    #[unroll]
+    for turn in 0..early {
+        largest = largest.max(write(source, turn * units + unit, loaded.index(turn), &moments, 1.0f32, out));
+    }
+    for chunk in range_stepped(early * units + unit, chunks, units) {
+        largest = largest.max(write(source, chunk, &load(source, chunk), &moments, 1.0f32, out));
+    }
+    let largest = across_cube(largest, units, team, Fold::Max);
     let mut factor = 1.0f32;
     if largest > LARGEST || (largest < SMALLEST && largest > 1e-30) {
         factor = f32::reinterpret(u32::reinterpret(largest) & 0x7f80_0000u32) / TARGET;
-        write_row(source, &moments, 1.0 / factor, out, units);
+        for chunk in range_stepped(unit, chunks, units) {
+            write(source, chunk, &load(source, chunk), &moments, 1.0 / factor, out);
+        }
     }
     if UNIT_POS == 0 {
         factors[CUBE_POS_X as usize] = factor;
     }
 }
 
-/// Writes this unit's chunks, each times `scale`, and gives their largest value before that.
+/// Writes a chunk times `scale`, and gives its largest value before that.
 #[cube]
-fn write_row<N: Size>(
+fn write<N: Size>(
     source: &Source<N>,
+    chunk: usize,
+    loaded: &Sequence<Vector<f32, N>>,
     moments: &Moments,
     scale: f32,
     out: &mut [Chunk],
-    #[comptime] units: usize,
 ) -> f32 {
     let chunks = comptime!(4 * padded_blocks(source.width));
+    let mut values = transformed(source, chunk, loaded, moments);
     let mut largest = 0.0f32;
-    for chunk in range_stepped(UNIT_POS as usize, chunks, units) {
-        let mut values = transformed(source, chunk, &load(source, chunk), moments);
-        #[unroll]
-        for i in 0..8usize {
-            largest = largest.max(values[i].abs());
-            values[i] *= scale;
-        }
-        out[CUBE_POS_X as usize * chunks + chunk_place(chunk)] =
-            pack(&Eight::read(values.as_slice(), 0usize));
+    #[unroll]
+    for i in 0..8usize {
+        largest = largest.max(values[i].abs());
+        values[i] *= scale;
+    }
+    if chunk < chunks {
+        out[CUBE_POS_X as usize * chunks + chunk_place(chunk)] = pack(&Eight::read(values.as_slice(), 0usize));
     }
     largest
 }

@@ -119,10 +119,11 @@ impl Output {
 fn sum_splits(parts: &[f32], out: &mut Output, splits: u32, rows: u32) {
     let (token, row) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
     if row < rows as usize {
-        let mut sum = out.addend(token, row);
+        let (factor, addend) = (out.factor(token), out.addend(token, row));
+        let mut sum = 0.0f32;
         for split in 0..splits as usize {
             sum += parts[(split * CUBE_COUNT_Y as usize + token) * rows as usize + row];
         }
-        out.store(token, row, sum);
+        out.store(token, row, sum * factor + addend);
     }
 }

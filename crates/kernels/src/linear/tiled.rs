@@ -51,7 +51,7 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     }
     let (layers, width) = (splits * tokens, part.rows);
     let parts = gpu.floats(layers * width);
-    multiply(Destination { factors: out.factors, ..Destination::whole(&parts, layers, width) });
+    multiply(Destination::whole(&parts, layers, width));
     out.store_sum(gpu, &parts, splits, width);
 }
 
