@@ -11,15 +11,17 @@ mod model;
 mod params;
 mod parser;
 mod processors;
+mod prompt;
 mod reader;
 
-pub use conversation::{Call, Chat, Choice, Role, Tool, Turn};
+pub use conversation::{Call, Chat, Choice, Form, Role, Tool, Turn};
 pub use error::{Error, Result};
-pub use grammar::{Constraint, Form};
+pub use grammar::Constraint;
 pub use json::RawJson;
 pub use model::TextModel;
-pub use params::{Generated, Generation, Prompt, ReplyParams};
+pub use params::{Generated, Generation, ReplyParams};
 pub use parser::{Parser, Part};
+pub use prompt::Prompt;
 pub use reader::{End, Reader, Update, Usage};
 
 /// A name that nothing else has.

@@ -7,6 +7,7 @@ use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 use crate::dialect::Dialect;
 use crate::error::{Error, Result, require};
 use crate::grammar::Masks;
+use crate::{Constraint, Form};
 
 /// For each token of the context. Longer text is refused without being tokenised.
 const MAX_BYTES_PER_TOKEN: usize = 100;
@@ -58,6 +59,11 @@ impl TextModel {
     pub(crate) fn masks(&self) -> Result<&Masks> {
         let make = || Masks::new(self.tokenizer()?, self.vocabulary, &self.defaults.stop_tokens);
         self.masks.get_or_init(make).as_ref().map_err(Error::clone)
+    }
+
+    /// Holds what follows a raw prompt to `form`.
+    pub fn constraint(&self, form: &Form) -> Result<Constraint> {
+        Constraint::for_text(self.masks()?, form)
     }
 
     pub fn check_text(&self, text: &str) -> Result<()> {

@@ -5,13 +5,7 @@ use portfire_text::Wishes;
 
 use crate::error::{Error, Result, require};
 use crate::processors::{Allowed, MinTokens, ReasoningBudget};
-use crate::{Constraint, Parser, Reader, TextModel};
-
-pub struct Prompt {
-    pub tokens: Vec<u32>,
-    pub parser: Parser,
-    pub constraint: Option<Constraint>,
-}
+use crate::{Prompt, TextModel};
 
 #[derive(Default)]
 pub struct ReplyParams {
@@ -58,27 +52,19 @@ impl ReplyParams {
         self.wishes.sampling(&model.defaults).map_err(Error::Request)
     }
 
-    /// The work for a reply to `prompt`, and what reads its tokens. Its updates carry the number `choice`.
-    pub fn begin(
-        &self,
-        model: &TextModel,
-        prompt: &Prompt,
-        sampling: Sampling,
-        choice: usize,
-    ) -> Result<(Generation, Reader)> {
+    /// The work for a reply to `prompt`.
+    pub fn generation(&self, model: &TextModel, prompt: &Prompt, sampling: Sampling) -> Result<Generation> {
         // A full context still gives one token, which needs no place in the cache.
         let room = (model.context - prompt.tokens.len()).max(1);
         let max_tokens = self.max_tokens.unwrap_or(room).min(room);
-        let generation = Generation {
+        Ok(Generation {
             prompt: prompt.tokens.clone(),
             max_tokens,
             stop_tokens: self.stop_tokens(model, prompt),
             sampling,
             watch: Watch { logprobs: self.logprobs, steers: self.steers(model, prompt, max_tokens)? },
             scope: self.scope.clone(),
-        };
-        let reader = Reader::new(model.tokenizer().ok(), self, prompt, &generation, choice);
-        Ok((generation, reader))
+        })
     }
 
     fn check(&self, model: &TextModel) -> Result<()> {

@@ -3,7 +3,7 @@
 use portfire_sched::Drawn;
 use portfire_text::{Piece, Stops, TextStream, Tokenizer};
 
-use crate::{Error, Generated, Generation, Parser, Part, Prompt, ReplyParams, Result};
+use crate::{Error, Generated, Generation, Parser, Part, Prompt, ReplyParams, Result, TextModel};
 
 /// What one token added to one reply.
 pub struct Update {
@@ -56,14 +56,15 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(
-        tokenizer: Option<&Tokenizer>,
+    /// Its updates carry the number `choice`.
+    pub fn new(
+        model: &TextModel,
         params: &ReplyParams,
         prompt: &Prompt,
         job: &Generation,
         choice: usize,
     ) -> Self {
-        let mut text = tokenizer.map(|tokenizer| {
+        let mut text = model.tokenizer().ok().map(|tokenizer| {
             let text = TextStream::new(tokenizer.clone(), &prompt.tokens, &params.stop);
             (tokenizer.clone(), text.showing(prompt.parser.markup()))
         });

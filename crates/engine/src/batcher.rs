@@ -6,7 +6,8 @@ use portfire_chat::{Generated, Generation};
 use portfire_sched::{Embedded, Id, Request};
 
 use crate::runner::{Runner, Stepped};
-use crate::{Error, Result, device, worker};
+use crate::worker::{self, Worker};
+use crate::{Error, Result, device};
 
 /// Where one reply's tokens go. It is called on the model's thread, and must not wait.
 pub trait Listener: Send {
@@ -37,6 +38,17 @@ pub(crate) struct Batcher {
 impl Batcher {
     pub fn new(runner: Runner) -> Self {
         Self { runner, replies: HashMap::new(), loss: None, on_loss: Box::new(|_| {}) }
+    }
+
+    /// Runs `work` on the model's thread, between two steps.
+    pub fn with_runner<T: Send + 'static>(
+        worker: &Worker<Self>,
+        work: impl FnOnce(&mut Runner) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        worker.call(|batcher| {
+            let _turn = device::take_turn(&batcher.runner.executor.parts().placement);
+            work(&mut batcher.runner)
+        })
     }
 
     pub fn submit(

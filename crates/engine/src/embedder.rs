@@ -13,7 +13,7 @@ use portfire_text::Tokenizer;
 use crate::error::{check_tokens, guarded, read};
 use crate::load::Loader;
 use crate::plan::Demands;
-use crate::{Error, Options, Result, device, interruptible, registry};
+use crate::{Error, Options, Result, device, registry};
 
 /// Tokens in a batch, unless one text may have more.
 const BATCH_TOKENS: usize = 4096;
@@ -91,7 +91,18 @@ impl Embedder {
 
     /// A vector for each text. A text that is longer than the model takes is an error: none is cut.
     pub fn embed(&mut self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
-        interruptible::embed(self, texts, || ControlFlow::Continue(()))
+        self.embed_while(texts, || ControlFlow::Continue(()))
+    }
+
+    pub(crate) fn embed_while(
+        &mut self,
+        texts: &[impl AsRef<str>],
+        mut goes_on: impl FnMut() -> ControlFlow<()>,
+    ) -> Result<Vec<Vec<f32>>> {
+        let texts = texts.iter().zip(1..).take_while(|_| goes_on().is_continue());
+        let texts = texts.map(|(text, number)| self.reader.encode(text.as_ref(), number));
+        let texts = texts.collect::<Result<Vec<_>>>()?;
+        self.embed_tokens(&texts, &mut goes_on)
     }
 
     pub(crate) fn embed_tokens(

@@ -3,16 +3,17 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use portfire_chat::{Chat, Prompt, TextModel};
+use portfire_chat::Chat;
 use portfire_devices::Card;
 use portfire_sched::Embedded;
 use portfire_text::Message;
 
 use crate::batcher::Batcher;
+use crate::language_model::Facts;
 use crate::replies::Replies;
 use crate::runner::Runner;
 use crate::worker::Worker;
-use crate::{Completion, Error, Options, Result, Settings, device, load};
+use crate::{Completion, Error, Options, Result, Settings, language_model};
 
 /// A model on a device, with its tokenizer and its cache. It runs on a thread of its own. Clones are handles to the
 /// same model, and calls from several threads are batched, [`Options::sequences`] at a time.
@@ -20,19 +21,6 @@ use crate::{Completion, Error, Options, Result, Settings, device, load};
 pub struct Engine {
     pub(crate) worker: Arc<Worker<Batcher>>,
     pub(crate) facts: Arc<Facts>,
-}
-
-/// What is known of a model once it has loaded.
-pub(crate) struct Facts {
-    pub text: Arc<TextModel>,
-    pub cards: Vec<Card>,
-    /// Bytes of the first that may still be taken.
-    pub spare: u64,
-    pub kernels: &'static str,
-    /// The bytes of weights that every step reads.
-    pub step_weights: usize,
-    pub embedding_width: Option<usize>,
-    pub offloads_experts: bool,
 }
 
 /// One position of a prompt.
@@ -49,8 +37,9 @@ impl Engine {
     /// Loads a hub name, `name:file.gguf`, `name:Q4_K_M`, a folder or a `.gguf` file.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
         let (model, options) = (model.to_owned(), options.clone());
-        let load =
-            move || load::engine(&model, &options).map(|(runner, facts)| (Batcher::new(runner), facts));
+        let load = move || {
+            language_model::load(&model, &options).map(|(runner, facts)| (Batcher::new(runner), facts))
+        };
         let (worker, facts) = Worker::start(load, Batcher::advance)?;
         Ok(Self { worker: worker.into(), facts: facts.into() })
     }
@@ -129,7 +118,7 @@ impl Engine {
             }
         }
         let prompts = settings.raw_prompts(&self.facts.text, &[tokens])?;
-        Ok(Replies::start(self, prompts, &embedded, settings)?
+        Ok(Replies::start(&self.worker, &self.facts, prompts, &embedded, settings)?
             .follow(|_| ControlFlow::Continue(()))?
             .remove(0))
     }
@@ -146,23 +135,25 @@ impl Engine {
     }
 
     pub(crate) fn start(&self, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Replies> {
-        Replies::start(self, settings.raw_prompts(&self.facts.text, prompts)?, &[], settings)
+        Replies::start(
+            &self.worker,
+            &self.facts,
+            settings.raw_prompts(&self.facts.text, prompts)?,
+            &[],
+            settings,
+        )
     }
 
     pub(crate) fn start_chat(&self, chat: Chat, settings: &Settings) -> Result<Replies> {
-        let prompt: Prompt = chat.prompt(&self.facts.text)?;
-        Replies::start(self, vec![prompt], &[], settings)
+        let prompt = chat.prompt(&self.facts.text)?;
+        Replies::start(&self.worker, &self.facts, vec![prompt], &[], settings)
     }
 
-    /// Runs `work` on the model's thread, between two steps.
     pub(crate) fn with_runner<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Runner) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.worker.call(|batcher| {
-            let _turn = device::take_turn(&batcher.runner.executor.parts().placement);
-            work(&mut batcher.runner)
-        })
+        Batcher::with_runner(&self.worker, work)
     }
 
     fn check_embedding(&self, row: &[f32]) -> Result<()> {

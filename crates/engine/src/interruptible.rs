@@ -7,7 +7,7 @@ use portfire_speech::TranscribeSettings;
 use portfire_text::Message;
 
 pub use crate::replies::Replies;
-use crate::{Embedder, Engine, Heard, Result, Settings, Transcriber};
+use crate::{Embedder, Engine, Result, Settings, Transcriber};
 
 pub fn generate(engine: &Engine, prompts: &[impl AsRef<[u32]>], settings: &Settings) -> Result<Replies> {
     engine.start(prompts, settings)
@@ -21,28 +21,15 @@ pub fn transcribe(
     transcriber: &mut Transcriber,
     audio: Audio,
     settings: &TranscribeSettings,
-    mut goes_on: impl FnMut() -> ControlFlow<()>,
+    goes_on: impl FnMut() -> ControlFlow<()>,
 ) -> Result<Transcript> {
-    let (mut transcript, mut failure) = (Transcript::default(), None);
-    transcriber.stream(vec![audio], settings, |_, heard| {
-        match heard {
-            Heard::Segment(segment) => transcript.push(segment),
-            Heard::End(language) => transcript.language = language,
-            Heard::Failure(error) => failure = Some(error),
-            Heard::Progress(..) | Heard::Nothing => {}
-        }
-        goes_on()
-    })?;
-    failure.map_or(Ok(transcript), Err)
+    transcriber.transcribe_while(audio, settings, goes_on)
 }
 
 pub fn embed(
     embedder: &mut Embedder,
     texts: &[impl AsRef<str>],
-    mut goes_on: impl FnMut() -> ControlFlow<()>,
+    goes_on: impl FnMut() -> ControlFlow<()>,
 ) -> Result<Vec<Vec<f32>>> {
-    let texts = texts.iter().zip(1..).take_while(|_| goes_on().is_continue());
-    let texts = texts.map(|(text, number)| embedder.reader.encode(text.as_ref(), number));
-    let texts = texts.collect::<Result<Vec<_>>>()?;
-    embedder.embed_tokens(&texts, &mut goes_on)
+    embedder.embed_while(texts, goes_on)
 }

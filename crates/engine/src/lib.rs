@@ -12,6 +12,7 @@ mod error;
 mod executor;
 pub mod fetch;
 pub mod interruptible;
+mod language_model;
 mod load;
 mod memory;
 mod options;

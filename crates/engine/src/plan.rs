@@ -1,7 +1,9 @@
-//! Fitting a measured model to its devices, and telling the user the outcome.
+//! Fitting a measured model to its devices, telling the user the outcome, and loading it there.
+
+use std::rc::Rc;
 
 use portfire_devices::{Backend, Card};
-use portfire_nn::{Capacity, ExpertLayer, Kernels, Ledger, Offload, Placement, Site, Spread};
+use portfire_nn::{Cache, Capacity, ExpertLayer, Kernels, KvCache, Ledger, Offload, Placement, Site, Spread};
 
 use crate::load::Loader;
 use crate::memory::{self, Fit, Reach, Room, Wanted};
@@ -93,6 +95,31 @@ impl Loader<'_> {
             spare: fit.shares[0].spare,
             workspace: rooms[0].workspace,
         })
+    }
+
+    pub fn load<M: ?Sized>(
+        &self,
+        build: &Build<M>,
+        ledger: &Ledger,
+        plan: &Plan,
+    ) -> Result<(Box<M>, Rc<Cache>)> {
+        let task = progress::begin("loading");
+        let model = self
+            .source(&plan.spread)
+            .load(&**build, &|bytes| task.advance(bytes as u64, ledger.bytes as u64))?;
+        drop(task);
+        let cache = Cache::new(plan.spread.clone(), &ledger.state, plan.capacity);
+        if self.kernels(&cache) == "mixed" {
+            if plan.capacity.values != KvCache::F16 {
+                return Err(Error::Input(
+                    "this model's heads are too long for a quantised cache on a GPU".into(),
+                ));
+            }
+            log::warn!(
+                "this model's heads are too long for the fused attention: it runs as its slower plain twin"
+            );
+        }
+        Ok((model, Rc::new(cache)))
     }
 
     fn candidate<'a>(&self, card: Card, placement: Placement, ledger: &'a Ledger) -> Candidate<'a> {

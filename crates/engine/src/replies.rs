@@ -11,8 +11,9 @@ use portfire_sched::Embedded;
 use portfire_text::Call;
 
 use crate::batcher::{Batcher, Listener};
+use crate::language_model::Facts;
 use crate::worker::Worker;
-use crate::{Completion, Engine, FinishReason, LogProb, Result, Settings};
+use crate::{Completion, FinishReason, LogProb, Result, Settings};
 
 /// A reply's number, with a token and when it was drawn. `None` is a step that gave none.
 type Event = Option<(usize, Instant, Result<Generated>)>;
@@ -60,18 +61,20 @@ impl Listener for ToCaller {
 impl Replies {
     /// `embedded` belongs to each of the prompts.
     pub(crate) fn start(
-        engine: &Engine,
+        worker: &Arc<Worker<Batcher>>,
+        facts: &Facts,
         prompts: Vec<Prompt>,
         embedded: &[Embedded],
         settings: &Settings,
     ) -> Result<Self> {
-        let (model, params, (sender, events)) = (&engine.facts.text, settings.params(), channel());
+        let (model, params, (sender, events)) = (&facts.text, settings.params(), channel());
         let counts =
-            engine.facts.offloads_experts.then(|| engine.with_runner(|runner| runner.expert_counts()));
-        let experts = counts.transpose()?.map(|counts| (Arc::downgrade(&engine.worker), counts));
+            facts.offloads_experts.then(|| Batcher::with_runner(worker, |runner| runner.expert_counts()));
+        let experts = counts.transpose()?.map(|counts| (Arc::downgrade(worker), counts));
         let (mut replies, mut jobs) = (Vec::new(), Vec::new());
         for (number, prompt) in prompts.into_iter().enumerate() {
-            let (generation, reader) = params.begin(model, &prompt, params.sampling(model)?, number)?;
+            let generation = params.generation(model, &prompt, params.sampling(model)?)?;
+            let reader = Reader::new(model, &params, &prompt, &generation, number);
             let interest = (generation.max_tokens > 0).then(Arc::default);
             if let Some(interest) = interest.as_ref().map(Arc::downgrade) {
                 jobs.push((
@@ -86,7 +89,7 @@ impl Replies {
         }
         let running = jobs.len();
         // As one task, so that they all meet in the same step.
-        engine.worker.send(|batcher| {
+        worker.send(|batcher| {
             jobs.into_iter()
                 .for_each(|(generation, embedded, to)| batcher.submit(generation, embedded, Box::new(to)));
         })?;
@@ -117,7 +120,8 @@ impl Replies {
         if let Some((worker, before)) =
             self.experts.and_then(|(worker, counts)| Some((worker.upgrade()?, counts)))
         {
-            let hit_rate = (worker.call(|batcher| batcher.runner.expert_counts())? - before).hit_rate();
+            let hit_rate =
+                (Batcher::with_runner(&worker, |runner| runner.expert_counts())? - before).hit_rate();
             completions.iter_mut().for_each(|completion| completion.stats.expert_hit_rate = hit_rate);
         }
         Ok(completions)

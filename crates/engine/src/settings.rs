@@ -1,6 +1,6 @@
 //! What a caller asks of a reply.
 
-use portfire_chat::{Chat, Choice, Constraint, Form, Parser, Prompt, RawJson, ReplyParams, TextModel, Turn};
+use portfire_chat::{Chat, Choice, Form, Parser, Prompt, RawJson, ReplyParams, TextModel, Turn};
 use portfire_sched::Penalties;
 use portfire_text::{Message, Wishes};
 
@@ -142,7 +142,7 @@ impl Settings {
         if !self.tools.is_empty() || self.must_call {
             return Err(Error::Input("tools need a conversation, and not a raw prompt".into()));
         }
-        let constraint = self.form()?.map(|form| Constraint::for_text(model, &form)).transpose()?;
+        let constraint = self.form()?.map(|form| model.constraint(&form)).transpose()?;
         let prompt = |tokens: &[u32]| {
             model.check_tokens(tokens)?;
             Ok(Prompt { tokens: tokens.into(), parser: Parser::default(), constraint: constraint.clone() })

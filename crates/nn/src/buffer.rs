@@ -1,10 +1,11 @@
-//! A tensor as a user's own kernel takes it.
+//! A tensor as a kernel takes it, ours or a user's.
 
 use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::{BufferArg, Client};
+use cubecl::server::Handle;
 
 /// A tensor on a GPU, as f32 values that lie end to end.
 pub struct Buffer(CubeTensor);
@@ -38,4 +39,18 @@ impl Buffer {
     pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
         Tensor::from_primitive::<CubeBackend>(self.0)
     }
+}
+
+pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> CubeTensor {
+    tensor.try_into_primitive::<CubeBackend>().expect("the tensor is on a card")
+}
+
+/// A tensor's values on its card, as contiguous f32.
+pub fn buffer_of(tensor: Tensor<2>) -> Handle {
+    contiguous(&primitive(tensor.cast(DType::F32)))
+}
+
+/// The tensor's values end to end. Burn's own operations may leave them transposed, or pad their rows.
+pub(crate) fn contiguous(tensor: &CubeTensor) -> Handle {
+    burn_cubecl::kernel::into_contiguous(tensor.clone()).handle
 }

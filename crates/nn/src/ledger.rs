@@ -1,11 +1,10 @@
 //! Building a model twice: once to learn its needs, and once with its weights.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use portfire_formats::{Checkpoint, DType, Role};
 
-use crate::{ExpertLayer, Result, Spread, StateShapes, Weights};
+use crate::{ExpertLayer, Spread, StateShapes};
 
 /// What building a model took from its checkpoint, and so what the model needs to run.
 #[derive(Debug, Default)]
@@ -41,18 +40,4 @@ pub struct Source<'a> {
     pub checkpoint: &'a Checkpoint,
     pub spread: &'a Spread,
     pub quant: Option<DType>,
-}
-
-impl Source<'_> {
-    /// Builds a model with no matrices in it, to learn its needs before anything is loaded.
-    pub fn measure<M>(self, build: impl FnOnce(&Weights) -> Result<M>) -> Result<(Ledger, M)> {
-        let ledger = RefCell::default();
-        let model = build(&Weights::new(self, &ledger, None))?;
-        Ok((ledger.into_inner(), model))
-    }
-
-    /// Builds the model that was measured. `progress` is told the bytes placed so far.
-    pub fn load<M>(self, build: impl FnOnce(&Weights) -> Result<M>, progress: &dyn Fn(usize)) -> Result<M> {
-        build(&Weights::new(self, &RefCell::default(), Some(progress)))
-    }
 }

@@ -8,6 +8,7 @@ mod buffer;
 mod cache;
 mod error;
 mod family;
+mod inputs;
 mod layers;
 mod ledger;
 mod offload;
@@ -28,7 +29,7 @@ mod weights;
 use burn::tensor::{Int, Tensor};
 
 #[cfg(feature = "gpu")]
-pub use buffer::Buffer;
+pub use buffer::{Buffer, buffer_of};
 pub use cache::{Cache, Capacity, KvCache, StateShapes};
 #[cfg(feature = "gpu")]
 pub use cubecl;
@@ -51,7 +52,7 @@ pub use shape::{AttentionShape, ExpertsShape};
 pub use spread::{Site, Spread};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
-pub use step_buffer::{StepBuffer, buffer_of, shape_of};
+pub use step_buffer::{StepBuffer, shape_of};
 pub use weights::Weights;
 
 /// A language model: a function of tokens and a step, with no state of its own.

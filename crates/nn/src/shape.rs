@@ -1,5 +1,6 @@
 //! What a layer's attention, or its experts, compute.
 
+use burn::tensor::Tensor;
 use portfire_formats::{Activation, MAX_EXPERTS, Rotary};
 
 use crate::{Error, Result};
@@ -88,6 +89,13 @@ impl AttentionShape {
             return Ok(());
         }))
     }
+}
+
+/// The weights for RMSNorm of each head's query and key.
+pub struct HeadNorms {
+    pub query: Tensor<1>,
+    pub key: Tensor<1>,
+    pub epsilon: f32,
 }
 
 /// A layer's experts, and how each token chooses among them. Start from [`new`](Self::new).

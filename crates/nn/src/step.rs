@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use burn::tensor::{DType, Int, Tensor, TensorData};
-use portfire_sched::{Batch, Embedded, Token};
+use burn::tensor::{Int, Tensor};
+use portfire_sched::{Batch, Token};
 
-use crate::{Cache, Embedding, Placement};
+use crate::Cache;
 
 /// Which rows of a step get logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,26 +37,6 @@ impl Step {
         self.positions.clone()
     }
 
-    /// The embeddings of `tokens`, with the rows that a prompt gave in place of some.
-    pub fn embed(&self, table: &Embedding, tokens: Tensor<1, Int>) -> Tensor<2> {
-        let x = table.forward(tokens);
-        if !self.batch.has_embedded() {
-            return x;
-        }
-        let ([rows, width], device) = (x.dims(), x.device());
-        let (mut sources, mut given, mut first) = (Vec::from_iter(0..rows as i32), Vec::new(), 0);
-        for span in &self.batch.spans {
-            for Embedded { position, row } in &span.embedded {
-                sources[first + position - span.start] = (rows + given.len() / width) as i32;
-                given.extend_from_slice(row);
-            }
-            first += span.tokens.len();
-        }
-        let shape = [given.len() / width, width];
-        let all = Tensor::cat(vec![x, Tensor::from_data(TensorData::new(given, shape), &device)], 0);
-        all.select(0, Tensor::<1, Int>::from_data(TensorData::new(sources, [rows]), (&device, DType::I32)))
-    }
-
     /// In a graph, the last of them may belong to no sequence.
     pub(crate) fn rows(&self) -> usize {
         self.positions.dims()[0]
@@ -75,48 +55,6 @@ impl Step {
             Some(rows) => x.select(0, rows.clone()),
             None => x,
         }
-    }
-}
-
-impl Cache {
-    /// The tokens and the step for `batch`, whose tokens must all be known.
-    pub fn inputs(self: &Rc<Self>, batch: &Batch, rows: Rows) -> (Tensor<1, Int>, Step) {
-        let mut sites = self.spread.sites.iter().map(|site| self.inputs_on(&site.placement, batch, rows));
-        let (tokens, step) = sites.next().expect("a model has a device");
-        #[cfg(feature = "gpu")]
-        let step = Step {
-            tables: step.tables.into_iter().chain(sites.flat_map(|(_, other)| other.tables)).collect(),
-            ..step
-        };
-        (tokens, step)
-    }
-
-    fn inputs_on(
-        self: &Rc<Self>,
-        placement: &Placement,
-        batch: &Batch,
-        rows: Rows,
-    ) -> (Tensor<1, Int>, Step) {
-        #[cfg(feature = "gpu")]
-        if let Some(gpu) = placement.gpu() {
-            let buffer = crate::StepBuffer::new(placement, gpu, self, batch);
-            return (buffer.known_tokens(), buffer.step(rows));
-        }
-        let device = &placement.device;
-        let ints = |values: Vec<i32>| {
-            let shape = [values.len()];
-            Tensor::from_data(TensorData::new(values, shape), (device, DType::I32))
-        };
-        let step = Step {
-            batch: Rc::new(batch.clone()),
-            cache: self.clone(),
-            is_decode: batch.is_decode(),
-            positions: ints(positions(batch)),
-            sampled: (rows == Rows::Last && !batch.is_decode()).then(|| ints(last_rows(batch))),
-            #[cfg(feature = "gpu")]
-            tables: vec![None],
-        };
-        (ints(ids(batch)), step)
     }
 }
 

@@ -10,6 +10,7 @@ use cubecl::server::Handle;
 use portfire_kernels::{ABSENT, Gpu, SPAN_WORDS, StepShape};
 use portfire_sched::{Batch, PAGE, Span};
 
+use crate::buffer::primitive;
 use crate::cache::window_pages;
 use crate::step::{ids, last_rows, positions};
 use crate::{Cache, Capacity, Placement, Rows, Step};
@@ -199,13 +200,4 @@ fn sections(batch: &Batch, shape: StepShape, capacity: Capacity) -> [Vec<i32>; 5
         bytemuck::cast_vec(sampling),
         bytemuck::cast_vec(table),
     ]
-}
-
-pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> CubeTensor {
-    tensor.try_into_primitive::<CubeBackend>().expect("the tensor is on a card")
-}
-
-/// A tensor's values on its card, as contiguous f32.
-pub fn buffer_of(tensor: Tensor<2>) -> Handle {
-    crate::ops::contiguous(&primitive(tensor.cast(DType::F32)))
 }

@@ -28,6 +28,20 @@ pub struct Weights<'a> {
     progress: Option<&'a dyn Fn(usize)>,
 }
 
+impl Source<'_> {
+    /// Builds a model with no matrices in it, to learn its needs before anything is loaded.
+    pub fn measure<M>(self, build: impl FnOnce(&Weights) -> Result<M>) -> Result<(Ledger, M)> {
+        let ledger = RefCell::default();
+        let model = build(&Weights::new(self, &ledger, None))?;
+        Ok((ledger.into_inner(), model))
+    }
+
+    /// Builds the model that was measured. `progress` is told the bytes placed so far.
+    pub fn load<M>(self, build: impl FnOnce(&Weights) -> Result<M>, progress: &dyn Fn(usize)) -> Result<M> {
+        build(&Weights::new(self, &RefCell::default(), Some(progress)))
+    }
+}
+
 impl<'a> Weights<'a> {
     pub(crate) fn new(
         source: Source<'a>,

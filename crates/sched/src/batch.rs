@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::{Id, PAGE, Sampling};
+use crate::{PAGE, Sampling};
+
+/// Names a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {

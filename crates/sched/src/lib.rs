@@ -11,9 +11,9 @@ mod scope;
 mod state;
 mod steering;
 
-pub use batch::{Batch, Embedded, Slots, Span, Token};
+pub use batch::{Batch, Embedded, Id, Slots, Span, Token};
 pub use limits::{Limits, PAGE, Window};
 pub use sampling::{Sampling, log_sum_exp, most_likely};
-pub use scheduler::{Census, Id, Request, Scheduler};
+pub use scheduler::{Census, Request, Scheduler};
 pub use scope::Scope;
 pub use steering::{Drawn, Penalties, Steer, Watch, keep_only};

@@ -4,10 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::prefixes::{PrefixCache, common_length};
 use crate::state::{Kind, State};
-use crate::{Batch, Embedded, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Id(u64);
+use crate::{Batch, Embedded, Id, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
 
 /// A sequence to run.
 #[derive(Clone)]

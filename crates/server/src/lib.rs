@@ -15,6 +15,7 @@ mod openai;
 mod replies;
 mod request;
 mod state;
+mod status;
 
 use std::sync::Arc;
 
@@ -42,10 +43,10 @@ fn routes(server: &Arc<Server>) -> Router {
         .route("/v1/audio/translations", post(openai::audio::translate).layer(audio))
         .route("/v1/messages", post(anthropic::answer))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
-        .route("/v1/models", get(models::list))
-        .route("/v1/models/{*name}", get(models::describe))
-        .route("/metrics", get(metrics::report))
-        .route("/health", get(state::health))
+        .route("/v1/models", get(status::list_models))
+        .route("/v1/models/{*name}", get(status::describe_model))
+        .route("/metrics", get(status::metrics))
+        .route("/health", get(status::health))
         .fallback(async || Error::new(StatusCode::NOT_FOUND, "there is no such route"))
         .method_not_allowed_fallback(async || {
             Error::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")

@@ -1,16 +1,9 @@
 //! `/metrics`, for Prometheus.
 
-use std::sync::Arc;
-
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::http::StatusCode;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
-use tokio::sync::oneshot;
 
-use crate::error::{Error, Result};
-use crate::state::Server;
-use crate::{Counts, Job};
+use crate::Counts;
 
 pub struct Metrics {
     registry: Registry,
@@ -58,34 +51,30 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub fn count(&self, route: &str, status: StatusCode) {
-        self.requests.with_label_values(&[route, status.as_str()]).inc();
-    }
-}
-
-pub async fn report(State(server): State<Arc<Server>>) -> Result<impl IntoResponse> {
-    let metrics = &server.metrics;
-    for model in &server.models.generators {
-        let (name, (sender, counts)) = (model.name.as_str(), oneshot::channel());
-        server.send(Job::Count(model.number, sender))?;
-        let Counts { census, expert_hits, expert_misses } = counts.await.map_err(|_| Error::stopping())?;
+    pub fn note(&self, name: &str, Counts { census, expert_hits, expert_misses }: Counts) {
         for (gauge, state, count) in [
-            (&metrics.sequences, "running", census.running),
-            (&metrics.sequences, "waiting", census.waiting),
-            (&metrics.pages, "free", census.free_pages),
-            (&metrics.pages, "cached", census.cached_pages),
-            (&metrics.pages, "used", census.used_pages),
+            (&self.sequences, "running", census.running),
+            (&self.sequences, "waiting", census.waiting),
+            (&self.pages, "free", census.free_pages),
+            (&self.pages, "cached", census.cached_pages),
+            (&self.pages, "used", census.used_pages),
         ] {
             gauge.with_label_values(&[name, state]).set(count as i64);
         }
         for (counter, total) in [
-            (metrics.preemptions.with_label_values(&[name]), census.preemptions),
-            (metrics.experts.with_label_values(&[name, "hit"]), expert_hits),
-            (metrics.experts.with_label_values(&[name, "miss"]), expert_misses),
+            (self.preemptions.with_label_values(&[name]), census.preemptions),
+            (self.experts.with_label_values(&[name, "hit"]), expert_hits),
+            (self.experts.with_label_values(&[name, "miss"]), expert_misses),
         ] {
             counter.inc_by(total.saturating_sub(counter.get()));
         }
     }
-    let text = TextEncoder::new().encode_to_string(&metrics.registry.gather()).map_err(Error::internal)?;
-    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+
+    pub fn text(&self) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+
+    pub fn count(&self, route: &str, status: StatusCode) {
+        self.requests.with_label_values(&[route, status.as_str()]).inc();
+    }
 }

@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use portfire_chat::TextModel;
-use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::state::Server;
 
 pub struct Model {
     pub name: String,
@@ -34,7 +30,7 @@ pub struct Named<T> {
 
 #[derive(Default)]
 pub struct Models {
-    names: Vec<String>,
+    pub names: Vec<String>,
     pub generators: Vec<Arc<Named<Arc<TextModel>>>>,
     embedders: Vec<Arc<Named<TextReader>>>,
     transcribers: Vec<Arc<Named<()>>>,
@@ -84,31 +80,6 @@ impl Models {
     }
 }
 
-fn not_found(message: String) -> Error {
+pub fn not_found(message: String) -> Error {
     Error::new(StatusCode::NOT_FOUND, message).with_code("model_not_found")
-}
-
-/// With the fields of both APIs. The date of a model's making is not known.
-fn description(models: &Models, name: &str) -> Value {
-    let context = models.generators.iter().find(|model| model.name == name).map(|model| model.inner.context);
-    json!({
-        "id": name, "object": "model", "created": 0, "owned_by": "portfire", "max_model_len": context,
-        "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active",
-        "max_input_tokens": context,
-    })
-}
-
-pub async fn list(State(server): State<Arc<Server>>) -> Json<Value> {
-    let names = &server.models.names;
-    let data: Vec<Value> = names.iter().map(|name| description(&server.models, name)).collect();
-    Json(
-        json!({"object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last()}),
-    )
-}
-
-pub async fn describe(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Result<Json<Value>> {
-    if !server.models.names.contains(&name) {
-        return Err(not_found(format!("the models are {}", server.models.names.join(", "))));
-    }
-    Ok(Json(description(&server.models, &name)))
 }

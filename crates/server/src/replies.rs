@@ -69,7 +69,8 @@ pub async fn start(
         let (prompts, mut streams) = (make(&model.inner)?, Vec::new());
         for choice in 0..choices {
             let sampling = Sampling { seed: sampling.seed.wrapping_add((choice % n) as u64), ..sampling };
-            let (generation, reader) = reply.begin(&model.inner, &prompts[choice / n], sampling, choice)?;
+            let generation = reply.generation(&model.inner, &prompts[choice / n], sampling)?;
+            let reader = Reader::new(&model.inner, &reply, &prompts[choice / n], &generation, choice);
             let ((events, received), place) =
                 (unbounded_channel(), places.split(1).expect("each choice has a place"));
             streams.push(follow(reader, received, &server, &model.name, choice.is_multiple_of(n)));

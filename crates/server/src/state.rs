@@ -3,10 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
-use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::Job;
@@ -48,10 +45,6 @@ impl Server {
     pub fn send(&self, job: Job) -> Result<()> {
         self.jobs.send(job).map_err(|_| Error::stopping())
     }
-}
-
-pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>> {
-    if *server.has_failed.borrow() { Err(Error::stopping()) } else { Ok(Json(json!({"status": "ok"}))) }
 }
 
 /// For parsing, tokenising and compiling, which would hold up other clients' streams.

@@ -16,10 +16,8 @@ use portfire_sched::Steer;
 use portfire_text::{Piece, Tokenizer};
 use serde_json::json;
 
-use super::{Chat, Parser};
-use crate::TextModel;
 use crate::error::{Error, Result, require};
-use crate::json::RawJson;
+use crate::{Chat, Form, Parser};
 use rules::Rules;
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
@@ -48,19 +46,11 @@ impl Drop for Compiling {
     }
 }
 
-/// What an answer must be.
-#[derive(PartialEq)]
-pub enum Form {
-    Schema(RawJson),
-    /// A regular expression for all of it.
-    Pattern(String),
-    Choice(Vec<String>),
-}
-
 /// A model's vocabulary, as llguidance needs it.
 pub struct Masks {
     factory: ParserFactory,
     special: HashMap<String, u32>,
+    stop_tokens: Vec<u32>,
 }
 
 impl Masks {
@@ -85,7 +75,7 @@ impl Masks {
         let mut factory = ParserFactory::new_simple(&tokens).map_err(Error::internal)?;
         // Its logs would quote requests.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, special })
+        Ok(Self { factory, special, stop_tokens: stop_tokens.into() })
     }
 
     /// llguidance recurses along `$ref`s with no limit, so its stack grows with the grammar.
@@ -132,7 +122,12 @@ pub struct Constraint {
 
 impl Constraint {
     /// `None` where the reply is free.
-    pub fn new(model: &TextModel, chat: &Chat, parser: &Parser) -> Result<Option<Self>> {
+    pub(crate) fn new<'a>(
+        masks: impl FnOnce() -> Result<&'a Masks>,
+        tokenizer: &Tokenizer,
+        chat: &Chat,
+        parser: &Parser,
+    ) -> Result<Option<Self>> {
         let is_free = !rules::must_call(chat) && chat.form.is_none();
         if is_free && !chat.tools.iter().any(|tool| tool.strict == Some(true)) {
             return Ok(None);
@@ -141,20 +136,21 @@ impl Constraint {
             is_free || chat.opening.is_empty(),
             "a reply that is begun cannot be held to a schema or a call"
         );
-        let reasoning = reasoning(model.tokenizer()?, parser);
+        let reasoning = reasoning(tokenizer, parser);
         // Where the text is free, reasoning is only more of it.
         require!(
             is_free || !parser.is_reasoning() || matches!(reasoning, Reasoning::Until(_)),
             "this model ends its reasoning with several tokens, so no schema can follow it"
         );
-        let matcher = Rules::new(model.masks()?, chat, parser)?.compile()?;
-        Ok(Some(Self { matcher, reasoning, stop_tokens: model.defaults.stop_tokens.clone() }))
+        let masks = masks()?;
+        let matcher = Rules::new(masks, chat, parser)?.compile()?;
+        Ok(Some(Self { matcher, reasoning, stop_tokens: masks.stop_tokens.clone() }))
     }
 
     /// For what follows a raw prompt.
-    pub fn for_text(model: &TextModel, form: &Form) -> Result<Self> {
-        let matcher = model.masks()?.compile(rules::bare(form)?)?;
-        Ok(Self { matcher, reasoning: Reasoning::Over, stop_tokens: model.defaults.stop_tokens.clone() })
+    pub(crate) fn for_text(masks: &Masks, form: &Form) -> Result<Self> {
+        let matcher = masks.compile(rules::bare(form)?)?;
+        Ok(Self { matcher, reasoning: Reasoning::Over, stop_tokens: masks.stop_tokens.clone() })
     }
 }
 

@@ -5,10 +5,10 @@ use std::thread;
 
 use portfire_chat::Generated;
 use portfire_engine::serving::{self, Listener};
-use portfire_engine::{Embedder, Engine, Error, Result, Transcriber};
-use portfire_server::{Counts, Failure, Generate, Job, Reply, Running};
+use portfire_engine::{Embedder, Engine, Result, Transcriber};
+use portfire_server::{Counts, Generate, Job, Reply, Running};
 
-use super::turns::{self, Event};
+use super::turns::{self, Event, report};
 
 #[derive(Default)]
 pub struct Loaded {
@@ -69,13 +69,4 @@ impl Listener for ToClient {
     fn has_left(&self) -> bool {
         self.0.events.is_closed()
     }
-}
-
-/// What the client is told. The server's own faults are logged too.
-pub fn report(error: &Error) -> Failure {
-    if let Error::Input(_) | Error::Audio(_) = error {
-        return Failure::Request(error.to_string());
-    }
-    log::warn!("{error}");
-    Failure::Server(error.to_string())
 }

@@ -7,8 +7,6 @@ use std::sync::mpsc::Receiver;
 use portfire_engine::{Embedder, Error, Heard, Result, Transcriber, serving};
 use portfire_server::{Embed, Failure, MAX_AUDIO_SECONDS, Transcribe, Transcribed};
 
-use super::jobs::report;
-
 /// Of texts that are embedded in one turn.
 const TOKENS_IN_A_TURN: usize = 2048;
 
@@ -119,4 +117,13 @@ fn transcribe(transcriber: &mut Transcriber, job: Transcribe, others: &mut Turns
 /// Only a device that does not `recover` ends the server.
 fn survive(error: Error, recover: impl FnOnce() -> Result<()>) -> Result<()> {
     if matches!(error, Error::Device(_)) && recover().is_err() { Err(error) } else { Ok(()) }
+}
+
+/// What the client is told. The server's own faults are logged too.
+pub fn report(error: &Error) -> Failure {
+    if let Error::Input(_) | Error::Audio(_) = error {
+        return Failure::Request(error.to_string());
+    }
+    log::warn!("{error}");
+    Failure::Server(error.to_string())
 }

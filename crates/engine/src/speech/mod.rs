@@ -12,7 +12,7 @@ use portfire_speech::{Event, Rules, TranscribeSettings};
 
 use crate::error::guarded;
 use crate::load::Loader;
-use crate::{Error, Options, Result, interruptible};
+use crate::{Error, Options, Result};
 use network::OnDevice;
 
 /// A Whisper model on a device. It stays on the thread that loaded it.
@@ -60,7 +60,26 @@ impl Transcriber {
 
     /// All that is said in one recording.
     pub fn transcribe(&mut self, audio: Audio, settings: &TranscribeSettings) -> Result<Transcript> {
-        interruptible::transcribe(self, audio, settings, || ControlFlow::Continue(()))
+        self.transcribe_while(audio, settings, || ControlFlow::Continue(()))
+    }
+
+    pub(crate) fn transcribe_while(
+        &mut self,
+        audio: Audio,
+        settings: &TranscribeSettings,
+        mut goes_on: impl FnMut() -> ControlFlow<()>,
+    ) -> Result<Transcript> {
+        let (mut transcript, mut failure) = (Transcript::default(), None);
+        self.stream(vec![audio], settings, |_, heard| {
+            match heard {
+                Heard::Segment(segment) => transcript.push(segment),
+                Heard::End(language) => transcript.language = language,
+                Heard::Failure(error) => failure = Some(error),
+                Heard::Progress(..) | Heard::Nothing => {}
+            }
+            goes_on()
+        })?;
+        failure.map_or(Ok(transcript), Err)
     }
 
     /// Hands over what is heard as it comes, with the recording's place in the list, and keeps none of it.

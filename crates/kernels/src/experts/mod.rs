@@ -13,15 +13,13 @@ use portfire_layout::{ExpertForm, StoredExpert};
 
 use crate::gpu::{Gpu, cubes, slice, units};
 use crate::linear::gather::GatherLaunch;
+pub use crate::linear::gather::NO_SLOT;
 use crate::linear::output::{Destination, Output};
 use crate::linear::{MAX_PART_BYTES, Part, encode, halves, tiled, vector};
 use crate::{Addends, Input, Transform};
 pub use fetch::fetch;
 pub use lru::{Demand, Lru, Placed};
 pub use route::{Routes, Routing};
-
-/// For an expert that is not on the card. Its picks are passed over.
-pub const NO_SLOT: u32 = u32::MAX;
 
 /// Slots on the card, each for one expert.
 pub struct Shelf {

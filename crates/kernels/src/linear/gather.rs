@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::experts::NO_SLOT;
+/// For an expert that is not on the card. Its picks are passed over.
+pub const NO_SLOT: u32 = u32::MAX;
 
 /// In a list of groups, each tile's expert, the index of its first pick, and its number of picks.
 pub const TILE_WORDS: usize = 3;

@@ -99,7 +99,8 @@ fn write<N: Size>(
         values[i] *= scale;
     }
     if chunk < chunks {
-        out[CUBE_POS_X as usize * chunks + chunk_place(chunk)] = pack(&Eight::read(values.as_slice(), 0usize));
+        out[CUBE_POS_X as usize * chunks + chunk_place(chunk)] =
+            pack(&Eight::read(values.as_slice(), 0usize));
     }
     largest
 }

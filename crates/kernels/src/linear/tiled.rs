@@ -8,10 +8,9 @@ use cubecl::server::Handle;
 
 use super::Part;
 use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
-use super::gather::{Gather, GatherLaunch, Job, input_row};
+use super::gather::{Gather, GatherLaunch, Job, NO_SLOT, input_row};
 use super::output::{Destination, Output};
 use crate::chunk::{Chunk, Floats};
-use crate::experts::NO_SLOT;
 use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
 use crate::stage::Stage;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};

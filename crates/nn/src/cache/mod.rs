@@ -2,6 +2,7 @@
 
 mod capacity;
 mod pages;
+mod plain;
 mod range;
 mod slots;
 
@@ -14,6 +15,7 @@ pub use capacity::{Capacity, KvCache};
 #[cfg(feature = "gpu")]
 pub(crate) use pages::window_pages;
 pub use pages::{Layer, Storage};
+pub use plain::PlainCache;
 pub use slots::{SlotLayer, SlotShape, SlotStorage};
 
 /// The state that layers have declared.

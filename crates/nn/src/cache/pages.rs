@@ -5,9 +5,8 @@ use std::cell::RefCell;
 
 use portfire_sched::{PAGE, Span, Window};
 
-use super::Capacity;
 use super::range::Range;
-use crate::ops::PlainCache;
+use super::{Capacity, PlainCache};
 use crate::placement::Runs;
 use crate::{AttentionShape, Placement, Spread};
 

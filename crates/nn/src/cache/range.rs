@@ -5,7 +5,7 @@
 use burn::tensor::{Tensor, TensorData};
 
 use crate::AttentionShape;
-use crate::ops::HeadNorms;
+use crate::shape::HeadNorms;
 
 /// Leaves room for the rotation, and for later tokens to be larger.
 const LIMIT: f32 = 16_384.0;

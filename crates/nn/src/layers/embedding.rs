@@ -1,10 +1,11 @@
 //! A table with a row for each token or position.
 
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor, TensorData};
+use portfire_sched::Embedded;
 
 use crate::ops::{self, Matrix};
 use crate::spread::Home;
-use crate::{Linear, Result, Weights, trace};
+use crate::{Linear, Result, Step, Weights, trace};
 
 /// A table of vectors, dense or in blocks.
 pub struct Embedding {
@@ -59,5 +60,27 @@ impl Embedding {
             home: self.home.clone(),
             block: None,
         }
+    }
+}
+
+impl Step {
+    /// The embeddings of `tokens`, with the rows that a prompt gave in place of some.
+    pub fn embed(&self, table: &Embedding, tokens: Tensor<1, Int>) -> Tensor<2> {
+        let x = table.forward(tokens);
+        if !self.batch.has_embedded() {
+            return x;
+        }
+        let ([rows, width], device) = (x.dims(), x.device());
+        let (mut sources, mut given, mut first) = (Vec::from_iter(0..rows as i32), Vec::new(), 0);
+        for span in &self.batch.spans {
+            for Embedded { position, row } in &span.embedded {
+                sources[first + position - span.start] = (rows + given.len() / width) as i32;
+                given.extend_from_slice(row);
+            }
+            first += span.tokens.len();
+        }
+        let shape = [given.len() / width, width];
+        let all = Tensor::cat(vec![x, Tensor::from_data(TensorData::new(given, shape), &device)], 0);
+        all.select(0, Tensor::<1, Int>::from_data(TensorData::new(sources, [rows]), (&device, DType::I32)))
     }
 }

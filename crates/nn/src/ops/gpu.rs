@@ -8,8 +8,8 @@ use cubecl::server::Handle;
 use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input, NormedRun, Routes, Routing};
 
 use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
+use crate::buffer::{contiguous, primitive};
 use crate::cache::{Layer, Storage};
-use crate::step_buffer::primitive;
 use crate::{ExpertsShape, Step};
 
 impl Fused for CubeBackend {
@@ -50,7 +50,7 @@ impl Fused for CubeBackend {
                 shelf.mix(input, &route(gpu), placed, activation, residual.as_ref())
             }
             ExpertWeights::Offloaded(store, layer) => {
-                store.mix(*layer, input, &route(&store.gpu), mixture, residual)
+                store.mix(*layer, input, &route(&store.gpu), activation, mixture.is_decode, residual)
             }
             _ => panic!("the experts are on another device than their input"),
         });
@@ -130,11 +130,6 @@ fn with_input<T>(x: &CubeTensor, transform: Transform<CubeBackend>, run: impl Fn
     };
     values = floats(x);
     run(Input { values: &values, tokens, width, transform })
-}
-
-/// The tensor's values end to end. Burn's own operations may leave them transposed, or pad their rows.
-pub fn contiguous(tensor: &CubeTensor) -> Handle {
-    burn_cubecl::kernel::into_contiguous(tensor.clone()).handle
 }
 
 fn floats(tensor: &CubeTensor) -> Handle {

@@ -15,13 +15,11 @@ use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
 use burn::tensor::{Int, Tensor};
 
 use crate::cache::{Layer, Storage};
+pub use crate::shape::HeadNorms;
 use crate::{Activation, Kernels, Step};
 pub use cross::remember;
 pub(crate) use experts::{ExpertWeights, Mixture};
-#[cfg(feature = "gpu")]
-pub(crate) use gpu::contiguous;
 pub use matrix::Matrix;
-pub(crate) use plain_attention::PlainCache;
 pub(crate) use slots::{convolve, scan};
 
 /// What happens to each row before a product reads it.
@@ -39,13 +37,6 @@ impl Before<'_> {
     pub(crate) fn output_shape(self, [rows, width]: [usize; 2]) -> [usize; 2] {
         [rows, if matches!(self, Self::Gate(_)) { width / 2 } else { width }]
     }
-}
-
-/// The weights for RMSNorm of each head's query and key.
-pub struct HeadNorms {
-    pub query: Tensor<1>,
-    pub key: Tensor<1>,
-    pub epsilon: f32,
 }
 
 #[derive(ExtensionType)]

@@ -11,7 +11,6 @@ use portfire_cpu::Pick;
 use portfire_kernels::{Demand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
 use portfire_layout::StoredExpert;
 
-use crate::ops::Mixture;
 use crate::{Activation, Error, ExpertCounts, Offload, Placement, Result};
 use backing::{Backing, Copies, Costs};
 use bank::Bank;
@@ -91,14 +90,14 @@ impl Store {
         layer: usize,
         input: Input,
         routes: &Routes,
-        mixture: &Mixture,
+        activation: Activation,
+        is_decode: bool,
         mut sum: Option<Handle>,
     ) -> Handle {
         let (banks, backings, gpu) = (self.banks.borrow(), self.backings.borrow(), &self.gpu);
-        let (bank, backing, activation) =
-            (bank_of(&banks, layer), &backings[layer], mixture.shape.activation);
+        let (bank, backing) = (bank_of(&banks, layer), &backings[layer]);
         let (experts, picks, slots) = (bank.experts, routes.count(), bank.shelf.slots());
-        let is_passing = !mixture.is_decode && picks >= PASSING_PICKS * experts;
+        let is_passing = !is_decode && picks >= PASSING_PICKS * experts;
         let demand = if is_passing { Demand::Passing(routes) } else { Demand::Picked(routes) };
         let bring = |range, admitted| {
             let placed = bank.lru.place(gpu, layer, demand, range, admitted);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use portfire_chat::{Constraint, Parser, Part, Prompt, TextModel, Update};
+use portfire_chat::{Parser, Part, Prompt, TextModel, Update};
 use serde::{Deserialize, Serialize};
 
 use super::{Shape, finish_reason, respond};
@@ -57,7 +57,7 @@ pub async fn answer(State(server): State<Arc<Server>>, body: Body) -> Result<Res
             let (tokenizer, is_bare) = (model.tokenizer()?, add_special_tokens == Some(false));
             Ok(if is_bare { tokenizer.encode_verbatim(text)? } else { tokenizer.encode(text)? })
         };
-        let constraint = form.map(|form| Constraint::for_text(model, &form)).transpose()?;
+        let constraint = form.map(|form| model.constraint(&form)).transpose()?;
         let prompt = |tokens: portfire_chat::Result<Vec<u32>>| {
             let tokens = tokens?;
             model.check_tokens(&tokens)?;

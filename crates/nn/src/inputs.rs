@@ -1,0 +1,51 @@
+//! From a batch to the arguments of `forward`, for a step that runs eagerly.
+
+use std::rc::Rc;
+
+use burn::tensor::{DType, Int, Tensor, TensorData};
+use portfire_sched::Batch;
+
+use crate::step::{ids, last_rows, positions};
+use crate::{Cache, Placement, Rows, Step};
+
+impl Cache {
+    /// The tokens and the step for `batch`, whose tokens must all be known.
+    pub fn inputs(self: &Rc<Self>, batch: &Batch, rows: Rows) -> (Tensor<1, Int>, Step) {
+        let mut sites = self.spread.sites.iter().map(|site| self.inputs_on(&site.placement, batch, rows));
+        let (tokens, step) = sites.next().expect("a model has a device");
+        #[cfg(feature = "gpu")]
+        let step = Step {
+            tables: step.tables.into_iter().chain(sites.flat_map(|(_, other)| other.tables)).collect(),
+            ..step
+        };
+        (tokens, step)
+    }
+
+    fn inputs_on(
+        self: &Rc<Self>,
+        placement: &Placement,
+        batch: &Batch,
+        rows: Rows,
+    ) -> (Tensor<1, Int>, Step) {
+        #[cfg(feature = "gpu")]
+        if let Some(gpu) = placement.gpu() {
+            let buffer = crate::StepBuffer::new(placement, gpu, self, batch);
+            return (buffer.known_tokens(), buffer.step(rows));
+        }
+        let device = &placement.device;
+        let ints = |values: Vec<i32>| {
+            let shape = [values.len()];
+            Tensor::from_data(TensorData::new(values, shape), (device, DType::I32))
+        };
+        let step = Step {
+            batch: Rc::new(batch.clone()),
+            cache: self.clone(),
+            is_decode: batch.is_decode(),
+            positions: ints(positions(batch)),
+            sampled: (rows == Rows::Last && !batch.is_decode()).then(|| ints(last_rows(batch))),
+            #[cfg(feature = "gpu")]
+            tables: vec![None],
+        };
+        (ints(ids(batch)), step)
+    }
+}
