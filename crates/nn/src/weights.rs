@@ -259,11 +259,6 @@ impl<'a> Weights<'a> {
         layers.len() - 1
     }
 
-    /// How many dimensions a tensor has.
-    pub(crate) fn rank(&self, name: &str) -> Option<usize> {
-        self.source.checkpoint.info(&self.full_name(name)).map(|info| info.shape.len())
-    }
-
     fn full_name(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }

@@ -18,14 +18,12 @@ pub struct CausalConv {
 }
 
 impl CausalConv {
-    /// Takes `weight`, of shape `[width, 1, taps]` or `[width, taps]`, and `bias` if the checkpoint has one.
+    /// Takes `weight`, of shape `[width, 1, taps]`, and `bias` if the checkpoint has one.
     pub fn load(weights: &Weights, width: usize, taps: usize) -> Result<Self> {
         if !(2..=MAX_TAPS).contains(&taps) {
             return Err(Error::new(format!("a causal convolution takes 2 to {MAX_TAPS} taps, not {taps}")));
         }
-        let shape: &[usize] =
-            if weights.rank("weight") == Some(2) { &[width, taps] } else { &[width, 1, taps] };
-        let stored = weights.values("weight", shape)?;
+        let stored = weights.values("weight", &[width, 1, taps])?;
         let bias =
             if weights.contains("bias") { weights.values("bias", &[width])? } else { vec![0.0; width] };
         let rows = (0..taps * width).map(|at| stored[at % width * taps + at / width]).chain(bias);
