@@ -1,4 +1,4 @@
-//! A kernel of your own, in a layer, checked against its plain twin on any device:
+//! A kernel of your own, in a layer, checked against its plain reference on any device:
 //!
 //! `cargo run --release --example custom_kernel -- vulkan`
 
@@ -68,12 +68,15 @@ fn main() -> anyhow::Result<()> {
     let x = Tensor::random([7, 301], Distribution::Uniform(-1.5, 1.5), &device);
     let layer = Snake { alpha, kernels: Kernels::Fused };
     if layer.fused(&x).is_none() {
-        println!("this device runs the plain twin, so there is no kernel to check");
+        println!("this device runs the plain reference, so there is no kernel to check");
         return Ok(());
     }
 
     let difference = (layer.forward(x.clone()) - layer.plain(x)).abs().into_data();
-    anyhow::ensure!(difference.iter::<f32>().all(|error| error < 1e-3), "the kernel and its twin differ");
-    println!("the kernel agrees with its plain twin");
+    anyhow::ensure!(
+        difference.iter::<f32>().all(|error| error < 1e-3),
+        "the kernel and its reference differ"
+    );
+    println!("the kernel agrees with its plain reference");
     Ok(())
 }

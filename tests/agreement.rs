@@ -44,7 +44,7 @@ fn tiny_gguf_of_mixed_block_types(on: On) {
     assert_agrees("tiny-wide-q4_k_m", None, &on.options(), 0.35);
 }
 
-fn plain_twins(on: On) {
+fn plain_kernels(on: On) {
     let mut options = on.options();
     options.kernels = Kernels::Plain;
     assert_eq!(assert_agrees("tiny-mistral", None, &options, 0.002).kernels(), "plain");
@@ -54,7 +54,7 @@ on_every_device!(
     tiny_llama3_and_mistral,
     tiny_llama2_with_biases_and_odd_widths,
     tiny_gguf_of_mixed_block_types,
-    plain_twins
+    plain_kernels
 );
 
 #[test]

@@ -2,7 +2,7 @@
 
 use portfire::{Engine, Error};
 use portfire_engine::serving::{Runner, Stepped, with_runner};
-use portfire_sched::{Request, Watch};
+use portfire_sched::{HostSampler, Request};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -135,13 +135,13 @@ fn outlive_a_non_finite_neighbour(on: On) {
 }
 
 fn run_side_by_side(runner: &mut Runner, prompts: [&[u32]; 3], [first, last]: [Vec<u32>; 2]) {
-    let ids = prompts.map(|prompt| runner.submit(Request::greedy(prompt, 6), Watch::default()));
+    let ids = prompts.map(|prompt| runner.submit(Request::greedy(prompt, 6), HostSampler::default()));
     let (mut replies, mut failed) = ([const { Vec::new() }; 3], Vec::new());
     for _ in 0..40 {
-        for Stepped { id, drawn, .. } in runner.step().unwrap() {
+        for Stepped { id, sampled, .. } in runner.step().unwrap() {
             let reply = &mut replies[ids.iter().position(|&own| own == id).unwrap()];
-            match drawn {
-                Ok(drawn) => reply.push(drawn.token),
+            match sampled {
+                Ok(sampled) => reply.push(sampled.token),
                 Err(error) => failed.push((id, matches!(error, Error::NonFinite))),
             }
             if reply.len() == 6 || failed.contains(&(id, true)) {

@@ -60,7 +60,7 @@ fn replayed_or_eager(on: On) {
     assert_same(&replayed, &eager, 0.0);
     assert!(
         replayed.tokens.iter().zip(&replayed.logprobs).any(|(&token, best)| token != best[0].token),
-        "nothing was drawn"
+        "nothing was sampled"
     );
 }
 

@@ -69,7 +69,7 @@ fn granite() {
 }
 
 #[test]
-fn from_gguf_and_as_plain_twins() {
+fn from_gguf_and_as_plain_kernels() {
     let mut plain = On::Cpu.options();
     plain.kernels = Kernels::Plain;
     assert_agrees(QWEN, None, &plain, 0.002);

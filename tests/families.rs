@@ -49,7 +49,7 @@ fn whole_replies_in_short_steps(on: On) {
 on_every_device!(gemma3, qwen, phi3, whole_replies_in_short_steps);
 
 #[test]
-fn from_gguf_and_as_plain_twins() {
+fn from_gguf_and_as_plain_kernels() {
     let mut plain = On::Cpu.options();
     plain.kernels = Kernels::Plain;
     for name in FAMILIES {

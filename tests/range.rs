@@ -6,7 +6,7 @@
 use portfire::{Embedder, Engine, Error, Kernels, Quant};
 use portfire_engine::serving::{Runner, with_runner};
 use portfire_formats::{DType, RawTensor};
-use portfire_sched::{Request, Watch};
+use portfire_sched::{HostSampler, Request};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
@@ -116,7 +116,7 @@ fn a_spoilt_sequence_spoils_no_other(on: On) {
         // Cancelled before it has any logits, so that nobody sees them fail.
         let request = Request::greedy(&spoilt, 1);
         let cancel = |runner: &mut Runner| {
-            let id = runner.submit(request, Watch::default());
+            let id = runner.submit(request, HostSampler::default());
             assert!(runner.step()?.is_empty());
             runner.finish(id);
             runner.settle()

@@ -133,7 +133,7 @@ fn random_model(on: On) {
 on_every_device!(random_model);
 
 #[test]
-fn random_model_as_plain_twins() {
+fn random_model_as_plain_kernels() {
     let mut options = On::Cpu.options();
     options.kernels = Kernels::Plain;
     assert_random_model_agrees(&options, 0.004);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{DType, Device, module};
 use portfire_nn::{
-    AttentionShape, AttentionTile, Cache, Capacity, Placement, Rows, Spread, StateShapes, Tuning, ops,
+    AttentionShape, AttentionTile, Cache, Capacity, DeviceMap, Placement, Rows, StateShapes, Tuning, ops,
 };
 use portfire_sched::{Batch, PAGE, Span, Token};
 
@@ -65,7 +65,7 @@ impl Workload for Attention {
             ..Capacity::default()
         };
         let shapes = StateShapes { attention: vec![shape; copies], ..StateShapes::default() };
-        let cache = Rc::new(Cache::new(Spread::on(placement), &shapes, capacity));
+        let cache = Rc::new(Cache::new(DeviceMap::on(placement), &shapes, capacity));
         let calls = |spans: Vec<Span>| {
             let batch = Batch { spans };
             let joined = noise(batch.rows(), (HEADS + 2 * self.key_value_heads) * DIM, &placement.device);

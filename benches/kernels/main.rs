@@ -1,12 +1,12 @@
-//! Times each hot kernel on a GPU, against its limit, its plain twin and Burn's built-in operation.
-//! Every timed output is checked against the twin's.
+//! Times each hot kernel on a GPU, against its limit, its plain reference and Burn's built-in operation.
+//! Every timed output is checked against the reference's.
 //!
 //!     cargo bench --bench kernels -- [DEVICE] [--only TEXT] [--sweep]
 //!
-//! `--sweep` times other tile sizes in place of the twin and the built-in: that is how `Tuning` is chosen.
+//! `--sweep` times other tile sizes in place of the reference and the built-in: that is how `Tuning` is chosen.
 
 mod attention;
-mod products;
+mod matmuls;
 
 use std::time::Instant;
 
@@ -44,28 +44,27 @@ fn main() -> Result<()> {
     println!("{}, {}: a copy moves {:.0} GB/s\n", card.description(), card.runtime, bandwidth / 1e9);
     println!(
         "| Work | µs | GB/s | Of the copy | TFLOP/s | {} |",
-        if sweeps { "Tuning" } else { "Twin, µs | Burn, µs" }
+        if sweeps { "Tuning" } else { "Reference, µs | Burn, µs" }
     );
     println!("|{}", " --- |".repeat(if sweeps { 6 } else { 7 }));
 
-    for work in products::all().into_iter().chain(attention::all()).filter(|work| work.name().contains(only))
-    {
+    for work in matmuls::all().into_iter().chain(attention::all()).filter(|work| work.name().contains(only)) {
         let (bytes, operations) = work.bytes_and_operations();
         let row = |seconds: f64| {
             let (micros, rate, teraflops) = (seconds * 1e6, bytes / seconds, operations / seconds / 1e12);
             let share = 100.0 * rate / bandwidth;
             format!("| {} | {micros:.1} | {:.0} | {share:.0}% | {teraflops:.0} |", work.name(), rate / 1e9)
         };
-        let mut twin = work.prepare(&plain, 1);
-        let want = twin();
+        let mut reference = work.prepare(&plain, 1);
+        let want = reference();
         if sweeps {
             for (label, tuning) in work.variants(gpu.tuning) {
                 println!("{} {label} |", row(time_fused(&*work, &fused.tuned(tuning), &want)?));
             }
         } else {
-            let [twin, built_in] = [twin, work.built_in(&fused.device)]
+            let [reference, built_in] = [reference, work.built_in(&fused.device)]
                 .map(|mut calls| 1e6 * median_seconds(&fused.device, 3, || drop(calls())));
-            println!("{} {twin:.0} | {built_in:.0} |", row(time_fused(&*work, &fused, &want)?));
+            println!("{} {reference:.0} | {built_in:.0} |", row(time_fused(&*work, &fused, &want)?));
         }
         fused.device.memory_cleanup();
     }
@@ -81,7 +80,7 @@ fn time_fused(work: &dyn Workload, placement: &Placement, want: &Tensor<2>) -> R
     let seconds = median_seconds(&placement.device, 10, || _ = unsafe { graph.replay() });
     let norm = |x: Tensor<2>| (x.clone() * x).sum().into_scalar::<f32>().sqrt();
     let error = norm(graph.output().clone() - want.clone()) / norm(want.clone());
-    ensure!(error < 0.01, "{} differs from its twin by {error} of its size", work.name());
+    ensure!(error < 0.01, "{} differs from its reference by {error} of its size", work.name());
     Ok(seconds / copies as f64)
 }
 

@@ -1,7 +1,7 @@
 //! What is asked of a reply, and the work that this makes for the device.
 
-use portfire_sched::{Drawn, Penalties, Sampling, Scope, Steer, Watch};
-use portfire_text::Wishes;
+use portfire_sched::{HostSampler, LogitsProcessor, Penalties, Sampled, SamplingParams, Scope};
+use portfire_text::SamplingOverrides;
 
 use crate::error::{Error, Result, require};
 use crate::processors::{Allowed, MinTokens, ReasoningBudget};
@@ -12,7 +12,7 @@ pub struct ReplyParams {
     pub max_tokens: Option<usize>,
     /// No stop token or stop string ends a reply within so many.
     pub min_tokens: usize,
-    pub wishes: Wishes,
+    pub overrides: SamplingOverrides,
     pub penalties: Penalties,
     /// If empty, all are.
     pub allowed_tokens: Vec<u32>,
@@ -33,27 +33,32 @@ pub struct Generation {
     pub max_tokens: usize,
     /// The last token may be one of these.
     pub stop_tokens: Vec<u32>,
-    pub sampling: Sampling,
-    pub watch: Watch,
+    pub sampling: SamplingParams,
+    pub host_sampler: HostSampler,
     pub scope: Scope,
 }
 
 /// One of its tokens.
 pub struct Generated {
-    pub drawn: Drawn,
+    pub sampled: Sampled,
     /// Tokens of the prompt that were in the cache.
     pub reused: usize,
 }
 
 impl ReplyParams {
-    /// Checks them, and fills in how tokens are drawn from the model's defaults.
-    pub fn sampling(&self, model: &TextModel) -> Result<Sampling> {
+    /// Checks them, and fills in how tokens are sampled from the model's defaults.
+    pub fn sampling(&self, model: &TextModel) -> Result<SamplingParams> {
         self.check(model)?;
-        self.wishes.sampling(&model.defaults).map_err(Error::Request)
+        self.overrides.sampling(&model.defaults).map_err(Error::Request)
     }
 
     /// The work for a reply to `prompt`.
-    pub fn generation(&self, model: &TextModel, prompt: &Prompt, sampling: Sampling) -> Result<Generation> {
+    pub fn generation(
+        &self,
+        model: &TextModel,
+        prompt: &Prompt,
+        sampling: SamplingParams,
+    ) -> Result<Generation> {
         // A full context still gives one token, which needs no place in the cache.
         let room = (model.context - prompt.tokens.len()).max(1);
         let max_tokens = self.max_tokens.unwrap_or(room).min(room);
@@ -62,7 +67,10 @@ impl ReplyParams {
             max_tokens,
             stop_tokens: self.stop_tokens(model, prompt),
             sampling,
-            watch: Watch { logprobs: self.logprobs, steers: self.steers(model, prompt, max_tokens)? },
+            host_sampler: HostSampler {
+                logprobs: self.logprobs,
+                processors: self.processors(model, prompt, max_tokens)?,
+            },
             scope: self.scope.clone(),
         })
     }
@@ -91,29 +99,34 @@ impl ReplyParams {
     }
 
     /// In the order in which they must act.
-    fn steers(&self, model: &TextModel, prompt: &Prompt, max_tokens: usize) -> Result<Vec<Box<dyn Steer>>> {
-        let mut steers: Vec<Box<dyn Steer>> = Vec::new();
+    fn processors(
+        &self,
+        model: &TextModel,
+        prompt: &Prompt,
+        max_tokens: usize,
+    ) -> Result<Vec<Box<dyn LogitsProcessor>>> {
+        let mut processors: Vec<Box<dyn LogitsProcessor>> = Vec::new();
         if !self.penalties.is_empty() {
-            steers.push(Box::new(self.penalties.after(&prompt.tokens)));
+            processors.push(Box::new(self.penalties.after(&prompt.tokens)));
         }
         if !self.allowed_tokens.is_empty() {
-            steers.push(Box::new(Allowed::new(&self.allowed_tokens, model.vocabulary)));
+            processors.push(Box::new(Allowed::new(&self.allowed_tokens, model.vocabulary)));
         }
         if let Some(constraint) = &prompt.constraint {
-            steers.push(Box::new(constraint.clone()));
+            processors.push(Box::new(constraint.clone()));
         }
         if self.min_tokens > 0 {
-            steers.push(Box::new(MinTokens {
+            processors.push(Box::new(MinTokens {
                 left: self.min_tokens,
                 stop_tokens: self.stop_tokens(model, prompt),
             }));
         }
-        // Agents send a budget just under `max_tokens`, which is no reason to draw every token on the host.
+        // Agents send a budget just under `max_tokens`, which is no reason to sample every token on the host.
         if let Some(budget) = self.reasoning_budget.filter(|&budget| budget < max_tokens - 1)
             && let Some(budget) = ReasoningBudget::new(model.tokenizer()?, prompt, budget)?
         {
-            steers.push(Box::new(budget));
+            processors.push(Box::new(budget));
         }
-        Ok(steers)
+        Ok(processors)
     }
 }

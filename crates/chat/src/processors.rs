@@ -1,13 +1,13 @@
 //! What a request's parameters do to the logits of one reply.
 
-use portfire_sched::{Steer, keep_only};
+use portfire_sched::{LogitsProcessor, keep_only};
 use portfire_text::{TextStream, Tokenizer};
 
 use crate::{Parser, Prompt, Result};
 
 type Outcome = std::result::Result<(), String>;
 
-/// A bit for each token that may be drawn.
+/// A bit for each token that may be sampled.
 pub struct Allowed(Vec<u32>);
 
 impl Allowed {
@@ -19,7 +19,7 @@ impl Allowed {
     }
 }
 
-impl Steer for Allowed {
+impl LogitsProcessor for Allowed {
     fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
         keep_only(&self.0, logits);
         Ok(())
@@ -36,7 +36,7 @@ pub struct MinTokens {
     pub stop_tokens: Vec<u32>,
 }
 
-impl Steer for MinTokens {
+impl LogitsProcessor for MinTokens {
     fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
         let goes_on = |(token, logit): (u32, &f32)| logit.is_finite() && !self.stop_tokens.contains(&token);
         if self.left > 0 && (0..).zip(&*logits).any(goes_on) {
@@ -75,7 +75,7 @@ impl ReasoningBudget {
     }
 }
 
-impl Steer for ReasoningBudget {
+impl LogitsProcessor for ReasoningBudget {
     fn adjust(&mut self, logits: &mut [f32]) -> Outcome {
         if let Some(&token) =
             self.tag.get(self.written).filter(|_| self.left == 0 && self.parser.is_reasoning())

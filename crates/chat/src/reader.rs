@@ -1,6 +1,6 @@
 //! Turns one reply's tokens into updates.
 
-use portfire_sched::Drawn;
+use portfire_sched::Sampled;
 use portfire_text::{Piece, Stops, TextStream, Tokenizer};
 
 use crate::{Error, Generated, Generation, Parser, Part, Prompt, ReplyParams, Result, TextModel};
@@ -10,7 +10,7 @@ pub struct Update {
     pub choice: usize,
     pub parts: Vec<Part>,
     /// `None` for a stop token.
-    pub drawn: Option<Drawn>,
+    pub sampled: Option<Sampled>,
     /// The character of the reply's raw text in which the token begins.
     pub offset: usize,
     pub end: Option<(End, Usage)>,
@@ -87,15 +87,15 @@ impl Reader {
         self.usage
     }
 
-    pub fn read(&mut self, Generated { drawn, reused }: Generated) -> Result<Update> {
+    pub fn read(&mut self, Generated { sampled, reused }: Generated) -> Result<Update> {
         (self.usage.generated, self.usage.cached) = (self.usage.generated + 1, reused);
-        let drawn = Some(drawn).filter(|drawn| !self.stop_tokens.contains(&drawn.token));
+        let sampled = Some(sampled).filter(|sampled| !self.stop_tokens.contains(&sampled.token));
         let (mut new, mut end, mut offset) =
-            (String::new(), drawn.is_none().then_some(End::Turn), self.length);
-        if let (Some((tokenizer, text)), Some(drawn)) = (&mut self.text, &drawn) {
-            new = text.push(drawn.token).map_err(Error::internal)?;
+            (String::new(), sampled.is_none().then_some(End::Turn), self.length);
+        if let (Some((tokenizer, text)), Some(sampled)) = (&mut self.text, &sampled) {
+            new = text.push(sampled.token).map_err(Error::internal)?;
             end = text.stopped_by().map(|stop| End::StopString(stop.into()));
-            offset += usize::from(breaks_off_character(tokenizer, drawn.token, &new));
+            offset += usize::from(breaks_off_character(tokenizer, sampled.token, &new));
             self.length += new.chars().count();
         }
         let end = end.or((self.usage.generated == self.max_tokens).then_some(End::Length));
@@ -114,7 +114,7 @@ impl Reader {
             let has_calls = parts.iter().any(|part| matches!(part, Part::Call(_)));
             (if has_calls && !matches!(end, End::Length) { End::Calls } else { end }, self.usage)
         });
-        Ok(Update { choice: self.choice, parts, drawn, offset, end })
+        Ok(Update { choice: self.choice, parts, sampled, offset, end })
     }
 
     /// Reasoning comes before the answer, and calls after it.

@@ -28,7 +28,7 @@ pub struct DeviceFlags {
     /// auto, cpu, cuda[:N], hip[:N] or vulkan[:N]; a list such as hip:0,hip:1 or cuda,cpu splits the model
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
-    /// Portfire's own kernels, or their slow twins in plain Burn operations
+    /// Portfire's own kernels, or their slow references in plain Burn operations
     #[arg(long, value_enum, default_value = "fused")]
     pub kernels: KernelsFlag,
 }
@@ -168,16 +168,16 @@ pub struct SamplingFlags {
     /// 0 is greedy
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
-    /// Draw from the K most likely tokens; 0 is no limit
+    /// Sample from the K most likely tokens; 0 is no limit
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// Draw from the most likely tokens that hold this share of the probability
+    /// Sample from the most likely tokens that hold this share of the probability
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     top_p: Option<f32>,
-    /// Draw from tokens at least this many times as likely as the best
+    /// Sample from tokens at least this many times as likely as the best
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     min_p: Option<f32>,
-    /// Make the draws repeatable
+    /// Make the sampling repeatable
     #[arg(long)]
     seed: Option<u64>,
     /// End the reply before this text; may be repeated

@@ -56,9 +56,9 @@ impl Experts {
             let rows: Vec<&[f32]> = picks.iter().map(|pick| &x[pick.token * width..][..width]).collect();
             let [mut joined, mut gated, mut outputs] =
                 [2 * inner, inner, width].map(|width| vec![0.0; picks.len() * width]);
-            up.add_product(&rows.concat(), &mut joined);
+            up.add_matmul(&rows.concat(), &mut joined);
             gate(activation, &joined, inner, &mut gated);
-            down.add_product(&gated, &mut outputs);
+            down.add_matmul(&gated, &mut outputs);
             for (pick, output) in picks.iter().zip(outputs.chunks_exact(width)) {
                 out[pick.token * width..]
                     .iter_mut()

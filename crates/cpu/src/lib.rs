@@ -19,7 +19,7 @@ mod softmax;
 mod testing;
 
 pub use activation::{activate, add_repeated, gate};
-pub use attention::{Cache, HeadNorms, Heads, Sequence, Settings};
+pub use attention::{AttendOptions, Cache, HeadNorms, Heads, Sequence};
 pub use convolution::convolve;
 pub use experts::{Experts, Pick, route};
 pub use matrix::{Matrix, with_fine_rounding};

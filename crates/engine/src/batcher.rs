@@ -60,8 +60,8 @@ impl Batcher {
         if let Some(error) = &self.loss {
             return listener.hear(Err(error.clone()));
         }
-        let Generation { prompt, max_tokens, stop_tokens, sampling, watch, scope } = generation;
-        let id = self.runner.submit(Request { prompt, embedded, max_tokens, sampling, scope }, watch);
+        let Generation { prompt, max_tokens, stop_tokens, sampling, host_sampler, scope } = generation;
+        let id = self.runner.submit(Request { prompt, embedded, max_tokens, sampling, scope }, host_sampler);
         self.replies.insert(id, Running { tokens_left: max_tokens, stop_tokens, listener });
     }
 
@@ -87,12 +87,12 @@ impl Batcher {
         if stepped.is_empty() {
             self.replies.values_mut().for_each(|reply| reply.listener.wait());
         }
-        for Stepped { id, reused, drawn } in stepped {
+        for Stepped { id, reused, sampled } in stepped {
             let reply = self.replies.get_mut(&id).expect("only submitted sequences run");
             reply.tokens_left -= 1;
             let goes_on = reply.tokens_left > 0
-                && drawn.as_ref().is_ok_and(|drawn| !reply.stop_tokens.contains(&drawn.token));
-            reply.listener.hear(drawn.map(|drawn| Generated { drawn, reused }));
+                && sampled.as_ref().is_ok_and(|sampled| !reply.stop_tokens.contains(&sampled.token));
+            reply.listener.hear(sampled.map(|sampled| Generated { sampled, reused }));
             if !goes_on {
                 self.replies.remove(&id);
                 self.runner.finish(id);

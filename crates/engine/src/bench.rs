@@ -1,10 +1,10 @@
-//! Timing the engine that generates: every decoded token is drawn and fed back.
+//! Timing the engine that generates: every decoded token is sampled and fed back.
 
 use std::time::Instant;
 
 use portfire_devices::{Backend, Card};
 use portfire_nn::ExpertCounts;
-use portfire_sched::{Request, Watch};
+use portfire_sched::{HostSampler, Request};
 
 use crate::runner::Runner;
 use crate::{Completion, Engine, Error, Result, Settings};
@@ -45,7 +45,7 @@ pub fn time(engine: &Engine, work: Work, repeats: usize) -> Result<(Vec<f64>, Ex
     let is_repeatable = engine.with_runner(|runner| {
         runner.executor.expect_repeats();
         runner.scheduler.cut_prefixes(0);
-        Ok(!runner.executor.parts().cache.spread.computes_misses())
+        Ok(!runner.executor.parts().cache.device_map.computes_misses())
     })?;
     let expert_counts = || engine.with_runner(|runner| runner.expert_counts());
     for _ in 0..=repeats {
@@ -112,14 +112,15 @@ pub fn probe(engine: &Engine) -> Result<Vec<Vec<(u32, f32)>>> {
 }
 
 fn most_likely(runner: &mut Runner, prompt: &[u32]) -> Result<Vec<(u32, f32)>> {
-    let id = runner.submit(Request::greedy(prompt, 1), Watch { logprobs: Some(1000), ..Watch::default() });
-    let drawn = loop {
+    let id = runner
+        .submit(Request::greedy(prompt, 1), HostSampler { logprobs: Some(1000), ..HostSampler::default() });
+    let sampled = loop {
         if let Some(stepped) = runner.step()?.pop() {
-            break stepped.drawn;
+            break stepped.sampled;
         }
     };
     runner.finish(id);
-    Ok(drawn?.most_likely.into_iter().map(|(token, logprob)| (token, logprob.max(f32::MIN))).collect())
+    Ok(sampled?.most_likely.into_iter().map(|(token, logprob)| (token, logprob.max(f32::MIN))).collect())
 }
 
 /// The least that a decode step reads, on average over `work`: the weights once, and each sequence's cache.
@@ -133,8 +134,8 @@ pub fn step_bytes(engine: &Engine, work: Work) -> Result<f64> {
 pub fn peak_memory(engine: &Engine) -> Option<u64> {
     let cards = engine.facts.cards.clone();
     let measure = move |runner: &mut Runner| {
-        let sites = &runner.executor.parts().cache.spread.sites;
-        Ok(cards.iter().zip(sites).map(|(card, site)| peak_memory_of(card, &site.placement)).sum())
+        let stages = &runner.executor.parts().cache.device_map.stages;
+        Ok(cards.iter().zip(stages).map(|(card, stage)| peak_memory_of(card, &stage.placement)).sum())
     };
     engine.with_runner(measure).ok()?
 }

@@ -90,9 +90,9 @@ pub struct Stats {
     pub reused: usize,
     /// Those that were not.
     pub prefilled: usize,
-    /// Up to the first token drawn.
+    /// Up to the first token sampled.
     pub prefill_time: Duration,
-    /// Tokens drawn after the first.
+    /// Tokens sampled after the first.
     pub decoded: usize,
     /// From the first token to the last.
     pub decode_time: Duration,
@@ -107,7 +107,7 @@ impl Stats {
         rate(self.prefilled, self.prefill_time)
     }
 
-    /// 0 if at most one token was drawn.
+    /// 0 if at most one token was sampled.
     pub fn decode_tokens_per_second(&self) -> f64 {
         rate(self.decoded, self.decode_time)
     }

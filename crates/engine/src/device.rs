@@ -36,9 +36,9 @@ pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
 
 /// Gives `cache` new buffers after a failed step. An error means that one of its devices is lost.
 pub(crate) fn renew(cache: &Cache) -> Result<()> {
-    let _turn = take_turn(&cache.spread.sites[0].placement);
-    for site in &cache.spread.sites {
-        let probe = || guarded(|| read(Tensor::from_floats([[1.0]], &site.placement.device)));
+    let _turn = take_turn(&cache.device_map.stages[0].placement);
+    for stage in &cache.device_map.stages {
+        let probe = || guarded(|| read(Tensor::from_floats([[1.0]], &stage.placement.device)));
         // The first may only hear of the step's own failure.
         probe().or_else(|_| probe())?;
     }

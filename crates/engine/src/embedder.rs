@@ -131,7 +131,7 @@ impl Embedder {
     }
 
     fn run(&self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
-        let _turn = device::take_turn(&self.cache.spread.sites[0].placement);
+        let _turn = device::take_turn(&self.cache.device_map.stages[0].placement);
         let forward = || {
             let (tokens, step) = self.cache.inputs(batch, Rows::All);
             self.encoder.forward(tokens, &step)

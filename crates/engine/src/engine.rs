@@ -49,7 +49,7 @@ impl Engine {
         self.facts.cards.iter().map(Card::to_string).collect::<Vec<_>>().join(",")
     }
 
-    /// `fused`, `plain`, or `mixed` where a layer fell back to its plain twin.
+    /// `fused`, `plain`, or `mixed` where a layer fell back to its plain reference.
     pub fn kernels(&self) -> &'static str {
         self.facts.kernels
     }

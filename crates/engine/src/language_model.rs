@@ -74,7 +74,7 @@ pub fn load(name: &str, options: &Options) -> Result<(Runner, Facts)> {
         kernels: loader.kernels(&cache),
         step_weights: ledger.bytes - ledger.unread,
         embedding_width: model.embedding_width(),
-        offloads_experts: cache.spread.offloads(),
+        offloads_experts: cache.device_map.offloads(),
     };
     let parts = Parts { model: model.into(), cache, placement: loader.placement };
     let executor = executor::new(parts, options, plan.spare.saturating_sub(plan.workspace) / 2)?;

@@ -2,7 +2,7 @@
 
 use portfire_devices::Card;
 use portfire_formats::{Checkpoint, Config, is_task_head};
-use portfire_nn::{Cache, Kernels, Ledger, Placement, Source, Spread};
+use portfire_nn::{Cache, DeviceMap, Kernels, Ledger, Placement, Source};
 
 use crate::registry::{self, Build};
 use crate::{Options, Quant, Result, device, fetch};
@@ -34,13 +34,13 @@ impl<'a> Loader<'a> {
         Ok(Self { _turn: device::take_turn(&placement), card, placement, others, checkpoint, options })
     }
 
-    pub fn source(&'a self, spread: &'a Spread) -> Source<'a> {
-        Source { checkpoint: &self.checkpoint, spread, quant: self.options.quant.map(Quant::dtype) }
+    pub fn source(&'a self, device_map: &'a DeviceMap) -> Source<'a> {
+        Source { checkpoint: &self.checkpoint, device_map, quant: self.options.quant.map(Quant::dtype) }
     }
 
     /// Checks every tensor's name and shape. The model that it gives has no matrices, and cannot run.
     pub fn measure<M: ?Sized>(&self, build: &Build<M>) -> Result<(Ledger, Box<M>)> {
-        let (ledger, model) = self.source(&Spread::on(&self.placement)).measure(&**build)?;
+        let (ledger, model) = self.source(&DeviceMap::on(&self.placement)).measure(&**build)?;
         if ledger.unquantized > 0 {
             log::warn!(
                 "{} tensors keep their type, since their rows are not whole blocks of 32",

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use portfire_devices::{Backend, Card};
-use portfire_nn::{Cache, Capacity, ExpertLayer, Kernels, KvCache, Ledger, Offload, Placement, Site, Spread};
+use portfire_nn::{
+    Cache, Capacity, DeviceMap, ExpertLayer, Kernels, KvCache, Ledger, Offload, Placement, Stage,
+};
 
 use crate::load::Loader;
 use crate::memory::{self, Fit, Reach, Room, Wanted};
@@ -15,9 +17,9 @@ const SLACK: usize = 256 << 20;
 /// The most that a driver is taken to hold for a process that has allocated nothing.
 const DRIVER_CONTEXT: u64 = 640 << 20;
 
-pub struct Plan {
+pub struct MemoryPlan {
     pub capacity: Capacity,
-    pub spread: Spread,
+    pub device_map: DeviceMap,
     /// Those that have some of the model.
     pub cards: Vec<Card>,
     /// Bytes of the first that the model may take and does not.
@@ -46,7 +48,7 @@ struct Candidate<'a> {
 
 impl Loader<'_> {
     /// `ledger` is the model's on the first device.
-    pub fn plan<M: ?Sized>(&self, build: &Build<M>, ledger: &Ledger, demands: Demands) -> Result<Plan> {
+    pub fn plan<M: ?Sized>(&self, build: &Build<M>, ledger: &Ledger, demands: Demands) -> Result<MemoryPlan> {
         let demands =
             Demands { capacity: demands.capacity.with_window_of(&ledger.state.attention), ..demands };
         let Capacity { context, pool, .. } = demands.capacity;
@@ -65,8 +67,9 @@ impl Loader<'_> {
         }
         let placements: Vec<_> =
             others.iter().map(|card| device::open(card, self.options.kernels)).collect::<Result<_>>()?;
-        let ledgers =
-            placements.iter().map(|placement| Ok(self.source(&Spread::on(placement)).measure(&**build)?.0));
+        let ledgers = placements
+            .iter()
+            .map(|placement| Ok(self.source(&DeviceMap::on(placement)).measure(&**build)?.0));
         let ledgers: Vec<_> = ledgers.collect::<Result<_>>()?;
         let others = others.into_iter().zip(placements).zip(&ledgers);
         let others = others.map(|((card, placement), ledger)| self.candidate(card, placement, ledger));
@@ -87,10 +90,10 @@ impl Loader<'_> {
             };
             log::warn!("the context is {} tokens, not {context}, {cause}", fit.context);
         }
-        let (sites, cards) = self.sites(&candidates, &blocks, &fit);
-        Ok(Plan {
+        let (stages, cards) = self.stages(&candidates, &blocks, &fit);
+        Ok(MemoryPlan {
             capacity: Capacity { context: fit.context, pool: fit.pool, ..demands.capacity },
-            spread: Spread { sites, carries: !ledger.has_own_tensors },
+            device_map: DeviceMap { stages, carries: !ledger.has_own_tensors },
             cards,
             spare: fit.shares[0].spare,
             workspace: rooms[0].workspace,
@@ -101,14 +104,14 @@ impl Loader<'_> {
         &self,
         build: &Build<M>,
         ledger: &Ledger,
-        plan: &Plan,
+        plan: &MemoryPlan,
     ) -> Result<(Box<M>, Rc<Cache>)> {
         let task = progress::begin("loading");
         let model = self
-            .source(&plan.spread)
+            .source(&plan.device_map)
             .load(&**build, &|bytes| task.advance(bytes as u64, ledger.bytes as u64))?;
         drop(task);
-        let cache = Cache::new(plan.spread.clone(), &ledger.state, plan.capacity);
+        let cache = Cache::new(plan.device_map.clone(), &ledger.state, plan.capacity);
         if self.kernels(&cache) == "mixed" {
             if plan.capacity.values != KvCache::F16 {
                 return Err(Error::Input(
@@ -116,7 +119,7 @@ impl Loader<'_> {
                 ));
             }
             log::warn!(
-                "this model's heads are too long for the fused attention: it runs as its slower plain twin"
+                "this model's heads are too long for the fused attention: it runs as its slower plain reference"
             );
         }
         Ok((model, Rc::new(cache)))
@@ -164,7 +167,12 @@ impl Loader<'_> {
         }
     }
 
-    fn sites(&self, candidates: &[Candidate], blocks: &[Option<usize>], fit: &Fit) -> (Vec<Site>, Vec<Card>) {
+    fn stages(
+        &self,
+        candidates: &[Candidate],
+        blocks: &[Option<usize>],
+        fit: &Fit,
+    ) -> (Vec<Stage>, Vec<Card>) {
         let used: Vec<_> =
             candidates.iter().zip(&fit.shares).filter(|(_, share)| !share.blocks.is_empty()).collect();
         // The CPU's layers and the cards' experts share the host, of which the system keeps a tenth.
@@ -178,7 +186,7 @@ impl Loader<'_> {
             (all_bytes(&candidates[0].ledger.experts) + layers) as u64
                 <= portfire_devices::host_memory() / 10 * 9
         };
-        let site = |(Candidate { card, placement, ledger, .. }, share): &(&Candidate, &memory::Share)| {
+        let stage = |(Candidate { card, placement, ledger, .. }, share): &(&Candidate, &memory::Share)| {
             let (own, misses) = (&blocks[share.blocks.clone()], self.options.misses);
             let layers = experts_of(ledger, own);
             let (all, fewest) = (all_bytes(&layers), ExpertLayer::fewest_bytes(&layers));
@@ -190,9 +198,9 @@ impl Loader<'_> {
             }
             let offload =
                 room.map(|room| Offload { card: card.clone(), layers, room, misses, has_host_room });
-            (Site::new(placement.clone(), own[0], offload), card.clone())
+            (Stage::new(placement.clone(), own[0], offload), card.clone())
         };
-        used.iter().map(site).unzip()
+        used.iter().map(stage).unzip()
     }
 }
 

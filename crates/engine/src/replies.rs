@@ -15,7 +15,7 @@ use crate::language_model::Facts;
 use crate::worker::Worker;
 use crate::{Completion, FinishReason, LogProb, Result, Settings};
 
-/// A reply's number, with a token and when it was drawn. `None` is a step that gave none.
+/// A reply's number, with a token and when it was sampled. `None` is a step that gave none.
 type Event = Option<(usize, Instant, Result<Generated>)>;
 
 pub struct Replies {
@@ -147,10 +147,10 @@ impl Reply {
             stats.prefill_time = elapsed;
         }
         stats.decode_time = elapsed.saturating_sub(stats.prefill_time);
-        if let Some(drawn) = update.drawn {
-            self.completion.tokens.push(drawn.token);
+        if let Some(sampled) = update.sampled {
+            self.completion.tokens.push(sampled.token);
             let best: Vec<_> =
-                drawn.most_likely.into_iter().map(|(token, logprob)| LogProb { token, logprob }).collect();
+                sampled.most_likely.into_iter().map(|(token, logprob)| LogProb { token, logprob }).collect();
             self.completion.logprobs.extend(Some(best).filter(|best| !best.is_empty()));
         }
         let shown = self.completion.text.len();

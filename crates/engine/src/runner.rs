@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use portfire_nn::{ExpertCounts, Rows};
-use portfire_sched::{Batch, Census, Drawn, Embedded, Id, Limits, Request, Scheduler, Span, Watch};
+use portfire_sched::{Batch, Census, Embedded, HostSampler, Id, Limits, Request, Sampled, Scheduler, Span};
 
 use crate::error::{device_failure, guarded};
 use crate::executor::{Executor, Pending};
@@ -15,7 +15,7 @@ pub struct Stepped {
     /// Tokens of its prompt that were in the cache.
     pub reused: usize,
     /// After an error it must be finished. The others go on.
-    pub drawn: Result<Drawn>,
+    pub sampled: Result<Sampled>,
 }
 
 /// A model, and the sequences that it is running.
@@ -24,7 +24,7 @@ pub struct Runner {
     pub(crate) executor: Box<dyn Executor>,
     limits: Limits,
     /// For the sequences whose logits the host needs.
-    watches: HashMap<Id, Watch>,
+    host_samplers: HashMap<Id, HostSampler>,
     /// Oldest first.
     started: VecDeque<(Batch, Pending)>,
     /// The sequences of the step that is being started or collected.
@@ -34,20 +34,20 @@ pub struct Runner {
 impl Runner {
     pub(crate) fn new(executor: Box<dyn Executor>) -> Self {
         let limits = executor.parts().cache.limits();
-        let (watches, started, in_hand) = Default::default();
-        Self { scheduler: Scheduler::new(limits), executor, limits, watches, started, in_hand }
+        let (host_samplers, started, in_hand) = Default::default();
+        Self { scheduler: Scheduler::new(limits), executor, limits, host_samplers, started, in_hand }
     }
 
     /// The prompt must be checked already, and fit the context with all but one of its `max_tokens`.
-    pub fn submit(&mut self, request: Request, watch: Watch) -> Id {
-        let id = self.scheduler.submit(request, !watch.steers.is_empty());
-        self.watches.extend(watch.needs_logits().then_some((id, watch)));
+    pub fn submit(&mut self, request: Request, host_sampler: HostSampler) -> Id {
+        let id = self.scheduler.submit(request, !host_sampler.processors.is_empty());
+        self.host_samplers.extend(host_sampler.needs_logits().then_some((id, host_sampler)));
         id
     }
 
     pub fn finish(&mut self, id: Id) {
         self.scheduler.finish(id);
-        self.watches.remove(&id);
+        self.host_samplers.remove(&id);
     }
 
     /// The tokens of the next step to end. Where the device allows, the step after it is already queued, so
@@ -57,7 +57,7 @@ impl Runner {
         guarded(|| self.advance()).or_else(|error| {
             self.recover().map_err(|_| error.clone())?;
             let failed = self.in_hand.iter().filter(|&&id| self.scheduler.request(id).is_some());
-            Ok(failed.map(|&id| Stepped { id, reused: 0, drawn: Err(error.clone()) }).collect())
+            Ok(failed.map(|&id| Stepped { id, reused: 0, sampled: Err(error.clone()) }).collect())
         })
     }
 
@@ -71,10 +71,10 @@ impl Runner {
                 self.forget_cache();
                 continue;
             }
-            let is_watched = |span: &Span| {
-                span.draws > 0 && span.sequence.is_some_and(|id| self.watches.contains_key(&id))
+            let is_on_host = |span: &Span| {
+                span.samples > 0 && span.sequence.is_some_and(|id| self.host_samplers.contains_key(&id))
             };
-            let pending = self.executor.start(&batch, batch.spans.iter().any(is_watched))?;
+            let pending = self.executor.start(&batch, batch.spans.iter().any(is_on_host))?;
             self.started.push_back((batch, pending));
         }
         self.started.pop_front().map_or(Ok(Vec::new()), |(batch, pending)| self.collect(&batch, pending))
@@ -88,23 +88,23 @@ impl Runner {
         self.take_in_hand(batch);
         let (outcome, vocabulary) = (pending()?, self.executor.parts().model.vocabulary());
         let mut stepped = Vec::new();
-        for (row, span) in batch.spans.iter().enumerate().filter(|(_, span)| span.draws > 0) {
+        for (row, span) in batch.spans.iter().enumerate().filter(|(_, span)| span.samples > 0) {
             let Some((id, reused)) = span.sequence.and_then(|id| Some((id, self.scheduler.reused(id)?)))
             else {
                 continue;
             };
-            let drawn = match (outcome.tokens[row], self.watches.get_mut(&id)) {
+            let sampled = match (outcome.tokens[row], self.host_samplers.get_mut(&id)) {
                 (None, _) => Err(Error::NonFinite),
-                (Some(token), None) => Ok(Drawn { token, ..Drawn::default() }),
-                (Some(token), Some(watch)) => {
+                (Some(token), None) => Ok(Sampled { token, ..Sampled::default() }),
+                (Some(token), Some(host_sampler)) => {
                     let logits = &outcome.logits[row * vocabulary..][..vocabulary];
-                    watch.draw(logits, token, span.sampling, span.end()).map_err(Error::Input)
+                    host_sampler.sample(logits, token, span.sampling, span.end()).map_err(Error::Input)
                 }
             };
-            drawn.iter().for_each(|drawn| self.scheduler.commit(id, &[drawn.token]));
-            stepped.push(Stepped { id, reused, drawn });
+            sampled.iter().for_each(|sampled| self.scheduler.commit(id, &[sampled.token]));
+            stepped.push(Stepped { id, reused, sampled });
         }
-        let is_non_finite = |stepped: &Stepped| matches!(stepped.drawn, Err(Error::NonFinite));
+        let is_non_finite = |stepped: &Stepped| matches!(stepped.sampled, Err(Error::NonFinite));
         let mut may_go_on = false;
         for Stepped { id, .. } in stepped.iter().filter(|stepped| is_non_finite(stepped)) {
             let request = self.scheduler.request(*id).cloned();
@@ -134,7 +134,7 @@ impl Runner {
     }
 
     pub(crate) fn forget_cache(&mut self) {
-        // What they drew is drawn again, and a failure of theirs would come again too.
+        // What they sampled is sampled again, and a failure of theirs would come again too.
         for (_, pending) in self.started.drain(..) {
             let _ = guarded(pending);
         }
@@ -154,7 +154,7 @@ impl Runner {
 
     /// Since the model was loaded.
     pub fn expert_counts(&self) -> Result<ExpertCounts> {
-        guarded(|| self.executor.parts().cache.spread.expert_counts().map_err(device_failure))
+        guarded(|| self.executor.parts().cache.device_map.expert_counts().map_err(device_failure))
     }
 
     pub fn limits(&self) -> Limits {

@@ -2,7 +2,7 @@
 
 use portfire_chat::{Chat, Choice, Form, Parser, Prompt, RawJson, ReplyParams, TextModel, Turn};
 use portfire_sched::Penalties;
-use portfire_text::{Message, Wishes};
+use portfire_text::{Message, SamplingOverrides};
 
 use crate::{Error, Result};
 
@@ -65,9 +65,9 @@ pub struct Settings {
     pub temperature: Option<f32>,
     /// 0 is no limit.
     pub top_k: Option<usize>,
-    /// Draw from the most likely tokens that hold this share of the probability.
+    /// Sample from the most likely tokens that hold this share of the probability.
     pub top_p: Option<f32>,
-    /// Draw from tokens at least this many times as likely as the best.
+    /// Sample from tokens at least this many times as likely as the best.
     pub min_p: Option<f32>,
     /// By default, another each time.
     pub seed: Option<u64>,
@@ -101,7 +101,7 @@ impl Settings {
         let Self { temperature, top_k, top_p, min_p, seed, .. } = *self;
         ReplyParams {
             max_tokens: self.max_tokens,
-            wishes: Wishes { temperature, top_k, top_p, min_p, seed },
+            overrides: SamplingOverrides { temperature, top_k, top_p, min_p, seed },
             penalties: Penalties {
                 presence: self.presence_penalty,
                 frequency: self.frequency_penalty,

@@ -10,7 +10,7 @@ use crate::error::{Code, Result};
 /// The release of the real compiler, as `hipRuntimeGetVersion` writes it.
 const ROCM_6_3_3: i32 = 60_342_134;
 
-pub struct Settings {
+pub struct Simulation {
     pub cards: Vec<Card>,
     pub hiprtc: PathBuf,
     pub clang: PathBuf,
@@ -23,9 +23,9 @@ pub struct Settings {
     pub version: i32,
 }
 
-pub fn settings() -> Result<&'static Settings> {
-    static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
-        Ok(Settings {
+pub fn settings() -> Result<&'static Simulation> {
+    static SETTINGS: LazyLock<Result<Simulation>> = LazyLock::new(|| {
+        Ok(Simulation {
             cards: required("HIP_DOUBLE_CARDS", parse_cards)?,
             hiprtc: required("HIP_DOUBLE_HIPRTC", parse_path)?,
             clang: required("HIP_DOUBLE_CLANG", parse_path)?,

@@ -27,7 +27,7 @@ pub struct Target {
 
 /// The share of a product that one cube computes.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct ProductTile {
+pub struct MatmulTile {
     /// Weight rows in each lane.
     pub lane_rows: usize,
     /// Groups of 32 lanes.
@@ -53,8 +53,8 @@ pub struct Tuning {
     /// Chunks of weights that each of its lanes has in flight.
     pub vector_chunks: usize,
     /// For batches that fill its tokens, and for smaller ones.
-    pub wide: ProductTile,
-    pub narrow: ProductTile,
+    pub wide: MatmulTile,
+    pub narrow: MatmulTile,
     /// For heads of up to 128 values.
     pub attention: AttentionTile,
     /// Work is split further until each multiprocessor has this many planes of it.
@@ -63,12 +63,12 @@ pub struct Tuning {
 
 impl Tuning {
     fn of(isa: Isa) -> Self {
-        let product = |lane_rows, planes, tokens| ProductTile { lane_rows, planes, tokens };
+        let matmul = |lane_rows, planes, tokens| MatmulTile { lane_rows, planes, tokens };
         let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
         let (wide, narrow, attention) = match isa {
-            Isa::Nvidia => (product(4, 8, 128), product(2, 8, 32), attention(4, 4, 2)),
-            Isa::Rdna3 | Isa::Rdna4 => (product(2, 4, 64), product(1, 4, 32), attention(1, 8, 1)),
-            Isa::AmdDot | Isa::Portable => (product(2, 2, 32), product(1, 4, 32), attention(1, 2, 1)),
+            Isa::Nvidia => (matmul(4, 8, 128), matmul(2, 8, 32), attention(4, 4, 2)),
+            Isa::Rdna3 | Isa::Rdna4 => (matmul(2, 4, 64), matmul(1, 4, 32), attention(1, 8, 1)),
+            Isa::AmdDot | Isa::Portable => (matmul(2, 2, 32), matmul(1, 4, 32), attention(1, 2, 1)),
         };
         Self { vector_rows: 1, vector_chunks: 4, wide, narrow, attention, planes_per_core: 16 }
     }

@@ -22,10 +22,10 @@ mod team;
 mod tile;
 mod vendor;
 
-pub use attention::{ABSENT, Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, Settings, StepShape};
+pub use attention::{ABSENT, AttentionParams, Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, StepShape};
 pub use bandwidth::copy_bandwidth;
-pub use experts::{Demand, Lru, NO_SLOT, Placed, Routes, Routing, Shelf, fetch};
-pub use gpu::{AttentionTile, Gpu, ProductTile, Tuning};
+pub use experts::{Demand, ExpertPool, Lru, NO_SLOT, Placed, Routes, Routing, fetch};
+pub use gpu::{AttentionTile, Gpu, MatmulTile, Tuning};
 pub use linear::{Addends, Input, Matrix, Transform};
 pub use norm::{NormedRun, norm_runs};
 pub use precision::open_without_tf32;

@@ -11,7 +11,7 @@ use cubecl::server::Handle;
 pub struct Buffer(CubeTensor);
 
 impl Buffer {
-    /// `None` on the CPU, where a layer runs its plain twin. The values are shared: do not write to them.
+    /// `None` on the CPU, where a layer runs its plain reference. The values are shared: do not write to them.
     pub fn of<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
         let tensor = tensor.clone().cast(DType::F32).try_into_primitive::<CubeBackend>().ok()?;
         Some(Self(burn_cubecl::kernel::into_contiguous(tensor)))

@@ -11,11 +11,12 @@ use crate::{Cache, Placement, Rows, Step};
 impl Cache {
     /// The tokens and the step for `batch`, whose tokens must all be known.
     pub fn inputs(self: &Rc<Self>, batch: &Batch, rows: Rows) -> (Tensor<1, Int>, Step) {
-        let mut sites = self.spread.sites.iter().map(|site| self.inputs_on(&site.placement, batch, rows));
-        let (tokens, step) = sites.next().expect("a model has a device");
+        let mut stages =
+            self.device_map.stages.iter().map(|stage| self.inputs_on(&stage.placement, batch, rows));
+        let (tokens, step) = stages.next().expect("a model has a device");
         #[cfg(feature = "gpu")]
         let step = Step {
-            tables: step.tables.into_iter().chain(sites.flat_map(|(_, other)| other.tables)).collect(),
+            tables: step.tables.into_iter().chain(stages.flat_map(|(_, other)| other.tables)).collect(),
             ..step
         };
         (tokens, step)

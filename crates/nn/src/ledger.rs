@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use portfire_formats::{Checkpoint, DType, Role};
 
-use crate::{ExpertLayer, Spread, StateShapes};
+use crate::{DeviceMap, ExpertLayer, StateShapes};
 
 /// What building a model took from its checkpoint, and so what the model needs to run.
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ pub struct Ledger {
     /// Whether the model holds tensors outside its layers.
     pub has_own_tensors: bool,
     /// The inputs and outputs of the linear layers.
-    pub products: BTreeSet<(usize, usize)>,
+    pub matmuls: BTreeSet<(usize, usize)>,
     pub state: StateShapes,
     /// Tensors that `--quant` could not apply to.
     pub unquantized: usize,
@@ -29,7 +29,7 @@ pub struct Ledger {
 impl Ledger {
     /// About the most values that a token has in flight, the logits aside.
     pub fn widest(&self, vocabulary: usize) -> usize {
-        let hidden = self.products.iter().filter(|&&(_, outputs)| outputs != vocabulary);
+        let hidden = self.matmuls.iter().filter(|&&(_, outputs)| outputs != vocabulary);
         hidden.map(|(inputs, outputs)| 2 * inputs + 3 * outputs / 2).max().unwrap_or(0)
     }
 }
@@ -38,6 +38,6 @@ impl Ledger {
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub checkpoint: &'a Checkpoint,
-    pub spread: &'a Spread,
+    pub device_map: &'a DeviceMap,
     pub quant: Option<DType>,
 }

@@ -1,11 +1,12 @@
 //! Operations, layers and the `Model` trait.
 //!
-//! Each fused operation has a plain twin: a few lines of Burn tensor code that specify it, and that run
+//! Each fused operation has a plain reference: a few lines of Burn tensor code that specify it, and that run
 //! in its place under `Kernels::Plain`.
 
 #[cfg(feature = "gpu")]
 mod buffer;
 mod cache;
+mod device_map;
 mod error;
 mod family;
 mod inputs;
@@ -17,7 +18,6 @@ mod placement;
 mod scaling;
 pub mod selftest;
 mod shape;
-mod spread;
 mod step;
 #[cfg(feature = "gpu")]
 mod step_buffer;
@@ -33,6 +33,7 @@ pub use buffer::{Buffer, buffer_of};
 pub use cache::{Cache, Capacity, KvCache, StateShapes};
 #[cfg(feature = "gpu")]
 pub use cubecl;
+pub use device_map::{DeviceMap, Stage};
 pub use error::{Error, Result};
 pub use family::{BuiltIn, Family, Load, ModelLoader};
 pub use layers::{
@@ -46,10 +47,9 @@ pub use portfire_cpu::with_fine_rounding;
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
 pub use portfire_kernels::{
-    AttentionTile, Gpu, NON_FINITE, ProductTile, StepShape, Tuning, copy_bandwidth, open_without_tf32,
+    AttentionTile, Gpu, MatmulTile, NON_FINITE, StepShape, Tuning, copy_bandwidth, open_without_tf32,
 };
 pub use shape::{AttentionShape, ExpertsShape};
-pub use spread::{Site, Spread};
 pub use step::{Rows, Step};
 #[cfg(feature = "gpu")]
 pub use step_buffer::{StepBuffer, shape_of};

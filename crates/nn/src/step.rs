@@ -44,13 +44,13 @@ impl Step {
 
     /// The sequences, as the kernels on one of the model's devices read them.
     #[cfg(feature = "gpu")]
-    pub(crate) fn table(&self, site: usize) -> &portfire_kernels::Batch {
-        self.tables[site].as_ref().expect("the step is on the cache's device")
+    pub(crate) fn table(&self, stage: usize) -> &portfire_kernels::Batch {
+        self.tables[stage].as_ref().expect("the step is on the cache's device")
     }
 
     /// The rows of `x` that need logits.
     pub fn sampled_rows(&self, x: Tensor<2>) -> Tensor<2> {
-        let x = self.cache.spread.home(None).receive(x);
+        let x = self.cache.device_map.layer_device(None).receive(x);
         match &self.sampled {
             Some(rows) => x.select(0, rows.clone()),
             None => x,
@@ -58,11 +58,11 @@ impl Step {
     }
 }
 
-/// `-1 - i` stands for what the step before draws for its span `i`.
+/// `-1 - i` stands for what the step before samples for its span `i`.
 pub(crate) fn ids(batch: &Batch) -> Vec<i32> {
     let id = |token: &Token| match *token {
         Token::Known(id) => id as i32,
-        Token::Drawn(span) => -1 - span as i32,
+        Token::Sampled(span) => -1 - span as i32,
     };
     batch.spans.iter().flat_map(|span| &span.tokens).map(id).collect()
 }

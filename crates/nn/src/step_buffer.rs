@@ -111,20 +111,23 @@ impl StepBuffer {
         }
     }
 
-    /// The step's tokens. Those that the host has yet to see come from `drawn`.
-    pub fn tokens(&self, drawn: &Handle) -> Tensor<1, Int> {
-        let (count, spans) = (self.shape.rows, drawn.size_in_used() as usize / 4);
-        self.ints(portfire_kernels::feed(&self.gpu, &self.section(Section::Ids), count, drawn, spans), count)
+    /// The step's tokens. Those that the host has yet to see come from `sampled`.
+    pub fn tokens(&self, sampled: &Handle) -> Tensor<1, Int> {
+        let (count, spans) = (self.shape.rows, sampled.size_in_used() as usize / 4);
+        self.ints(
+            portfire_kernels::feed(&self.gpu, &self.section(Section::Ids), count, sampled, spans),
+            count,
+        )
     }
 
     pub(crate) fn known_tokens(&self) -> Tensor<1, Int> {
         self.ints(self.section(Section::Ids), self.shape.rows)
     }
 
-    /// Draws a token for each sequence into `drawn`.
-    pub fn draw(&self, logits: &Handle, vocabulary: usize, drawn: &Handle) {
+    /// Samples a token for each sequence into `sampled`.
+    pub fn sample(&self, logits: &Handle, vocabulary: usize, sampled: &Handle) {
         let settings = self.section(Section::Sampling);
-        portfire_kernels::sample(&self.gpu, logits, self.shape.spans, vocabulary, &settings, drawn);
+        portfire_kernels::sample(&self.gpu, logits, self.shape.spans, vocabulary, &settings, sampled);
     }
 
     fn section(&self, section: Section) -> Handle {

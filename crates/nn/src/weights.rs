@@ -9,10 +9,10 @@ use portfire_layout::ExpertForm;
 use serde::de::DeserializeOwned;
 
 use crate::cache::SlotShape;
+use crate::device_map::LayerDevice;
 use crate::ops::{ExpertWeights, Matrix};
-use crate::spread::Home;
 use crate::{
-    AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Site, Source,
+    AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Source, Stage,
     scaling,
 };
 
@@ -67,7 +67,7 @@ impl<'a> Weights<'a> {
         self.source.checkpoint.config().window(layer).map_err(Error::new)
     }
 
-    /// Whether a layer with a kernel of its own is to run that, or its plain twin.
+    /// Whether a layer with a kernel of its own is to run that, or its plain reference.
     pub fn kernels(&self) -> Kernels {
         self.placement().kernels()
     }
@@ -75,7 +75,7 @@ impl<'a> Weights<'a> {
     /// Where tensors that the model makes while it loads belong.
     pub fn device(&self) -> Device {
         self.ledger.borrow_mut().has_own_tensors = true;
-        self.outside_blocks().layer_device()
+        self.outside_blocks().tensor_device()
     }
 
     /// The tensors whose names go on with `name` and a dot.
@@ -104,19 +104,19 @@ impl<'a> Weights<'a> {
         Self { block: other.block, ..self.clone() }
     }
 
-    pub(crate) fn home(&self) -> Home {
-        self.source.spread.home(self.block)
+    pub(crate) fn layer_device(&self) -> LayerDevice {
+        self.source.device_map.layer_device(self.block)
     }
 
-    fn site(&self) -> &'a Site {
-        &self.source.spread.sites[self.source.spread.site_of(self.block)]
+    fn stage(&self) -> &'a Stage {
+        &self.source.device_map.stages[self.source.device_map.stage_of(self.block)]
     }
 
     fn placement(&self) -> &'a Placement {
-        &self.site().placement
+        &self.stage().placement
     }
 
-    fn layer_device(&self) -> Device {
+    fn tensor_device(&self) -> Device {
         if self.progress.is_some() { self.placement().device.clone() } else { Device::flex() }
     }
 
@@ -140,7 +140,7 @@ impl<'a> Weights<'a> {
 
     pub(crate) fn place<const D: usize>(&self, values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
         self.charge(size_of_val(&values[..]));
-        Tensor::from_data(TensorData::new(values, shape), &self.layer_device())
+        Tensor::from_data(TensorData::new(values, shape), &self.tensor_device())
     }
 
     /// The named tensors, each with its number of rows, stacked and left in their blocks. As
@@ -217,20 +217,20 @@ impl<'a> Weights<'a> {
         let (form, bytes) =
             (ExpertForm { dtypes, width, inner }, dtypes.into_iter().zip(matrices).map(size).sum());
         let is_addressable = count <= ExpertWeights::most(self.placement(), form);
-        self.note_product(active * inner, active * (2 * inner + width));
+        self.note_matmul(active * inner, active * (2 * inner + width));
         let mut ledger = self.ledger.borrow_mut();
         ledger.experts.push(ExpertLayer { block: self.block, form, count, active, bytes, is_addressable });
         ledger.bytes += count * bytes;
         ledger.unread += (count - active) * bytes;
         let Some(progress) = self.progress else { return Ok((ExpertWeights::Measured, 1.0)) };
         let factor = scaling::fit_experts(stored.as_chunks_mut().0, dtypes).map_err(Error::new)?;
-        let experts = ExpertWeights::load(self.site(), form, stored.as_chunks().0).map_err(Error::new)?;
+        let experts = ExpertWeights::load(self.stage(), form, stored.as_chunks().0).map_err(Error::new)?;
         progress(ledger.bytes);
         Ok((experts, factor))
     }
 
-    pub(crate) fn note_product(&self, inputs: usize, outputs: usize) {
-        self.ledger.borrow_mut().products.insert((inputs, outputs));
+    pub(crate) fn note_matmul(&self, inputs: usize, outputs: usize) {
+        self.ledger.borrow_mut().matmuls.insert((inputs, outputs));
     }
 
     /// Reserves a layer of the cache, and gives its number.

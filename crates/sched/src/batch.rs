@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{PAGE, Sampling};
+use crate::{PAGE, SamplingParams};
 
 /// Names a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -11,8 +11,8 @@ pub struct Id(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Known(u32),
-    /// Whatever the step before draws for its span of this number.
-    Drawn(usize),
+    /// Whatever the step before samples for its span of this number.
+    Sampled(usize),
 }
 
 /// A row that stands at a position of a sequence in place of a token's embedding, as a patch of an image does.
@@ -42,10 +42,10 @@ pub struct Span {
     pub source: u32,
     /// A page to copy, before the step, into the one that holds `start`.
     pub fork: Option<u32>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     pub sequence: Option<Id>,
-    /// After how many of its last tokens one is to be drawn: none inside a prompt, and more than one with guesses.
-    pub draws: usize,
+    /// After how many of its last tokens one is to be sampled: none inside a prompt, and more than one with guesses.
+    pub samples: usize,
 }
 
 /// A span reads one slot and writes another, so that the older state is still there to go back to.
@@ -70,9 +70,9 @@ impl Span {
             is_long: false,
             source: 0,
             fork: None,
-            sampling: Sampling::GREEDY,
+            sampling: SamplingParams::GREEDY,
             sequence: None,
-            draws: 0,
+            samples: 0,
         }
     }
 

@@ -1,9 +1,9 @@
-//! Drawing a token from logits. The kernel in `portfire-kernels` uses the same noise, so a seed draws
+//! Sampling a token from logits. The kernel in `portfire-kernels` uses the same noise, so a seed gives
 //! the same token from the same logits on every device.
 
 /// Applied in the order of `transformers`: temperature, top-k, top-p, min-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 is no limit.
@@ -13,10 +13,10 @@ pub struct Sampling {
     pub seed: u64,
 }
 
-/// Noise spans less than this, so a token that many temperatures under the best is never drawn.
+/// Noise spans less than this, so a token that many temperatures under the best is never sampled.
 const REACH: f32 = 24.0;
 
-impl Sampling {
+impl SamplingParams {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
 
     /// These settings as the kernel reads them, for the token at `position`.
@@ -26,7 +26,7 @@ impl Sampling {
     }
 
     /// The token at `position`, or `None` if the logits hold a NaN or +∞, or nothing above -∞.
-    pub fn draw(&self, logits: &[f32], position: usize) -> Option<u32> {
+    pub fn sample(&self, logits: &[f32], position: usize) -> Option<u32> {
         let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         if !top.is_finite() || logits.iter().fold(false, |any, logit| any | logit.is_nan()) {
             return None;
@@ -41,7 +41,7 @@ impl Sampling {
         scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, token)| token)
     }
 
-    /// The lowest logit that may be drawn.
+    /// The lowest logit that may be sampled.
     fn floor(&self, logits: &[f32], top: f32) -> f32 {
         let mut floor = top - REACH * self.temperature;
         let descending = |a: &f32, b: &f32| b.total_cmp(a);
@@ -108,14 +108,14 @@ mod tests {
     const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
     #[track_caller]
-    fn assert_draws(sampling: Sampling, weights: [f32; 5]) {
-        const DRAWS: usize = 40_000;
+    fn assert_samples(sampling: SamplingParams, weights: [f32; 5]) {
+        const SAMPLES: usize = 40_000;
         let mut counts = [0; 5];
-        for position in 0..DRAWS {
-            counts[sampling.draw(&PROBABILITIES.map(f32::ln), position).unwrap() as usize] += 1;
+        for position in 0..SAMPLES {
+            counts[sampling.sample(&PROBABILITIES.map(f32::ln), position).unwrap() as usize] += 1;
         }
         for (count, weight) in counts.into_iter().zip(weights) {
-            let (got, want) = (count as f32 / DRAWS as f32, weight / weights.iter().sum::<f32>());
+            let (got, want) = (count as f32 / SAMPLES as f32, weight / weights.iter().sum::<f32>());
             assert!(
                 (got - want).abs() < 0.01 && (want > 0.0 || count == 0),
                 "{counts:?} against {weights:?}"
@@ -125,24 +125,24 @@ mod tests {
 
     #[test]
     fn draws_follow_the_filtered_distribution() {
-        let plain = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
-        assert_draws(Sampling::GREEDY, [0.0, 1.0, 0.0, 0.0, 0.0]);
-        assert_draws(plain, PROBABILITIES);
-        assert_draws(Sampling { temperature: 0.5, ..plain }, PROBABILITIES.map(|p| p * p));
-        assert_draws(Sampling { top_k: 3, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.15]);
-        assert_draws(Sampling { top_p: 0.8, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.15]);
-        assert_draws(Sampling { top_p: 0.0, ..plain }, [0.0, 1.0, 0.0, 0.0, 0.0]);
-        assert_draws(Sampling { min_p: 0.2, ..plain }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+        let plain = SamplingParams { temperature: 1.0, seed: 3, ..SamplingParams::GREEDY };
+        assert_samples(SamplingParams::GREEDY, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_samples(plain, PROBABILITIES);
+        assert_samples(SamplingParams { temperature: 0.5, ..plain }, PROBABILITIES.map(|p| p * p));
+        assert_samples(SamplingParams { top_k: 3, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        assert_samples(SamplingParams { top_p: 0.8, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        assert_samples(SamplingParams { top_p: 0.0, ..plain }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_samples(SamplingParams { min_p: 0.2, ..plain }, [0.1, 0.4, 0.0, 0.3, 0.15]);
         // Top-p counts within what top-k leaves: 0.7 of 0.85 is over 0.8.
-        assert_draws(Sampling { top_k: 3, top_p: 0.8, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_samples(SamplingParams { top_k: 3, top_p: 0.8, ..plain }, [0.0, 0.4, 0.0, 0.3, 0.0]);
     }
 
     #[test]
     fn non_finite_logits_draw_nothing() {
         for logits in [[1.0, f32::NAN], [f32::INFINITY, 1.0], [f32::NEG_INFINITY; 2]] {
-            assert_eq!(Sampling::GREEDY.draw(&logits, 0), None);
+            assert_eq!(SamplingParams::GREEDY.sample(&logits, 0), None);
         }
-        assert_eq!(Sampling::GREEDY.draw(&[f32::NEG_INFINITY, 1.0], 0), Some(1));
+        assert_eq!(SamplingParams::GREEDY.sample(&[f32::NEG_INFINITY, 1.0], 0), Some(1));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::prefixes::{PrefixCache, common_length};
 use crate::state::{Kind, State};
-use crate::{Batch, Embedded, Id, Limits, PAGE, Sampling, Scope, Slots, Span, Token};
+use crate::{Batch, Embedded, Id, Limits, PAGE, SamplingParams, Scope, Slots, Span, Token};
 
 /// A sequence to run.
 #[derive(Clone)]
@@ -15,14 +15,14 @@ pub struct Request {
     pub embedded: Vec<Embedded>,
     /// With all but one of them, the sequence must fit the cache on its own.
     pub max_tokens: usize,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     pub scope: Scope,
 }
 
 impl Request {
     pub fn greedy(prompt: &[u32], max_tokens: usize) -> Self {
         let (embedded, scope) = Default::default();
-        Self { prompt: prompt.into(), embedded, max_tokens, sampling: Sampling::GREEDY, scope }
+        Self { prompt: prompt.into(), embedded, max_tokens, sampling: SamplingParams::GREEDY, scope }
     }
 }
 
@@ -30,9 +30,9 @@ struct Sequence {
     id: Id,
     /// Its `prompt` grows by each token that is committed.
     request: Request,
-    /// Tokens that planned steps will draw, and which have yet to come back.
+    /// Tokens that planned steps will sample, and which have yet to come back.
     awaited: usize,
-    /// The span that draws the latest of them.
+    /// The span that samples the latest of them.
     span: usize,
     /// What is to run after its tokens, in the hope that they come next.
     guesses: Vec<u32>,
@@ -41,9 +41,9 @@ struct Sequence {
     state: State,
     /// Those that were there when it first ran.
     reused: Option<usize>,
-    /// Whether the host chooses its tokens, so that it cannot run on one that the card has drawn.
-    is_steered: bool,
-    /// The length at which nothing more is drawn.
+    /// Whether the host chooses its tokens, so that it cannot run on one that the card has sampled.
+    has_processors: bool,
+    /// The length at which nothing more is sampled.
     end: usize,
 }
 
@@ -61,7 +61,7 @@ impl Sequence {
     }
 
     fn is_ready(&self) -> bool {
-        self.length() < self.end && (self.awaited == 0 || !self.is_steered && self.guesses.is_empty())
+        self.length() < self.end && (self.awaited == 0 || !self.has_processors && self.guesses.is_empty())
     }
 
     /// Leaves its state to the cache of prefixes.
@@ -116,8 +116,8 @@ impl Scheduler {
         }
     }
 
-    /// If it `is_steered`, the caller may commit another token than the one drawn.
-    pub fn submit(&mut self, mut request: Request, is_steered: bool) -> Id {
+    /// If it `has_processors`, the caller may commit another token than the one sampled.
+    pub fn submit(&mut self, mut request: Request, has_processors: bool) -> Id {
         // Prefixes are matched by their tokens, so a row goes by a hash that no token has.
         for Embedded { position, row } in &request.embedded {
             let bits: Vec<u32> = row.iter().map(|value| value.to_bits()).collect();
@@ -140,20 +140,20 @@ impl Scheduler {
             cached: 0,
             state,
             reused: None,
-            is_steered,
+            has_processors,
             end,
         });
         id
     }
 
     /// A second sequence with the tokens that `id` has now, and the same end. The two share what they can.
-    pub fn fork(&mut self, id: Id, sampling: Sampling) -> Option<Id> {
+    pub fn fork(&mut self, id: Id, sampling: SamplingParams) -> Option<Id> {
         let parent = self.sequences.iter().find(|sequence| sequence.id == id)?;
         let max_tokens = parent.end - parent.tokens().len();
-        Some(self.submit(Request { max_tokens, sampling, ..parent.request.clone() }, parent.is_steered))
+        Some(self.submit(Request { max_tokens, sampling, ..parent.request.clone() }, parent.has_processors))
     }
 
-    /// Has a sequence's next draw followed by as many of `guesses` as fit. No step may be running for it.
+    /// Has a sequence's next sample followed by as many of `guesses` as fit. No step may be running for it.
     pub fn propose(&mut self, id: Id, guesses: &[u32]) {
         if let Some(sequence) = find(&mut self.sequences, id) {
             assert_eq!(sequence.awaited, 0, "the sequence is in a step");
@@ -258,7 +258,7 @@ impl Scheduler {
         let known =
             |at: usize| sequence.tokens().get(at).or_else(|| sequence.guesses.get(at.checked_sub(length)?));
         let tokens =
-            (start..end).map(|at| known(at).map_or(Token::Drawn(sequence.span), |&id| Token::Known(id)));
+            (start..end).map(|at| known(at).map_or(Token::Sampled(sequence.span), |&id| Token::Known(id)));
         let (state, pages) = (&sequence.state, end.div_ceil(PAGE));
         let planned = Span {
             start,
@@ -272,10 +272,10 @@ impl Scheduler {
             fork: None,
             sampling: sequence.request.sampling,
             sequence: Some(sequence.id),
-            draws: (end + 1).saturating_sub(length),
+            samples: (end + 1).saturating_sub(length),
         }
         .with_embedded(&sequence.request.embedded);
-        if planned.draws > 0 {
+        if planned.samples > 0 {
             sequence.awaited += 1;
             sequence.span = span;
         }
@@ -283,7 +283,7 @@ impl Scheduler {
     }
 
     /// How much of a sequence's prompt was in the cache. `None` before it runs and once it is finished, though
-    /// a step that was planned before may still draw for it.
+    /// a step that was planned before may still sample for it.
     pub fn reused(&self, id: Id) -> Option<usize> {
         self.sequences.iter().find(|sequence| sequence.id == id)?.reused
     }
@@ -293,7 +293,7 @@ impl Scheduler {
         self.sequences.iter().find(|sequence| sequence.id == id).map(|sequence| &sequence.request)
     }
 
-    /// Takes what a step gave a sequence: the guesses that were right, and then one token that was drawn.
+    /// Takes what a step gave a sequence: the guesses that were right, and then one token that was sampled.
     pub fn commit(&mut self, id: Id, tokens: &[u32]) {
         let Some(sequence) = find(&mut self.sequences, id) else { return };
         assert!(tokens.split_last().is_some_and(|(_, right)| sequence.guesses.starts_with(right)));

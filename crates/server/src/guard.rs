@@ -11,7 +11,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use crate::error::{Error, Result};
 use crate::keys::{Client, identify};
 use crate::limits::{MAX_AUDIO_BYTES, MAX_JSON_BYTES};
-use crate::state::{Server, Settings};
+use crate::state::{Server, ServerConfig};
 
 pub fn cors(origins: &[String]) -> CorsLayer {
     let origins = origins.to_vec();
@@ -40,7 +40,7 @@ pub async fn admit(State(server): State<Arc<Server>>, mut request: Request, next
     response.extensions().get::<Error>().map(|error| error.respond(is_anthropic)).unwrap_or(response)
 }
 
-fn check(settings: &Settings, request: &Request) -> Result<Client> {
+fn check(settings: &ServerConfig, request: &Request) -> Result<Client> {
     let (headers, path) = (request.headers(), request.uri().path());
     // Without CORS headers a page could not read the reply, but it could still have the work done.
     if headers.get(header::ORIGIN).is_some_and(|origin| !is_allowed(&settings.origins, origin)) {

@@ -31,7 +31,7 @@ pub use limits::MAX_AUDIO_SECONDS;
 pub use listen::{Running, start};
 pub use models::{Model, Work};
 use state::Server;
-pub use state::Settings;
+pub use state::ServerConfig;
 
 fn routes(server: &Arc<Server>) -> Router {
     let audio = DefaultBodyLimit::max(limits::MAX_AUDIO_BYTES);

@@ -23,7 +23,7 @@ use crate::limits::{GRACE, MAX_BYTES_OF_ALL_BODIES, PATIENCE};
 use crate::metrics::Metrics;
 use crate::models::Models;
 use crate::state::Server;
-use crate::{Job, Model, Settings};
+use crate::{Job, Model, ServerConfig};
 
 /// A server on threads of its own.
 pub struct Running {
@@ -43,7 +43,7 @@ impl Running {
 pub fn start(
     listener: std::net::TcpListener,
     models: Vec<Model>,
-    settings: Settings,
+    settings: ServerConfig,
 ) -> io::Result<(Running, mpsc::Receiver<Job>)> {
     let runtime = tokio::runtime::Runtime::new()?;
     listener.set_nonblocking(true)?;

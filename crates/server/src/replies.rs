@@ -6,7 +6,7 @@ use std::time::Instant;
 use async_stream::try_stream;
 use futures_util::stream::{BoxStream, StreamExt, select_all};
 use portfire_chat::{Generated, Prompt, Reader, ReplyParams, TextModel, Update, Usage};
-use portfire_sched::Sampling;
+use portfire_sched::SamplingParams;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::bodies::Room;
@@ -68,7 +68,8 @@ pub async fn start(
         let Options { reply, _room, .. } = options;
         let (prompts, mut streams) = (make(&model.inner)?, Vec::new());
         for choice in 0..choices {
-            let sampling = Sampling { seed: sampling.seed.wrapping_add((choice % n) as u64), ..sampling };
+            let sampling =
+                SamplingParams { seed: sampling.seed.wrapping_add((choice % n) as u64), ..sampling };
             let generation = reply.generation(&model.inner, &prompts[choice / n], sampling)?;
             let reader = Reader::new(&model.inner, &reply, &prompts[choice / n], &generation, choice);
             let ((events, received), place) =

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::models::Models;
 
-pub struct Settings {
+pub struct ServerConfig {
     /// Each is one client's. With none, anyone may call.
     pub keys: Vec<String>,
     /// Of the web pages that may call, or `*`.
@@ -22,7 +22,7 @@ pub struct Settings {
 }
 
 pub struct Server {
-    pub settings: Settings,
+    pub settings: ServerConfig,
     pub models: Models,
     pub metrics: Metrics,
     pub jobs: mpsc::Sender<Job>,

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use portfire_chat::TextModel;
 use portfire_formats::Checkpoint;
-use portfire_server::{Model, Settings, Work};
+use portfire_server::{Model, ServerConfig, Work};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 
 const BODY_BYTES: usize = 32_000_000;
@@ -66,7 +66,7 @@ fn serve() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/v1/", listener.local_addr().unwrap());
     // A request may arrive before the last one has given back its places.
-    let settings = Settings { keys: Vec::new(), origins: Vec::new(), queue: 4 * CHOICES };
+    let settings = ServerConfig { keys: Vec::new(), origins: Vec::new(), queue: 4 * CHOICES };
     let (running, jobs) = portfire_server::start(listener, models, settings).unwrap();
     // The device holds all of a request's jobs, and then drops them, which is a 503.
     std::thread::spawn(move || {

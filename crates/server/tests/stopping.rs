@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use portfire_server::Settings;
+use portfire_server::ServerConfig;
 
 const HEALTH: &str = "GET /health HTTP/1.1\r\nHost: a\r\n\r\n";
 
@@ -13,7 +13,7 @@ const HEALTH: &str = "GET /health HTTP/1.1\r\nHost: a\r\n\r\n";
 fn requests_that_trickle_in_are_turned_away() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    let settings = Settings { keys: Vec::new(), origins: Vec::new(), queue: 1 };
+    let settings = ServerConfig { keys: Vec::new(), origins: Vec::new(), queue: 1 };
     let (server, _jobs) = portfire_server::start(listener, Vec::new(), settings).unwrap();
     let send = |text: &str| {
         let mut connection = TcpStream::connect(address).unwrap();

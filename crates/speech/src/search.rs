@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use portfire_cpu::peak_and_log_sum;
-use portfire_sched::{PAGE, Sampling, Span, Token};
+use portfire_sched::{PAGE, SamplingParams, Span, Token};
 
 use crate::rules::Tokens;
 
@@ -77,7 +77,7 @@ impl Search {
     pub fn advance(&mut self, tokens: &Tokens, logits: &mut [f32]) -> Option<Guess> {
         let is_beam_search = self.temperature == 0.0 && self.width > 1;
         let rows = logits.chunks_mut(logits.len() / self.beams.len());
-        let choices = if is_beam_search { self.likeliest(tokens, rows) } else { self.drawn(tokens, rows) };
+        let choices = if is_beam_search { self.likeliest(tokens, rows) } else { self.sampled(tokens, rows) };
         let length = self.beams[0].tokens.len() + 1;
         let mut going_on = Vec::new();
         for (rank, choice) in choices.into_iter().enumerate() {
@@ -126,7 +126,7 @@ impl Search {
     }
 
     /// A token for each sample.
-    fn drawn<'a>(&self, tokens: &Tokens, rows: impl Iterator<Item = &'a mut [f32]>) -> Vec<Choice> {
+    fn sampled<'a>(&self, tokens: &Tokens, rows: impl Iterator<Item = &'a mut [f32]>) -> Vec<Choice> {
         let mut choices = Vec::new();
         for (index, (beam, row)) in self.beams.iter().zip(rows).enumerate() {
             tokens.forbid(&beam.tokens, row);
@@ -134,8 +134,9 @@ impl Search {
             for _ in 0..if beam.tokens.is_empty() { self.width } else { 1 } {
                 // Fixed seeds, so that a recording always gives the same text.
                 let seed = u64::from(self.temperature.to_bits()) << 32 | choices.len() as u64;
-                let sampling = Sampling { temperature: self.temperature, seed, ..Sampling::GREEDY };
-                let token = sampling.draw(row, beam.tokens.len()).unwrap_or(tokens.end);
+                let sampling =
+                    SamplingParams { temperature: self.temperature, seed, ..SamplingParams::GREEDY };
+                let token = sampling.sample(row, beam.tokens.len()).unwrap_or(tokens.end);
                 choices.push(Choice {
                     beam: index,
                     token,

@@ -12,7 +12,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use parking_lot::{Condvar, Mutex};
-use portfire_sched::Steer;
+use portfire_sched::LogitsProcessor;
 use portfire_text::{Piece, Tokenizer};
 use serde_json::json;
 
@@ -172,7 +172,7 @@ fn unenforceable(error: impl ToString) -> Error {
     Error::bad(first_line(error))
 }
 
-impl Steer for Constraint {
+impl LogitsProcessor for Constraint {
     fn adjust(&mut self, logits: &mut [f32]) -> std::result::Result<(), String> {
         if let Reasoning::Until(_) = self.reasoning {
             self.stop_tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);

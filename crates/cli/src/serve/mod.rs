@@ -12,7 +12,7 @@ use clap::{Args, value_parser};
 use portfire_engine::serving::{self, Kind};
 use portfire_engine::{Embedder, Engine, Transcriber};
 use portfire_sched::PAGE;
-use portfire_server::{Model, Settings, Work};
+use portfire_server::{Model, ServerConfig, Work};
 
 use crate::flags::{PlacementFlags, TextFlags};
 use jobs::Loaded;
@@ -89,7 +89,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (models, loaded) = load(&arguments)?;
     let listener = bind()?;
     let address = listener.local_addr()?;
-    let settings = Settings { keys, origins: arguments.allow_origin, queue: arguments.queue.into() };
+    let settings = ServerConfig { keys, origins: arguments.allow_origin, queue: arguments.queue.into() };
     let (server, jobs) = portfire_server::start(listener, models, settings)?;
     log::info!("listening on http://{address}");
     Ok(jobs::work(loaded, jobs, server)?)

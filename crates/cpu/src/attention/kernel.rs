@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice};
 
 use super::pages::{Block, KEYS, Pages};
-use super::{Heads, Sequence, Settings};
+use super::{AttendOptions, Heads, Sequence};
 use crate::memory::Disjoint;
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -26,7 +26,7 @@ pub struct Task<'a> {
     pub head: usize,
     /// Counted token by token, and within a token over the query heads of the group.
     pub queries: Range<usize>,
-    pub settings: Settings<'a>,
+    pub settings: AttendOptions<'a>,
     /// Holds the rotated queries, until their results replace them.
     pub out: &'a Disjoint<'a, f32>,
 }
@@ -55,7 +55,7 @@ impl Task<'_> {
     fn attend<S: Simd, const B: bool>(&self, s: S) {
         let Heads { query: query_heads, key_value, dim } = self.heads;
         let (group, vectors) = (query_heads / key_value, dim.div_ceil(LANES));
-        let Settings { scale, soft_cap, window, is_causal, sinks, .. } = self.settings;
+        let AttendOptions { scale, soft_cap, window, is_causal, sinks, .. } = self.settings;
         let mut sums = vec![s.splat(0.0); self.queries.len() * vectors];
         let mut queries = Vec::with_capacity(self.queries.len());
         for (index, weighted_values) in self.queries.clone().zip(sums.chunks_exact_mut(vectors)) {

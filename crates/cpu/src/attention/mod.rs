@@ -41,7 +41,7 @@ pub struct Sequence<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings<'a> {
+pub struct AttendOptions<'a> {
     pub norms: Option<HeadNorms<'a>>,
     /// Multiplies the elements that turn.
     pub rotary_factor: f32,
@@ -88,7 +88,7 @@ impl Cache {
     ///
     /// A row of `qkv` is the query heads, the key heads and the value heads of a token, and the rows are
     /// packed sequence after sequence. `out` is `[tokens, query * dim]`.
-    pub fn attend(&mut self, qkv: &[f32], sequences: &[Sequence], settings: Settings, out: &mut [f32]) {
+    pub fn attend(&mut self, qkv: &[f32], sequences: &[Sequence], settings: AttendOptions, out: &mut [f32]) {
         let Heads { query, key_value, dim } = self.heads;
         let (query_width, key_width) = (query * dim, key_value * dim);
         let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
@@ -115,7 +115,7 @@ impl Cache {
     }
 
     /// Replaces each query by its attention to the first `keys` of its sequence's pages.
-    pub fn recall(&self, sequences: &[Sequence], keys: usize, settings: Settings, queries: &mut [f32]) {
+    pub fn recall(&self, sequences: &[Sequence], keys: usize, settings: AttendOptions, queries: &mut [f32]) {
         let tokens: usize = sequences.iter().map(|sequence| sequence.tokens).sum();
         assert_eq!(
             queries.len(),
@@ -129,7 +129,7 @@ impl Cache {
         self.pages.copy(from as usize, to as usize);
     }
 
-    fn mix(&self, sequences: &[Sequence], keys: Option<usize>, settings: Settings, out: &mut [f32]) {
+    fn mix(&self, sequences: &[Sequence], keys: Option<usize>, settings: AttendOptions, out: &mut [f32]) {
         let Heads { query, key_value, dim } = self.heads;
         let task_queries = (out.len() / dim).div_ceil(pool::threads()).clamp(1, TASK_QUERIES);
         let out = Disjoint::new(out);

@@ -1,6 +1,6 @@
 //! The norms and rotary positions of queries and keys, paired as `transformers` pairs them.
 
-use super::{Heads, Sequence, Settings};
+use super::{AttendOptions, Heads, Sequence};
 use crate::memory::Disjoint;
 use crate::norm::rms_norm_row;
 use crate::pool::{self, task_rows};
@@ -11,7 +11,7 @@ pub fn rotate(
     heads: Heads,
     qkv: &[f32],
     places: &[(&Sequence, usize)],
-    settings: Settings,
+    settings: AttendOptions,
     queries: &mut [f32],
 ) -> Vec<f32> {
     let (query_width, key_width) = (heads.query * heads.dim, heads.key_value * heads.dim);

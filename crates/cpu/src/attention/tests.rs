@@ -40,7 +40,7 @@ impl Case {
         let mut out = vec![f32::NAN; qkv.len() / self.width() * self.heads.query * self.heads.dim];
         let (frequencies, scale, window) = (&self.frequencies(), self.scale(), self.window);
         let sequences: Vec<_> = sequences.iter().map(|&new| Sequence { frequencies, ..new }).collect();
-        let settings = Settings {
+        let settings = AttendOptions {
             norms: None,
             rotary_factor: 1.0,
             scale,

@@ -99,7 +99,7 @@ impl Matrix {
     /// `out += x · Wᵀ`, where `x` is `[tokens, columns]` and `out` is `[tokens, rows]`.
     ///
     /// For block-quantised parts, `x` is rounded to eight bits in groups of 32.
-    pub fn add_product(&self, x: &[f32], out: &mut [f32]) {
+    pub fn add_matmul(&self, x: &[f32], out: &mut [f32]) {
         let (rows, columns) = (self.rows(), self.columns);
         let tokens = x.len() / columns;
         assert_eq!(x.len(), tokens * columns, "the input is not whole rows for {self:?}");

@@ -16,7 +16,7 @@ fn exact_activations(len: usize, seed: u64) -> Vec<f32> {
 }
 
 /// `slack` is the error allowed in each activation.
-fn assert_product(parts: &[RawTensor], x: &[f32], slack: f64) {
+fn assert_matmul(parts: &[RawTensor], x: &[f32], slack: f64) {
     let mut matrix = Matrix::new(parts);
     let (rows, columns) = (matrix.rows(), matrix.columns());
     let weights: Vec<f32> = parts.iter().flat_map(RawTensor::to_f32).collect();
@@ -24,7 +24,7 @@ fn assert_product(parts: &[RawTensor], x: &[f32], slack: f64) {
     for isa in isas() {
         matrix.isa = isa;
         let mut out = before.clone();
-        matrix.add_product(x, &mut out);
+        matrix.add_matmul(x, &mut out);
         for (index, &actual) in out.iter().enumerate() {
             let (token, row) = (index / rows, index % rows);
             let (mut expected, mut tolerance) = (f64::from(before[index]), 1e-6);
@@ -48,7 +48,7 @@ fn every_type_matches_f64_at_ragged_shapes() {
         for (rows, columns) in [(1, dtype.block_len()), (16, odd_columns(dtype)), (59, odd_columns(dtype))] {
             for tokens in [0, 1, 2, 3, 5, 7, 13] {
                 let x = exact_activations(tokens * columns, 2);
-                assert_product(&[RawTensor::random(dtype, rows, columns, 1)], &x, 0.0);
+                assert_matmul(&[RawTensor::random(dtype, rows, columns, 1)], &x, 0.0);
             }
         }
     }
@@ -58,13 +58,13 @@ fn every_type_matches_f64_at_ragged_shapes() {
 fn a_product_of_many_tasks_matches_f64() {
     let parts = [(DType::Q4K, 70), (DType::F16, 9), (DType::Q8_0, 0), (DType::Q6K, 131)];
     let parts = parts.map(|(dtype, rows)| RawTensor::random(dtype, rows, 256, 3));
-    assert_product(&parts, &exact_activations(277 * 256, 4), 0.0);
+    assert_matmul(&parts, &exact_activations(277 * 256, 4), 0.0);
 }
 
 #[test]
 fn a_lone_token_matches_f64_over_long_streams() {
     for dtype in DType::ALL {
-        assert_product(&[RawTensor::random(dtype, 1100, 256, 1)], &exact_activations(256, 2), 0.0);
+        assert_matmul(&[RawTensor::random(dtype, 1100, 256, 1)], &exact_activations(256, 2), 0.0);
     }
 }
 
@@ -73,7 +73,7 @@ fn activations_round_to_the_nearest_step() {
     // With an identity matrix the output is the rounded input itself.
     let identity: Vec<f32> = (0..64 * 64).map(|i| if i % 65 == 0 { 8.0 } else { 0.0 }).collect();
     let identity = RawTensor::new(DType::F32, vec![64, 64], bytemuck::cast_slice(&identity).to_vec());
-    assert_product(&[identity.convert(DType::Q4_0).unwrap()], &noise(9 * 64, 5), 1.751 / 254.0);
+    assert_matmul(&[identity.convert(DType::Q4_0).unwrap()], &noise(9 * 64, 5), 1.751 / 254.0);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn an_outlier_does_not_coarsen_its_neighbours() {
     }
     // Rounded once, the outlier's neighbours would each be off by up to 1.2.
     for dtype in DType::ALL {
-        assert_product(&[RawTensor::random(dtype, 19, 256, 1)], &x, 0.005 / 8.0);
+        assert_matmul(&[RawTensor::random(dtype, 19, 256, 1)], &x, 0.005 / 8.0);
     }
 }
 
@@ -99,7 +99,7 @@ fn the_largest_codes_do_not_overflow() {
             block[scales].fill(0x2c);
             let part = [RawTensor::new(dtype, vec![1, dtype.block_len()], block)];
             for x in [1.0, -1.0] {
-                assert_product(&part, &vec![x; 5 * dtype.block_len()], 1e-4);
+                assert_matmul(&part, &vec![x; 5 * dtype.block_len()], 1e-4);
             }
         }
     }
@@ -108,7 +108,7 @@ fn the_largest_codes_do_not_overflow() {
 #[test]
 fn zero_and_tiny_activations_give_nothing() {
     for value in [0.0, 1e-44, -1e-37] {
-        assert_product(&[RawTensor::random(DType::Q4_1, 5, 32, 1)], &[value; 32], 0.0);
+        assert_matmul(&[RawTensor::random(DType::Q4_1, 5, 32, 1)], &[value; 32], 0.0);
     }
 }
 
@@ -123,7 +123,7 @@ fn a_non_finite_activation_spoils_its_own_token_only() {
                 for column in 32..64 {
                     let (mut x, mut out) = (noise(3 * columns, 2), [0.0; 3 * 19]);
                     x[columns + column] = bad;
-                    matrix.add_product(&x, &mut out);
+                    matrix.add_matmul(&x, &mut out);
                     let as_expected = out.iter().enumerate().all(|(i, out)| out.is_finite() == (i / 19 != 1));
                     assert!(as_expected, "{isa:?} {dtype}: {bad} in column {column}");
                 }
@@ -139,8 +139,8 @@ fn a_token_gives_the_same_bits_alone_and_in_a_batch() {
         let matrix = Matrix::new(&[RawTensor::random(dtype, 21, columns, 1)]);
         let x = noise(15 * columns, 2);
         let (mut together, mut alone) = ([0.0; 15 * 21], [0.0; 15 * 21]);
-        matrix.add_product(&x, &mut together);
-        x.chunks(columns).zip(alone.chunks_mut(21)).for_each(|(x, out)| matrix.add_product(x, out));
+        matrix.add_matmul(&x, &mut together);
+        x.chunks(columns).zip(alone.chunks_mut(21)).for_each(|(x, out)| matrix.add_matmul(x, out));
         assert_eq!(together, alone, "{dtype}");
     }
 }
@@ -178,7 +178,7 @@ proptest! {
         let columns = blocks * shapes.iter().map(|(dtype, _)| dtype.block_len()).max().unwrap();
         let parts: Vec<_> =
             shapes.iter().map(|&(dtype, rows)| RawTensor::random(dtype, rows, columns, seed)).collect();
-        assert_product(&parts, &exact_activations(tokens * columns, !seed), 0.0);
+        assert_matmul(&parts, &exact_activations(tokens * columns, !seed), 0.0);
     }
 }
 
@@ -186,5 +186,5 @@ proptest! {
 fn fine_rounding_keeps_fifteen_bits_of_each_activation() {
     let x = noise(3 * 256, 2);
     let slack = f64::from(x.iter().fold(0.0, |largest: f32, x| largest.max(x.abs()))) / 32_768.0;
-    with_fine_rounding(&mut || assert_product(&[RawTensor::random(DType::Q4_0, 40, 256, 1)], &x, slack));
+    with_fine_rounding(&mut || assert_matmul(&[RawTensor::random(DType::Q4_0, 40, 256, 1)], &x, slack));
 }

@@ -1,4 +1,4 @@
-//! Steps that stay on the card. Tokens are drawn there and fed from there, so the host only queues work
+//! Steps that stay on the card. Tokens are sampled there and fed from there, so the host only queues work
 //! and reads results. A step is one replay of the graph for its shape.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,21 +26,22 @@ pub struct OnCard {
     /// Leaked, since a read in flight borrows it. It is one small handle for each model loaded.
     reader: &'static Client,
     /// The latest step's token for each span. Made when a step first needs it.
-    drawn: Option<Handle>,
+    sampled: Option<Handle>,
     /// `None` where graphs are not to be used.
     graphs: Option<Graphs<Recorded>>,
 }
 
 impl OnCard {
     pub fn new(parts: Parts, gpu: Gpu, options: &Options, graph_room: u64) -> Result<Self> {
-        // A replay would not do again what the host does for a plain twin, or for a missing expert.
+        // A replay would not do again what the host does for a plain reference, or for a missing expert.
         let cache = &parts.cache;
-        let wants_graphs = options.graphs && !cache.has_plain_layer() && !cache.spread.misses_reach_host();
-        let host_leads_prompts = cache.has_scanned_layer() || cache.spread.offloads();
+        let wants_graphs =
+            options.graphs && !cache.has_plain_layer() && !cache.device_map.misses_reach_host();
+        let host_leads_prompts = cache.has_scanned_layer() || cache.device_map.offloads();
         let room = if host_leads_prompts { 0 } else { graph_room };
         let graphs = wants_graphs.then(|| Graphs::new(cache.capacity, gpu.tuning.wide.tokens, room));
         let reader = Box::leak(Box::new(gpu.client.clone()));
-        let mut card = Self { drawn: None, parts, gpu, reader, graphs };
+        let mut card = Self { sampled: None, parts, gpu, reader, graphs };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
         let waiting = progress::begin("compiling kernels");
         let batch = Batch { spans: vec![card.filler()] };
@@ -69,27 +70,27 @@ impl OnCard {
         batch
     }
 
-    fn drawn(&mut self) -> Handle {
+    fn sampled(&mut self) -> Handle {
         let spans = self.parts.cache.capacity.sequences.next_power_of_two();
-        self.drawn.get_or_insert_with(|| self.gpu.client.create_from_slice(&vec![0; 4 * spans])).clone()
+        self.sampled.get_or_insert_with(|| self.gpu.client.create_from_slice(&vec![0; 4 * spans])).clone()
     }
 
     /// Queues a step's kernels, and gives the buffer of its logits.
     fn work(&mut self, batch: &Batch, shape: StepShape) -> (StepBuffer, impl Fn() -> Handle + use<>) {
-        let (parts, drawn) = (self.parts.clone(), self.drawn());
+        let (parts, sampled) = (self.parts.clone(), self.sampled());
         let buffer = StepBuffer::of_shape(&parts.placement, &self.gpu, &parts.cache, batch, shape);
         (buffer.clone(), move || {
             let logits =
-                buffer_of(parts.logits(buffer.tokens(&drawn), &buffer.step(Rows::Last), shape.spans));
-            buffer.draw(&logits, parts.model.vocabulary(), &drawn);
+                buffer_of(parts.logits(buffer.tokens(&sampled), &buffer.step(Rows::Last), shape.spans));
+            buffer.sample(&logits, parts.model.vocabulary(), &sampled);
             logits
         })
     }
 
     fn record(&mut self, shape: StepShape) -> Result<Option<Recorded>> {
-        // Recording runs the step a few times, for no sequence, and so overwrites the drawn tokens.
-        let drawn = self.drawn();
-        let tokens = self.gpu.client.read_one(drawn.clone()).map_err(device_failure)?;
+        // Recording runs the step a few times, for no sequence, and so overwrites the sampled tokens.
+        let sampled = self.sampled();
+        let tokens = self.gpu.client.read_one(sampled.clone()).map_err(device_failure)?;
         let ((buffer, work), mut has_failed) =
             (self.work(&self.padded(&Batch::default(), shape), shape), false);
         // A panic must not get past `capture`, which would leave the device recording.
@@ -102,7 +103,7 @@ impl OnCard {
         if !recorded.graph.is_hardware() || recorded.graph.output().is_none() {
             return Ok(None);
         }
-        self.gpu.client.write(&drawn, tokens);
+        self.gpu.client.write(&sampled, tokens);
         Ok(Some(recorded))
     }
 
@@ -150,13 +151,13 @@ impl Executor for OnCard {
         let logits = self.replay(batch).unwrap_or_else(|| self.work(batch, shape_of(batch)).1());
         let wanted = (batch.spans.len() * self.parts.model.vocabulary() * size_of::<f32>()) as u64;
         let unwanted = logits.size_in_used() - wanted;
-        let buffers = [self.drawn()].into_iter().chain(wants_logits.then(|| logits.offset_end(unwanted)));
+        let buffers = [self.sampled()].into_iter().chain(wants_logits.then(|| logits.offset_end(unwanted)));
         // The copy is queued here, ahead of the next step, which writes the same buffers.
         let read = self.reader.read_async(buffers.collect());
         Ok(Box::new(|| {
             let buffers = cubecl::future::block_on(read).map_err(device_failure)?;
-            let drawn = bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[0]);
-            let tokens = drawn.into_iter().map(|token| (token != NON_FINITE).then_some(token)).collect();
+            let sampled = bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[0]);
+            let tokens = sampled.into_iter().map(|token| (token != NON_FINITE).then_some(token)).collect();
             Ok(Outcome {
                 tokens,
                 logits: buffers.get(1).map(|bytes| bytemuck::pod_collect_to_vec(bytes)).unwrap_or_default(),
@@ -170,7 +171,7 @@ impl Executor for OnCard {
 
     fn forget(&mut self) {
         self.graphs.iter_mut().for_each(Graphs::clear);
-        self.drawn = None;
+        self.sampled = None;
     }
 
     fn looks_ahead(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Steps whose tokens the host draws: on the CPU, on several devices, and with plain kernels anywhere.
+//! Steps whose tokens the host samples: on the CPU, on several devices, and with plain kernels anywhere.
 
 use portfire_nn::Rows;
 use portfire_sched::Batch;
@@ -15,7 +15,7 @@ impl Executor for OnHost {
         let logits = read(parts.logits_of(batch, Rows::Last))?;
         let rows = logits.chunks(parts.model.vocabulary());
         let tokens =
-            batch.spans.iter().zip(rows).map(|(span, row)| span.sampling.draw(row, span.end())).collect();
+            batch.spans.iter().zip(rows).map(|(span, row)| span.sampling.sample(row, span.end())).collect();
         Ok(Box::new(|| Ok(Outcome { tokens, logits })))
     }
 

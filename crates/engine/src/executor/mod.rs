@@ -1,4 +1,4 @@
-//! Running one step of a model, and drawing its tokens.
+//! Running one step of a model, and sampling its tokens.
 
 #[cfg(feature = "gpu")]
 mod card;
@@ -65,10 +65,10 @@ pub trait Executor {
     /// Says that steps will recur, so that each shape is worth a graph from the first.
     fn expect_repeats(&mut self) {}
 
-    /// Drops every graph, and the tokens that steps have drawn.
+    /// Drops every graph, and the tokens that steps have sampled.
     fn forget(&mut self) {}
 
-    /// Whether a step can be started on tokens that the one before it has yet to draw.
+    /// Whether a step can be started on tokens that the one before it has yet to sample.
     fn looks_ahead(&self) -> bool;
 
     /// Whether steps replay a graph of the driver's.
@@ -91,7 +91,7 @@ impl dyn Executor {
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
 pub fn new(parts: Parts, options: &Options, graph_room: u64) -> Result<Box<dyn Executor>> {
     #[cfg(feature = "gpu")]
-    if let Some(gpu) = parts.placement.gpu().filter(|_| !parts.cache.spread.is_split()).cloned() {
+    if let Some(gpu) = parts.placement.gpu().filter(|_| !parts.cache.device_map.is_split()).cloned() {
         return Ok(Box::new(card::OnCard::new(parts, gpu, options, graph_room)?));
     }
     Ok(Box::new(host::OnHost(parts)))

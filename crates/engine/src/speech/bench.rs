@@ -5,7 +5,7 @@ use std::time::Instant;
 use portfire_audio::{HOP, RATE};
 use portfire_devices::Card;
 use portfire_formats::Checkpoint;
-use portfire_sched::{Batch, Sampling, Span, most_likely};
+use portfire_sched::{Batch, SamplingParams, Span, most_likely};
 use portfire_speech::{Dimensions, Network, span_in_slot};
 
 use super::network::OnDevice;
@@ -80,7 +80,7 @@ impl Bench {
         }
         let runs =
             (0..=repeats).map(|_| guarded(|| self.run(windows, tokens))).collect::<Result<Vec<_>>>()?;
-        if runs.iter().any(|(_, drawn)| *drawn != runs[0].1) {
+        if runs.iter().any(|(_, sampled)| *sampled != runs[0].1) {
             return Err(Error::Device("two runs gave different tokens".into()));
         }
         Ok(runs.into_iter().skip(1).map(|(times, _)| times).collect())
@@ -90,18 +90,21 @@ impl Bench {
         let (dimensions @ Dimensions { vocabulary, .. }, start) = (self.network.dimensions(), Instant::now());
         (0..windows).try_for_each(|slot| self.network.listen(slot, &self.features))?;
         self.network.decoder.parts().placement.device.sync().map_err(device_failure)?;
-        let (encoded, mut drawn) = (Instant::now(), vec![1; windows]);
+        let (encoded, mut sampled) = (Instant::now(), vec![1; windows]);
         for position in 0..tokens {
             let span =
-                |slot| span_in_slot(slot, dimensions, position, &drawn[position * windows + slot..][..1]);
+                |slot| span_in_slot(slot, dimensions, position, &sampled[position * windows + slot..][..1]);
             let logits = self.network.step(&Batch { spans: (0..windows).map(span).collect() })?;
-            drawn.extend(
-                logits.chunks(vocabulary).take(windows).filter_map(|row| Sampling::GREEDY.draw(row, 0)),
+            sampled.extend(
+                logits
+                    .chunks(vocabulary)
+                    .take(windows)
+                    .filter_map(|row| SamplingParams::GREEDY.sample(row, 0)),
             );
         }
         Ok((
             Times { encode: (encoded - start).as_secs_f64(), decode: encoded.elapsed().as_secs_f64() },
-            drawn,
+            sampled,
         ))
     }
 }

@@ -53,7 +53,7 @@ impl Transcriber {
         self.network.card.to_string()
     }
 
-    /// `fused`, `plain`, or `mixed` where a layer fell back to its plain twin.
+    /// `fused`, `plain`, or `mixed` where a layer fell back to its plain reference.
     pub fn kernels(&self) -> &'static str {
         self.network.kernels
     }

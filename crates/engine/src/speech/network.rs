@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use burn::tensor::{Tensor, TensorData};
 use portfire_devices::Card;
-use portfire_nn::{Cache, Capacity, Ledger, Rows, SpeechModel, Spread, Step};
+use portfire_nn::{Cache, Capacity, DeviceMap, Ledger, Rows, SpeechModel, Step};
 use portfire_sched::{Batch, PAGE, Span};
 use portfire_speech::{Dimensions, Network, pages_for};
 
@@ -104,7 +104,7 @@ impl OnDevice {
         let whole = Capacity { sequences: 1, context: rows, step_tokens: rows, ..Capacity::default() };
         let window = Batch { spans: vec![Span::alone(0, &vec![0; rows])] };
         let own_cache =
-            Rc::new(Cache::new(Spread::on(&placement), &ledger.state.attention[0].clone().into(), whole));
+            Rc::new(Cache::new(DeviceMap::on(&placement), &ledger.state.attention[0].clone().into(), whole));
         let encoder = Encoder {
             model: model.clone(),
             step: own_cache.inputs(&window, Rows::All).1.into(),

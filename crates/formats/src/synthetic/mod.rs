@@ -11,8 +11,8 @@ use half::f16;
 use rayon::prelude::*;
 
 use crate::{DType, Draft, Error, Result};
-use plan::Plan;
 pub use plan::Shape;
+use plan::TensorPlan;
 use portfire_core::random::{Noise, typical_scales};
 
 /// The root mean square of the weights: about a trained model's, which keeps activations in range.
@@ -22,18 +22,18 @@ const PIECE_LEN: usize = 1 << 20;
 
 /// The bytes that [`write()`] will write.
 pub fn size(spec: &str, shapes: &[Shape]) -> Result<u64> {
-    Ok(Plan::new(spec, shapes)?.contents.size)
+    Ok(TensorPlan::new(spec, shapes)?.contents.size)
 }
 
 /// Writes a GGUF file with the shape and block types of `spec`: one of `shapes`, a colon and a mix. A spec
 /// always gives the same bytes. `progress` is told the bytes written and the file's size.
 pub fn write(spec: &str, shapes: &[Shape], path: &Path, progress: impl Fn(u64, u64) + Sync) -> Result<()> {
-    let plan = Plan::new(spec, shapes)?;
+    let plan = TensorPlan::new(spec, shapes)?;
     let draft = Draft::beside(path).map_err(Error::io(path))?;
     stream(&plan, draft.file(), progress).and_then(|()| draft.replace()).map_err(Error::io(path))
 }
 
-fn stream(plan: &Plan, mut file: &File, progress: impl Fn(u64, u64) + Sync) -> io::Result<()> {
+fn stream(plan: &TensorPlan, mut file: &File, progress: impl Fn(u64, u64) + Sync) -> io::Result<()> {
     file.write_all(&plan.contents.header)?;
     file.set_len(plan.contents.size)?;
     let output = Mutex::new((file, plan.contents.header.len() as u64));

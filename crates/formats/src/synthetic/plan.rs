@@ -31,12 +31,12 @@ pub struct Shape {
     pub window: Option<u32>,
 }
 
-pub(super) struct Plan {
+pub(super) struct TensorPlan {
     pub contents: Contents,
     pub tensors: Vec<(String, TensorInfo)>,
 }
 
-impl Plan {
+impl TensorPlan {
     pub fn new(spec: &str, shapes: &[Shape]) -> Result<Self> {
         let (shape, mix) = spec.split_once(':').unwrap_or_default();
         let shape = shapes.iter().find(|known| known.name.eq_ignore_ascii_case(shape));

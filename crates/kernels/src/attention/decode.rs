@@ -25,7 +25,7 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
-    let plan = Plan { heads, pattern: cache.pattern, target: gpu.target, queries };
+    let config = DecodeConfig { heads, pattern: cache.pattern, target: gpu.target, queries };
     let splits = gpu.splits(batch.shape.spans * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
 
     let buffers = merge::buffers(cache, batch, splits);
@@ -46,14 +46,14 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
             partials,
             cache.window,
             1,
-            plan,
+            config,
         )
     };
     merge::launch(cache, &buffers, batch, splits, out);
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-struct Plan {
+struct DecodeConfig {
     heads: Heads,
     pattern: Pattern,
     target: Target,
@@ -61,7 +61,7 @@ struct Plan {
     queries: usize,
 }
 
-impl Plan {
+impl DecodeConfig {
     /// AMD's compiler fetches an unrolled loop's operands all at once, and spills. It unrolls any loop whose
     /// count it knows, so there the counts are multiplied by an argument, `one`.
     fn unrolls(self) -> bool {
@@ -97,14 +97,14 @@ fn decode_attention(
     partials: &mut Partials,
     window: u32,
     one: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: DecodeConfig,
 ) {
-    let (heads, queries, dim) = comptime!((plan.heads, plan.queries, plan.heads.padded_dim()));
+    let (heads, queries, dim) = comptime!((config.heads, config.queries, config.heads.padded_dim()));
     // The queries, then the new key and the new value.
     let mut newest = Shared::<[f32]>::new_aligned_slice(comptime!((queries + 2) * dim), 16usize);
 
     let span = Span::read(table, CUBE_POS_Z);
-    let pattern = comptime!(plan.pattern);
+    let pattern = comptime!(config.pattern);
     let cached = span.cached(pattern);
     let splitting = Splitting::new(cached, window, CUBE_COUNT_Y);
     if span.tokens != 1 || CUBE_POS_Y as usize >= splitting.live {
@@ -146,32 +146,32 @@ fn decode_attention(
     }
     sync_cube();
 
-    let mut running = start_from_newest(&newest, plan);
+    let mut running = start_from_newest(&newest, config);
     let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
     for step in first_step..(first_step + splitting.steps).min(splitting.end_step) {
         let key = step * UNITS + UNIT_POS as usize;
         let page = span.page_start(table, key.min(span.last_key(pattern)) / PAGE, head, heads, pattern);
         let is_visible = key < cached && key >= first_visible(cached, window);
-        absorb(&mut running, &newest, keys, values, page, is_visible, one, plan);
+        absorb(&mut running, &newest, keys, values, page, is_visible, one, config);
     }
     let first_partial =
         (CUBE_POS_Z as usize * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
-    merge_teams(&running, partials, first_partial, plan);
+    merge_teams(&running, partials, first_partial, config);
 }
 
 #[cube]
-fn cap(score: f32, #[comptime] plan: Plan) -> f32 {
-    capped(score, comptime!(plan.pattern), comptime!(plan.target.isa))
+fn cap(score: f32, #[comptime] config: DecodeConfig) -> f32 {
+    capped(score, comptime!(config.pattern), comptime!(config.target.isa))
 }
 
 /// The first team of the first split starts from the new token, if it has a key; the others from nothing.
 #[cube]
-fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
+fn start_from_newest(newest: &[f32], #[comptime] config: DecodeConfig) -> Running {
     let (queries, dim, team, lane_dims) =
-        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+        comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
     let lane = UNIT_POS as usize % team;
     let is_first =
-        CUBE_POS_Y == 0 && (UNIT_POS as usize) < comptime!(if plan.pattern.source == 0 { team } else { 0 });
+        CUBE_POS_Y == 0 && (UNIT_POS as usize) < comptime!(if config.pattern.source == 0 { team } else { 0 });
     let mut running = Running {
         maxima: Array::new(queries),
         totals: Array::new(queries),
@@ -186,7 +186,7 @@ fn start_from_newest(newest: &[f32], #[comptime] plan: Plan) -> Running {
             score += newest[q * dim + at] * newest[queries * dim + at];
             running.sums[q * lane_dims + i] = select(is_first, newest[(queries + 1) * dim + at], 0.0);
         }
-        running.maxima[q] = select(is_first, cap(across_team(score, team, Fold::Sum), plan), LOWEST);
+        running.maxima[q] = select(is_first, cap(across_team(score, team, Fold::Sum), config), LOWEST);
         running.totals[q] = select(is_first && lane == 0, 1.0, 0.0);
     }
     running
@@ -202,10 +202,10 @@ fn absorb(
     page: usize,
     is_visible: bool,
     one: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: DecodeConfig,
 ) {
     let (queries, dim, team, lane_dims) =
-        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+        comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
     let (slot, lane) = (UNIT_POS as usize % PAGE, UNIT_POS as usize % team);
 
     let mut products = Array::<Floats>::new(queries);
@@ -213,24 +213,24 @@ fn absorb(
     for q in 0..queries {
         products[q] = Floats::new(0.0f32);
     }
-    let (key_runs, value_runs) = comptime!((dim / plan.run(), team / 8));
-    if comptime!(plan.unrolls()) {
+    let (key_runs, value_runs) = comptime!((dim / config.run(), team / 8));
+    if comptime!(config.unrolls()) {
         #[unroll]
         for run in 0..key_runs {
-            score_run(&mut products, newest, keys, page + slot, run, plan);
+            score_run(&mut products, newest, keys, page + slot, run, config);
         }
     } else {
         for run in 0..one as usize * key_runs {
-            score_run(&mut products, newest, keys, page + slot, run, plan);
+            score_run(&mut products, newest, keys, page + slot, run, config);
         }
     }
     let mut weights = Array::<f32>::new(queries);
     #[unroll]
     for q in 0..queries {
-        let score = select(is_visible, cap(products[q].vector_sum(), plan), HIDDEN);
+        let score = select(is_visible, cap(products[q].vector_sum(), config), HIDDEN);
         let largest = across_team(score, team, Fold::Max).max(running.maxima[q]);
-        let decay = exp2(running.maxima[q] - largest, comptime!(plan.target.isa));
-        weights[q] = exp2(score - largest, comptime!(plan.target.isa));
+        let decay = exp2(running.maxima[q] - largest, comptime!(config.target.isa));
+        weights[q] = exp2(score - largest, comptime!(config.target.isa));
         running.maxima[q] = largest;
         running.totals[q] = running.totals[q] * decay + weights[q];
         #[unroll]
@@ -240,14 +240,14 @@ fn absorb(
     }
 
     let first_value = page + (slot - lane) / 8 * dim + lane;
-    if comptime!(plan.unrolls()) {
+    if comptime!(config.unrolls()) {
         #[unroll]
         for run in 0..value_runs {
-            add_values(running, &weights, values, first_value, run, plan);
+            add_values(running, &weights, values, first_value, run, config);
         }
     } else {
         for run in 0..one as usize * value_runs {
-            add_values(running, &weights, values, first_value, run, plan);
+            add_values(running, &weights, values, first_value, run, config);
         }
     }
 }
@@ -260,10 +260,10 @@ fn add_values(
     values: &Reader,
     at: usize,
     run: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: DecodeConfig,
 ) {
     let (queries, dim, team, lane_dims) =
-        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+        comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
     let first_lane = UNIT_POS_PLANE - UNIT_POS % team as u32 + 8 * run as u32;
     let mut run_weights = Sequence::<Eight>::new();
     #[unroll]
@@ -275,7 +275,7 @@ fn add_values(
         let value = unpack(values.chunk(
             at + run * dim + comptime!(i * team),
             Side::Values,
-            comptime!(plan.target.isa),
+            comptime!(config.target.isa),
         ));
         #[unroll]
         for q in 0..queries {
@@ -292,19 +292,19 @@ fn score_run(
     keys: &Reader,
     at: usize,
     run: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: DecodeConfig,
 ) {
-    let (dim, length) = comptime!((plan.heads.padded_dim(), plan.run()));
-    let queries = &newest[run * length..comptime!(plan.queries * dim)];
+    let (dim, length) = comptime!((config.heads.padded_dim(), config.run()));
+    let queries = &newest[run * length..comptime!(config.queries * dim)];
     #[unroll]
     for chunk in 0..comptime!(length / 8) {
         let key = unpack(keys.chunk(
             at + (run * comptime!(length / 8) + chunk) * PAGE,
             Side::Keys,
-            comptime!(plan.target.isa),
+            comptime!(config.target.isa),
         ));
         #[unroll]
-        for q in 0..comptime!(plan.queries) {
+        for q in 0..comptime!(config.queries) {
             products[q] =
                 key.add_products(&Eight::read(queries, comptime!(q * dim + 8 * chunk)), products[q]);
         }
@@ -323,9 +323,14 @@ fn from_eight_lanes(value: f32, first_lane: u32) -> Eight {
 
 /// Writes the cube's partial result for each query, the first at `first_partial`.
 #[cube]
-fn merge_teams(running: &Running, partials: &mut Partials, first_partial: usize, #[comptime] plan: Plan) {
+fn merge_teams(
+    running: &Running,
+    partials: &mut Partials,
+    first_partial: usize,
+    #[comptime] config: DecodeConfig,
+) {
     let (queries, dim, team, lane_dims) =
-        comptime!((plan.queries, plan.heads.padded_dim(), plan.target.team, plan.lane_dims()));
+        comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
     let teams = comptime!(UNITS / team);
     let mut sums = Shared::<[f32]>::new_slice(comptime!(queries * teams * dim));
     let mut maxima = Shared::<[f32]>::new_slice(comptime!(queries * teams));
@@ -355,7 +360,7 @@ fn merge_teams(running: &Running, partials: &mut Partials, first_partial: usize,
             column,
             teams,
             dim,
-            comptime!(plan.target.isa),
+            comptime!(config.target.isa),
         );
         partials.store(first_partial + q * CUBE_COUNT_Y as usize, column, &part, dim);
     }

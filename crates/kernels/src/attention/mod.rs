@@ -65,7 +65,7 @@ impl Heads {
 }
 
 /// What a layer's attention computes, beyond the shape of its heads.
-pub struct Settings<'a> {
+pub struct AttentionParams<'a> {
     /// Radians for each position, of each pair that turns: in an ordinary sequence, and in a long one.
     pub frequencies: [&'a [f64]; 2],
     /// Multiplies the pairs that turn.
@@ -91,7 +91,7 @@ pub struct HeadNorms<'a> {
     pub epsilon: f32,
 }
 
-/// The part of `Settings` that kernels are specialised on.
+/// The part of `AttentionParams` that kernels are specialised on.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 struct Pattern {
     is_causal: bool,
@@ -144,8 +144,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(gpu: &Gpu, heads: Heads, pages: usize, settings: &Settings) -> Self {
-        let Settings {
+    pub fn new(gpu: &Gpu, heads: Heads, pages: usize, settings: &AttentionParams) -> Self {
+        let AttentionParams {
             frequencies,
             rotary_factor,
             scale,

@@ -20,12 +20,12 @@ use crate::vendor::exp2;
 
 pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
-    let plan = Plan::new(gpu, heads, cache.pattern);
-    let grid = cubes(heads.key_value, plan.tiling().tiles(batch.shape), 1);
+    let config = PrefillConfig::new(gpu, heads, cache.pattern);
+    let grid = cubes(heads.key_value, config.tiling().tiles(batch.shape), 1);
     let queries = slice::<u32>(queries, batch.shape.rows * heads.query * heads.padded_dim() / 2);
     let out = slice::<f32>(out, batch.shape.rows * heads.query * heads.dim);
     let (keys, values) = (cache.keys.reader(), cache.values.reader());
-    let (table, cube) = (batch.argument(), units(plan.units()));
+    let (table, cube) = (batch.argument(), units(config.units()));
     // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
     unsafe {
         prefill_attention::launch_unchecked(
@@ -41,31 +41,31 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
             out,
             batch.shape.spans as u32,
             cache.window,
-            plan,
+            config,
         )
     };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-struct Plan {
+struct PrefillConfig {
     heads: Heads,
     pattern: Pattern,
     form: Form,
     tile: AttentionTile,
 }
 
-impl Plan {
+impl PrefillConfig {
     fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
-        let mut plan = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
+        let mut config = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
         // Quantised pages take the small tile, since no larger one has been run with them.
-        if heads.padded_dim() > 128 || heads.is_quantized || plan.shared_bytes() > gpu.shared_memory() {
-            plan.tile = AttentionTile { lane_rows: plan.fewest_rows(), pages: 1, ..plan.tile };
+        if heads.padded_dim() > 128 || heads.is_quantized || config.shared_bytes() > gpu.shared_memory() {
+            config.tile = AttentionTile { lane_rows: config.fewest_rows(), pages: 1, ..config.tile };
         }
         // RDNA3's operands take twice the registers. More units make up for it: each stages less.
-        if heads.padded_dim() > 128 && plan.form.isa == Isa::Rdna3 {
-            plan.tile.planes *= 2;
+        if heads.padded_dim() > 128 && config.form.isa == Isa::Rdna3 {
+            config.tile.planes *= 2;
         }
-        plan
+        config
     }
 
     fn fewest_rows(self) -> usize {
@@ -152,26 +152,27 @@ fn stage_pages(
     #[comptime] columns: usize,
     #[comptime] row_stride: usize,
     #[comptime] page_stride: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: PrefillConfig,
 ) -> Stage {
-    let (units, chunks) = comptime!((plan.units(), plan.heads.page_chunks()));
-    let copies = comptime!(if plan.heads.is_quantized { 0 } else { chunks.div_ceil(units) });
-    let last_page = span.last_key(comptime!(plan.pattern)) / PAGE;
-    let mut stage = Stage::new(comptime!(plan.tile.pages * copies), comptime!(plan.form.isa));
+    let (units, chunks) = comptime!((config.units(), config.heads.page_chunks()));
+    let copies = comptime!(if config.heads.is_quantized { 0 } else { chunks.div_ceil(units) });
+    let last_page = span.last_key(comptime!(config.pattern)) / PAGE;
+    let mut stage = Stage::new(comptime!(config.tile.pages * copies), comptime!(config.form.isa));
     #[unroll]
-    for page in 0..comptime!(plan.tile.pages) {
+    for page in 0..comptime!(config.tile.pages) {
         let start = span.page_start(
             table,
             (first_key / PAGE + page).min(last_page),
             CUBE_POS_X as usize,
-            comptime!(plan.heads),
-            comptime!(plan.pattern),
+            comptime!(config.heads),
+            comptime!(config.pattern),
         );
-        let place = comptime!((columns, row_stride, page * page_stride, plan.form));
-        if comptime!(plan.heads.is_quantized) {
+        let place = comptime!((columns, row_stride, page * page_stride, config.form));
+        if comptime!(config.heads.is_quantized) {
             // Stored at once, in a real loop: holding them, or their addresses, would spill registers on RDNA.
             for chunk in range_stepped(UNIT_POS as usize, chunks, units) {
-                staged[staged_at(chunk, place)] = cache.chunk(start + chunk, side, comptime!(plan.form.isa));
+                staged[staged_at(chunk, place)] =
+                    cache.chunk(start + chunk, side, comptime!(config.form.isa));
             }
         }
         #[unroll]
@@ -203,7 +204,7 @@ fn stage_keys(
     span: &Span,
     first_key: usize,
     staged: &mut [Chunk],
-    #[comptime] plan: Plan,
+    #[comptime] config: PrefillConfig,
 ) -> Stage {
     stage_pages(
         keys,
@@ -213,9 +214,9 @@ fn stage_keys(
         staged,
         Side::Keys,
         PAGE,
-        comptime!(plan.scores().chunk_stride),
+        comptime!(config.scores().chunk_stride),
         PAGE,
-        plan,
+        config,
     )
 }
 
@@ -226,9 +227,9 @@ fn stage_values(
     span: &Span,
     first_key: usize,
     staged: &mut [Chunk],
-    #[comptime] plan: Plan,
+    #[comptime] config: PrefillConfig,
 ) -> Stage {
-    let (dim, stride) = comptime!((plan.heads.padded_dim(), plan.outputs().chunk_stride));
+    let (dim, stride) = comptime!((config.heads.padded_dim(), config.outputs().chunk_stride));
     stage_pages(
         values,
         table,
@@ -239,7 +240,7 @@ fn stage_values(
         dim,
         stride,
         comptime!(PAGE / 8 * stride),
-        plan,
+        config,
     )
 }
 
@@ -253,34 +254,34 @@ fn prefill_attention<N: Size>(
     out: &mut [Vector<f32, N>],
     spans: u32,
     window: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: PrefillConfig,
 ) {
     let (heads, form, rows, group) =
-        comptime!((plan.heads, plan.form, plan.tile.lane_rows, plan.heads.group()));
-    let (key_chunks, value_chunks, query_chunks) = comptime!(plan.staged());
+        comptime!((config.heads, config.form, config.tile.lane_rows, config.heads.group()));
+    let (key_chunks, value_chunks, query_chunks) = comptime!(config.staged());
     let mut staged_keys = Shared::<[Chunk]>::new_slice(key_chunks);
     let mut staged_values = Shared::<[Chunk]>::new_slice(value_chunks);
     let mut staged_queries = Shared::<[Chunk]>::new_slice(comptime!(query_chunks.max(1)));
 
     // Late tiles see the most keys: start them first.
     let (span, own_tile) =
-        Span::of_tile(table, spans, from_end(CUBE_POS_Y, CUBE_COUNT_Y), comptime!(plan.tiling()));
-    let cube_row = own_tile * comptime!(plan.cube_rows());
+        Span::of_tile(table, spans, from_end(CUBE_POS_Y, CUBE_COUNT_Y), comptime!(config.tiling()));
+    let cube_row = own_tile * comptime!(config.cube_rows());
     if span.tokens < 2 || cube_row >= span.tokens * group {
         terminate!();
     }
     let last_row = span.tokens * group - 1;
-    let pattern = comptime!(plan.pattern);
+    let pattern = comptime!(config.pattern);
     let first_position = span.last_visible(cube_row / group, pattern);
     let last_position =
-        span.last_visible((cube_row + comptime!(plan.cube_rows() - 1)).min(last_row) / group, pattern);
-    let step = comptime!(plan.keys());
+        span.last_visible((cube_row + comptime!(config.cube_rows() - 1)).min(last_row) / group, pattern);
+    let step = comptime!(config.keys());
     let first_step = first_visible(first_position, window) / step;
-    let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, plan);
+    let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, config);
 
     let lane_row =
-        cube_row + UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(form);
-    let own_chunks = comptime!(plan.query_chunks());
+        cube_row + UNIT_POS as usize / LANES * comptime!(config.plane_rows()) + tile::first_row(form);
+    let own_chunks = comptime!(config.query_chunks());
     let mut positions = Array::<usize>::new(rows);
     let mut held_queries = Array::<Chunk>::new(comptime!(rows * own_chunks));
     #[unroll]
@@ -291,34 +292,34 @@ fn prefill_attention<N: Size>(
         #[unroll]
         for i in 0..own_chunks {
             let chunk = queries[at + comptime!(i * form.row_lanes)];
-            if comptime!(plan.shares_queries()) {
-                staged_queries[comptime!((r * own_chunks + i) * plan.units()) + UNIT_POS as usize] = chunk;
+            if comptime!(config.shares_queries()) {
+                staged_queries[comptime!((r * own_chunks + i) * config.units()) + UNIT_POS as usize] = chunk;
             } else {
                 held_queries[r * own_chunks + i] = chunk;
             }
         }
     }
     let mut softmax = Softmax { references: filled(rows, LOWEST), totals: filled(rows, 0.0) };
-    let mut sums = Sums::zeros(comptime!(plan.outputs()));
+    let mut sums = Sums::zeros(comptime!(config.outputs()));
     first_stage.finish(&mut staged_keys);
 
     for i in first_step..last_position / step + 1 {
         let first_key = i * step;
-        let stage = stage_values(values, table, &span, first_key, &mut staged_values, plan);
-        let mut scores = score(&held_queries, &staged_queries, &staged_keys, plan);
+        let stage = stage_values(values, table, &span, first_key, &mut staged_values, config);
+        let mut scores = score(&held_queries, &staged_queries, &staged_keys, config);
         if first_key + step > first_position + 1 || first_key < first_visible(last_position, window) {
-            hide(&mut scores, &positions, first_key, window, plan);
+            hide(&mut scores, &positions, first_key, window, config);
         }
-        softmax.absorb(&mut scores, &mut sums, plan);
+        softmax.absorb(&mut scores, &mut sums, config);
         stage.finish(&mut staged_values);
 
-        let stage = stage_keys(keys, table, &span, first_key + step, &mut staged_keys, plan);
-        add_values(&scores, &staged_values, &mut sums, plan);
+        let stage = stage_keys(keys, table, &span, first_key + step, &mut staged_keys, config);
+        add_values(&scores, &staged_values, &mut sums, config);
         stage.finish(&mut staged_keys);
     }
 
     let vector = N::value().comptime();
-    let (row_sums, first_dim) = (comptime!(plan.outputs().row_sums()), tile::first_column(form));
+    let (row_sums, first_dim) = (comptime!(config.outputs().row_sums()), tile::first_column(form));
     #[unroll]
     for r in 0..rows {
         let row = lane_row + comptime!(r * form.row_step);
@@ -356,8 +357,8 @@ fn head_of(span: &Span, row: usize, #[comptime] heads: Heads) -> usize {
 }
 
 #[cube]
-fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan: Plan) -> Sums {
-    let (form, shape, own_chunks) = comptime!((plan.form, plan.scores(), plan.query_chunks()));
+fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] config: PrefillConfig) -> Sums {
+    let (form, shape, own_chunks) = comptime!((config.form, config.scores(), config.query_chunks()));
     let mut scores = Sums::zeros(shape);
     #[unroll(form.unrolls())]
     for product in 0..own_chunks {
@@ -365,8 +366,8 @@ fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan
         #[unroll]
         for r in 0..comptime!(shape.rows) {
             let own = product + comptime!(r * own_chunks);
-            let chunk = if comptime!(plan.shares_queries()) {
-                staged[own * comptime!(plan.units()) + UNIT_POS as usize]
+            let chunk = if comptime!(config.shares_queries()) {
+                staged[own * comptime!(config.units()) + UNIT_POS as usize]
             } else {
                 held[own]
             };
@@ -376,25 +377,31 @@ fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] plan
         scores.multiply(&left, keys, chunk * shape.chunk_stride);
     }
     #[unroll]
-    for i in 0..comptime!(plan.pattern.soft_cap.map_or(0, |_| shape.rows * shape.row_sums())) {
+    for i in 0..comptime!(config.pattern.soft_cap.map_or(0, |_| shape.rows * shape.row_sums())) {
         let (r, index) = comptime!((i / shape.row_sums(), i % shape.row_sums()));
-        let score = capped(scores.get(r, index), comptime!(plan.pattern), comptime!(form.isa));
+        let score = capped(scores.get(r, index), comptime!(config.pattern), comptime!(form.isa));
         scores.set(r, index, score);
     }
     scores
 }
 
 #[cube]
-fn hide(scores: &mut Sums, positions: &Array<usize>, first_key: usize, window: u32, #[comptime] plan: Plan) {
-    let count = comptime!(plan.scores().row_sums());
-    let own_key = (first_key + tile::first_column(comptime!(plan.form))) as i32;
+fn hide(
+    scores: &mut Sums,
+    positions: &Array<usize>,
+    first_key: usize,
+    window: u32,
+    #[comptime] config: PrefillConfig,
+) {
+    let count = comptime!(config.scores().row_sums());
+    let own_key = (first_key + tile::first_column(comptime!(config.form))) as i32;
     #[unroll]
-    for r in 0..comptime!(plan.tile.lane_rows) {
+    for r in 0..comptime!(config.tile.lane_rows) {
         let (first, last) =
             (first_visible(positions[r], window) as i32 - own_key, positions[r] as i32 - own_key);
         #[unroll]
         for i in 0..count {
-            let offset = comptime!(plan.form.column_offset(i) as i32);
+            let offset = comptime!(config.form.column_offset(i) as i32);
             let score = select(first <= offset && last >= offset, scores.get(r, i), HIDDEN);
             scores.set(r, i, score);
         }
@@ -415,8 +422,9 @@ struct Softmax {
 #[cube]
 impl Softmax {
     /// Turns `scores` into weights, and rescales `sums` to match.
-    fn absorb(&mut self, scores: &mut Sums, sums: &mut Sums, #[comptime] plan: Plan) {
-        let (rows, count, isa) = comptime!((plan.tile.lane_rows, plan.scores().row_sums(), plan.form.isa));
+    fn absorb(&mut self, scores: &mut Sums, sums: &mut Sums, #[comptime] config: PrefillConfig) {
+        let (rows, count, isa) =
+            comptime!((config.tile.lane_rows, config.scores().row_sums(), config.form.isa));
         let mut maxima = Array::<f32>::new(rows);
         let mut lead = 0.0f32;
         #[unroll]
@@ -426,7 +434,7 @@ impl Softmax {
             for i in 0..count {
                 largest = largest.max(scores.get(r, i));
             }
-            maxima[r] = tile::across_row(largest, comptime!(plan.form), Fold::Max);
+            maxima[r] = tile::across_row(largest, comptime!(config.form), Fold::Max);
             lead = lead.max(maxima[r] - self.references[r]);
         }
         // The lanes that share a row share all their rows, and so agree.
@@ -437,7 +445,7 @@ impl Softmax {
                 self.references[r] = maxima[r];
                 self.totals[r] *= decay;
                 #[unroll]
-                for i in 0..comptime!(plan.outputs().row_sums()) {
+                for i in 0..comptime!(config.outputs().row_sums()) {
                     let sum = sums.get(r, i) * decay;
                     sums.set(r, i, sum);
                 }
@@ -454,8 +462,8 @@ impl Softmax {
 }
 
 #[cube]
-fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] plan: Plan) {
-    let (form, shape, runs) = comptime!((plan.form, plan.outputs(), plan.scores().row_sums() / 8));
+fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] config: PrefillConfig) {
+    let (form, shape, runs) = comptime!((config.form, config.outputs(), config.scores().row_sums() / 8));
     let mut packed = Array::<Chunk>::new(comptime!(shape.rows * runs));
     #[unroll]
     for i in 0..comptime!(shape.rows * runs) {

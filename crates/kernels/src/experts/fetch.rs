@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Placed, Shelf};
+use super::{ExpertPool, Placed};
 use crate::chunk::Chunk;
 use crate::gpu::{Gpu, Isa, cubes, slice, units};
 use crate::vendor::read_address;
@@ -17,9 +17,9 @@ const EACH: usize = 4;
 /// # Safety
 /// Until the copy is over, `address` must be pinned memory that holds the first piece of each of the layer's
 /// experts, then the second, and so on.
-pub unsafe fn fetch(gpu: &Gpu, shelf: &Shelf, placed: &Placed, mut address: u64) {
-    assert!(placed.capacity <= shelf.slots());
-    for part in &shelf.parts {
+pub unsafe fn fetch(gpu: &Gpu, pool: &ExpertPool, placed: &Placed, mut address: u64) {
+    assert!(placed.capacity <= pool.slots());
+    for part in &pool.parts {
         let bytes = part.rows * part.layout.row_bytes();
         let (grid, cube) = (cubes((bytes / 16).div_ceil(UNITS * EACH).min(CUBES), 1, 1), units(UNITS));
         let (table, out) = (placed.argument(), slice::<u32>(&part.bytes, part.matrices * bytes / 4));

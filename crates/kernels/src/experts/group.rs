@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
+use crate::gpu::{Gpu, MatmulTile, cubes, slice, units};
 use crate::linear::gather::TILE_WORDS;
 use crate::linear::tiled::tile_for;
 
@@ -13,7 +13,7 @@ const UNITS: usize = 128;
 pub struct Groups {
     list: Handle,
     /// The size of a tile, and their number. Some are empty.
-    pub tiling: (ProductTile, usize),
+    pub tiling: (MatmulTile, usize),
 }
 
 impl Groups {

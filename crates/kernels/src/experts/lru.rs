@@ -1,4 +1,4 @@
-//! Which experts are in a shelf's slots. The card keeps this itself, so that a miss needs no word from the host.
+//! Which experts are in a pool's slots. The card keeps this itself, so that a miss needs no word from the host.
 
 use std::ops::Range;
 

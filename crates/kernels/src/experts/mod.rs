@@ -22,14 +22,14 @@ pub use lru::{Demand, Lru, Placed};
 pub use route::{Routes, Routing};
 
 /// Slots on the card, each for one expert.
-pub struct Shelf {
+pub struct ExpertPool {
     gpu: Gpu,
     form: ExpertForm,
     /// One for each of the form's pieces.
     parts: Vec<Part>,
 }
 
-impl Shelf {
+impl ExpertPool {
     pub fn new(gpu: &Gpu, form: ExpertForm, slots: usize) -> Self {
         assert!(slots <= Self::max_slots(gpu, form));
         let parts = form.pieces().into_iter().map(|piece| Part {
@@ -54,7 +54,7 @@ impl Shelf {
 
     /// Reads `experts` from their files into the slots from `first` on.
     pub fn upload(&self, experts: &[StoredExpert], first: usize) -> portfire_core::Result<()> {
-        assert!(first + experts.len() <= self.slots(), "the experts overflow their shelf");
+        assert!(first + experts.len() <= self.slots(), "the experts overflow their pool");
         for (piece, part) in self.form.pieces().iter().zip(&self.parts) {
             let batch = (MAX_PART_BYTES / piece.bytes()).max(1);
             for (slot, experts) in (first..).step_by(batch).zip(experts.chunks(batch)) {
@@ -71,7 +71,7 @@ impl Shelf {
     }
 
     /// `residual` plus the weighted outputs of those of each token's experts that have a slot. They must have
-    /// been `placed` for this shelf.
+    /// been `placed` for this pool.
     pub fn mix(
         &self,
         input: Input,
@@ -84,10 +84,10 @@ impl Shelf {
         assert!((input.tokens, input.width) == (routes.tokens, width), "the input has another shape");
         assert!(placed.experts == routes.routing.experts && placed.capacity <= self.slots());
         let (down, up) = self.parts.split_last().expect("an expert has pieces");
-        let joined = self.product(up, input, routes, placed);
+        let joined = self.matmul(up, input, routes, placed);
         let transform = Transform::Gate(activation);
         let gated = Input { values: &joined, tokens: picks, width: inner, transform };
-        let outputs = self.product(std::slice::from_ref(down), gated, routes, placed);
+        let outputs = self.matmul(std::slice::from_ref(down), gated, routes, placed);
 
         let values = gpu.floats(input.tokens * width);
         let addends = Addends { bias: None, residual };
@@ -112,7 +112,7 @@ impl Shelf {
     }
 
     /// A row for each pick. The input has one for each token, or for each pick.
-    fn product(&self, parts: &[Part], input: Input, routes: &Routes, placed: &Placed) -> Handle {
+    fn matmul(&self, parts: &[Part], input: Input, routes: &Routes, placed: &Placed) -> Handle {
         let (gpu, picks, rows) = (&self.gpu, routes.count(), parts.iter().map(|part| part.rows).sum());
         let (values, share) = (gpu.floats(picks * rows), (picks / input.tokens) as u32);
         for part in parts {

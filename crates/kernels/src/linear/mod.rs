@@ -99,7 +99,7 @@ impl Matrix {
     }
 
     /// `input × selfᵀ + addends`: a row of f32 for each token.
-    pub fn product(&self, input: Input, addends: Addends) -> Handle {
+    pub fn matmul(&self, input: Input, addends: Addends) -> Handle {
         assert_eq!(input.width, self.columns, "the input's width differs from the matrix's");
         let (gpu, tokens) = (&self.gpu, input.tokens);
         let values = gpu.floats(tokens * self.rows);

@@ -11,7 +11,7 @@ use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_bl
 use super::gather::{Gather, GatherLaunch, Job, NO_SLOT, input_row};
 use super::output::{Destination, Output};
 use crate::chunk::{Chunk, Floats};
-use crate::gpu::{Gpu, ProductTile, cubes, slice, units};
+use crate::gpu::{Gpu, MatmulTile, cubes, slice, units};
 use crate::stage::Stage;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
 use portfire_layout::{Layout, ROUND};
@@ -23,27 +23,31 @@ const BURST: usize = 16;
 /// A split is worth its partial sums only if it has this many rounds.
 const MIN_SPLIT_ROUNDS: usize = 4;
 
-pub fn tile_for(gpu: &Gpu, tokens: usize) -> ProductTile {
+pub fn tile_for(gpu: &Gpu, tokens: usize) -> MatmulTile {
     let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow);
-    let fits = Plan::shared_chunks(Form::of(gpu.target.isa), wide) * 16 <= gpu.shared_memory();
+    let fits = TiledConfig::shared_chunks(Form::of(gpu.target.isa), wide) * 16 <= gpu.shared_memory();
     if fits && tokens > 2 * narrow.tokens { wide } else { narrow }
 }
 
 /// `x` holds f16 rows, with room for whole tiles of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let (layout, tokens) = (part.layout, out.tokens);
-    let plan =
-        Plan { layout, form: Form::of(gpu.target.isa), tile: tile_for(gpu, tokens), is_gathered: false };
-    let (across, down) = (tokens.div_ceil(plan.tile.tokens), part.rows.div_ceil(plan.cube_rows()));
+    let config = TiledConfig {
+        layout,
+        form: Form::of(gpu.target.isa),
+        tile: tile_for(gpu, tokens),
+        is_gathered: false,
+    };
+    let (across, down) = (tokens.div_ceil(config.tile.tokens), part.rows.div_ceil(config.cube_rows()));
     let rounds = layout.blocks / ROUND;
     // A wide tile takes twice the registers, so half as many planes fill the card.
-    let planes = across * down * plan.tile.planes * (plan.tile.tokens / COLUMNS).min(2);
+    let planes = across * down * config.tile.planes * (config.tile.tokens / COLUMNS).min(2);
     let split_rounds = rounds.div_ceil(gpu.splits(planes)).max(MIN_SPLIT_ROUNDS);
     let splits = rounds.div_ceil(split_rounds);
 
     let multiply = |out: Destination| {
-        let x = slice::<u32>(x, across * plan.tile.tokens * layout.blocks * 16);
-        multiply(gpu, part, x, None, out, across, split_rounds, plan);
+        let x = slice::<u32>(x, across * config.tile.tokens * layout.blocks * 16);
+        multiply(gpu, part, x, None, out, across, split_rounds, config);
     };
     if splits == 1 {
         return multiply(out);
@@ -61,12 +65,12 @@ pub fn launch_gathered(
     x: &Handle,
     inputs: usize,
     gather: GatherLaunch,
-    (tile, tiles): (ProductTile, usize),
+    (tile, tiles): (MatmulTile, usize),
     out: Destination,
 ) {
-    let plan = Plan { layout: part.layout, form: Form::of(gpu.target.isa), tile, is_gathered: true };
+    let config = TiledConfig { layout: part.layout, form: Form::of(gpu.target.isa), tile, is_gathered: true };
     let x = slice::<u32>(x, inputs * part.layout.blocks * 16);
-    multiply(gpu, part, x, Some(gather), out, tiles, part.layout.blocks / ROUND, plan);
+    multiply(gpu, part, x, Some(gather), out, tiles, part.layout.blocks / ROUND, config);
 }
 
 fn multiply(
@@ -77,14 +81,14 @@ fn multiply(
     out: Destination,
     tiles: usize,
     split_rounds: usize,
-    plan: Plan,
+    config: TiledConfig,
 ) {
     let splits = (part.layout.blocks / ROUND).div_ceil(split_rounds);
-    let (grid, cube) = (cubes(tiles, part.rows.div_ceil(plan.cube_rows()), splits), units(plan.units()));
+    let (grid, cube) = (cubes(tiles, part.rows.div_ceil(config.cube_rows()), splits), units(config.units()));
     let (tokens, rounds) = ((out.tokens / splits) as u32, split_rounds as u32);
     let (weights, gather, out) = (part.argument(), gather.into(), out.argument());
     // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and tokens
-    // are written, in a layer of `out` for each split. `Shelf` vouches for a gather's experts and slots.
+    // are written, in a layer of `out` for each split. `ExpertPool` vouches for a gather's experts and slots.
     unsafe {
         matrix_matrix::launch_unchecked(
             &gpu.client,
@@ -96,20 +100,20 @@ fn multiply(
             out,
             tokens,
             rounds,
-            plan,
+            config,
         )
     };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-struct Plan {
+struct TiledConfig {
     layout: Layout,
     form: Form,
-    tile: ProductTile,
+    tile: MatmulTile,
     is_gathered: bool,
 }
 
-impl Plan {
+impl TiledConfig {
     fn units(self) -> usize {
         self.tile.planes * LANES
     }
@@ -128,12 +132,12 @@ impl Plan {
         ROUND_CHUNKS + if form.share == 4 { 4 } else { 1 }
     }
 
-    fn staged_chunks(form: Form, tile: ProductTile) -> usize {
+    fn staged_chunks(form: Form, tile: MatmulTile) -> usize {
         tile.tokens * Self::token_stride(form)
     }
 
     /// For the tokens' two halves, and afterwards for the sums on their way out.
-    fn shared_chunks(form: Form, tile: ProductTile) -> usize {
+    fn shared_chunks(form: Form, tile: MatmulTile) -> usize {
         (2 * Self::staged_chunks(form, tile))
             .max(tile.planes * tile.lane_rows * form.row_step * (tile.tokens / 4 + 1))
     }
@@ -152,17 +156,17 @@ fn stage_round(
     round: usize,
     staged: &mut [Chunk],
     half: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: TiledConfig,
 ) -> Stage {
-    let tokens_at_once = comptime!(plan.units() / ROUND_CHUNKS);
-    let (row_chunks, stride) = comptime!((plan.layout.blocks * 4, Plan::token_stride(plan.form)));
+    let tokens_at_once = comptime!(config.units() / ROUND_CHUNKS);
+    let (row_chunks, stride) = comptime!((config.layout.blocks * 4, TiledConfig::token_stride(config.form)));
     let (token, chunk) = (UNIT_POS as usize / ROUND_CHUNKS, UNIT_POS as usize % ROUND_CHUNKS);
-    let copies = comptime!(plan.tile.tokens / tokens_at_once);
-    let mut stage = Stage::new(copies, comptime!(plan.form.isa));
+    let copies = comptime!(config.tile.tokens / tokens_at_once);
+    let mut stage = Stage::new(copies, comptime!(config.form.isa));
     #[unroll]
     for i in 0..copies {
         let skip = comptime!(i * tokens_at_once);
-        let to = half + tile::staged_column(token + skip, comptime!(plan.form)) * stride + chunk;
+        let to = half + tile::staged_column(token + skip, comptime!(config.form)) * stride + chunk;
         let row = input_row(gather, job.output_row(gather, token + skip));
         stage.start(i, x, row * row_chunks + round * ROUND_CHUNKS + chunk, staged, to);
     }
@@ -171,8 +175,8 @@ fn stage_round(
 
 /// This lane's first row.
 #[cube]
-fn row_in_cube(#[comptime] plan: Plan) -> usize {
-    UNIT_POS as usize / LANES * comptime!(plan.plane_rows()) + tile::first_row(comptime!(plan.form))
+fn row_in_cube(#[comptime] config: TiledConfig) -> usize {
+    UNIT_POS as usize / LANES * comptime!(config.plane_rows()) + tile::first_row(comptime!(config.form))
 }
 
 #[cube(launch_unchecked)]
@@ -183,24 +187,24 @@ fn matrix_matrix(
     out: &mut Output,
     tokens: u32,
     split_rounds: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: TiledConfig,
 ) {
-    let (layout, form, shape) = comptime!((plan.layout, plan.form, plan.shape()));
-    let half_size = comptime!(Plan::staged_chunks(form, plan.tile));
-    let mut staged = Shared::<[Chunk]>::new_slice(comptime!(Plan::shared_chunks(form, plan.tile)));
+    let (layout, form, shape) = comptime!((config.layout, config.form, config.shape()));
+    let half_size = comptime!(TiledConfig::staged_chunks(form, config.tile));
+    let mut staged = Shared::<[Chunk]>::new_slice(comptime!(TiledConfig::shared_chunks(form, config.tile)));
 
-    let job = Job::of_tile(gather, tokens, comptime!(plan.tile.tokens));
-    if comptime!(plan.is_gathered) {
+    let job = Job::of_tile(gather, tokens, comptime!(config.tile.tokens));
+    if comptime!(config.is_gathered) {
         if job.slot == NO_SLOT {
             terminate!();
         }
     }
     let matrix = (job.slot * weights.count) as usize;
-    let first_row = CUBE_POS_Y as usize * comptime!(plan.cube_rows()) + row_in_cube(plan);
+    let first_row = CUBE_POS_Y as usize * comptime!(config.cube_rows()) + row_in_cube(config);
     let first_round = (CUBE_POS_Z * split_rounds) as usize;
     let end_round = (first_round + split_rounds as usize).min(comptime!(layout.blocks / ROUND));
 
-    let first_stage = stage_round(x, gather, &job, first_round, &mut staged, 0, plan);
+    let first_stage = stage_round(x, gather, &job, first_round, &mut staged, 0, config);
     let mut rows = Array::<usize>::new(comptime!(shape.rows));
     let mut blocks = new_blocks(comptime!(shape.rows), layout);
     let mut sums = Sums::zeros(shape);
@@ -213,8 +217,15 @@ fn matrix_matrix(
 
     for round in first_round..end_round {
         let half = (round - first_round) % 2 * half_size;
-        let stage =
-            stage_round(x, gather, &job, (round + 1).min(end_round - 1), &mut staged, half_size - half, plan);
+        let stage = stage_round(
+            x,
+            gather,
+            &job,
+            (round + 1).min(end_round - 1),
+            &mut staged,
+            half_size - half,
+            config,
+        );
         #[unroll(form.share == ROUND)]
         for pass in 0..comptime!(ROUND / form.share) {
             let block = pass * form.share + tile::chunk_part(form);
@@ -226,13 +237,13 @@ fn matrix_matrix(
                 &staged,
                 half + block,
                 &mut sums,
-                plan,
+                config,
             );
         }
         stage.finish(&mut staged);
     }
 
-    store(&sums, &mut staged, gather, &job, out, tokens as usize, weights.count as usize, plan);
+    store(&sums, &mut staged, gather, &job, out, tokens as usize, weights.count as usize, config);
 }
 
 /// Turns the sums round in shared memory, so that neighbouring units write neighbouring values.
@@ -245,11 +256,11 @@ fn store(
     out: &mut Output,
     tokens: usize,
     rows: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: TiledConfig,
 ) {
     let (form, shape, cube_rows, quads) =
-        comptime!((plan.form, plan.shape(), plan.cube_rows(), plan.tile.tokens / 4));
-    let first = row_in_cube(plan) * (quads + 1) + tile::first_column(form) / 4;
+        comptime!((config.form, config.shape(), config.cube_rows(), config.tile.tokens / 4));
+    let first = row_in_cube(config) * (quads + 1) + tile::first_column(form) / 4;
     #[unroll]
     for r in 0..comptime!(shape.rows) {
         #[unroll]
@@ -265,8 +276,8 @@ fn store(
     sync_cube();
     for i in range_stepped(
         UNIT_POS as usize,
-        comptime!(cube_rows * plan.tile.tokens / BURST),
-        comptime!(plan.units()),
+        comptime!(cube_rows * config.tile.tokens / BURST),
+        comptime!(config.units()),
     ) {
         let (own_row, own_token) = (i % cube_rows, i / cube_rows * BURST);
         let row = CUBE_POS_Y as usize * cube_rows + own_row;
@@ -305,10 +316,10 @@ fn add_block(
     staged: &[Chunk],
     at: usize,
     sums: &mut Sums,
-    #[comptime] plan: Plan,
+    #[comptime] config: TiledConfig,
 ) {
-    let (layout, depth, shape) = comptime!((plan.layout, plan.form.depth, plan.shape()));
-    let next = (block + comptime!(plan.form.share)).min(layout.blocks - 1);
+    let (layout, depth, shape) = comptime!((config.layout, config.form.depth, config.shape()));
+    let next = (block + comptime!(config.form.share)).min(layout.blocks - 1);
     let mut current = new_blocks(comptime!(shape.rows), layout);
     if comptime!(!layout.is_dense()) {
         #[unroll]
@@ -338,7 +349,7 @@ fn add_block(
             if comptime!(layout.is_dense()) {
                 left.push(dense_chunk(&*blocks, r, chunk, layout));
             } else {
-                left.push(dequantize(&current, r, chunk, layout, comptime!(plan.form.isa)));
+                left.push(dequantize(&current, r, chunk, layout, comptime!(config.form.isa)));
             }
         }
         sums.multiply(&left, staged, at + comptime!(step * depth * ROUND));

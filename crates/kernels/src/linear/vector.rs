@@ -32,8 +32,8 @@ pub fn most_rows(gpu: &Gpu) -> usize {
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let tokens = out.tokens.next_power_of_two();
     // More tokens mean more activations to read for each weight: spread that over more rows.
-    let plan = Plan::new(gpu, part.layout, tokens, gpu.tuning.vector_rows * tokens.min(2));
-    multiply(gpu, part, slice::<u32>(x, tokens * plan.x_chunks * 4), None, out, plan);
+    let config = VectorConfig::new(gpu, part.layout, tokens, gpu.tuning.vector_rows * tokens.min(2));
+    multiply(gpu, part, slice::<u32>(x, tokens * config.x_chunks * 4), None, out, config);
 }
 
 /// `x` has `inputs` rows, and `out` one for each pick.
@@ -48,8 +48,8 @@ pub fn launch_gathered(
     // Experts' rows are short, so a lane needs several to keep its loads in flight.
     let lane_chunks = part.layout.blocks.div_ceil(gpu.target.team) * part.layout.chunks.max(1);
     let rows = (gpu.tuning.vector_chunks / lane_chunks).max(1);
-    let plan = Plan { is_gathered: true, ..Plan::new(gpu, part.layout, 1, rows) };
-    multiply(gpu, part, slice::<u32>(x, inputs * plan.x_chunks * 4), Some(gather), out, plan);
+    let config = VectorConfig { is_gathered: true, ..VectorConfig::new(gpu, part.layout, 1, rows) };
+    multiply(gpu, part, slice::<u32>(x, inputs * config.x_chunks * 4), Some(gather), out, config);
 }
 
 fn multiply(
@@ -58,24 +58,24 @@ fn multiply(
     x: BufferArg,
     gather: Option<GatherLaunch>,
     out: Destination,
-    plan: Plan,
+    config: VectorConfig,
 ) {
     let (cube_rows, picks) =
-        (UNITS / plan.lanes() * plan.rows, if plan.is_gathered { out.tokens } else { 1 });
+        (UNITS / config.lanes() * config.rows, if config.is_gathered { out.tokens } else { 1 });
     let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), picks, 1), units(UNITS));
-    let kernel = if plan.layout.is_dense() {
+    let kernel = if config.layout.is_dense() {
         dense_vector::launch_unchecked
     } else {
         quantized_vector::launch_unchecked
     };
     let (weights, tokens) = (part.argument(), out.tokens as u32);
-    // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written. `Shelf`
+    // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written. `ExpertPool`
     // vouches for a gather's experts and slots.
-    unsafe { kernel(&gpu.client, grid, cube, weights, x, gather.into(), out.argument(), tokens, plan) };
+    unsafe { kernel(&gpu.client, grid, cube, weights, x, gather.into(), out.argument(), tokens, config) };
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-struct Plan {
+struct VectorConfig {
     layout: Layout,
     target: Target,
     tokens: usize,
@@ -89,7 +89,7 @@ struct Plan {
     is_gathered: bool,
 }
 
-impl Plan {
+impl VectorConfig {
     fn new(gpu: &Gpu, layout: Layout, tokens: usize, rows: usize) -> Self {
         let x_chunks = layout.blocks * encoding(layout).chunks_per_block();
         // With no scales to share, each chunk of f16 counts as a block, so that a team reads one run of bytes.
@@ -118,9 +118,9 @@ fn dense_vector(
     gather: &ComptimeOption<Gather>,
     out: &mut Output,
     tokens: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: VectorConfig,
 ) {
-    matrix_vector(weights, x, gather, out, tokens, plan);
+    matrix_vector(weights, x, gather, out, tokens, config);
 }
 
 #[cube(launch_unchecked)]
@@ -130,9 +130,9 @@ fn quantized_vector(
     gather: &ComptimeOption<Gather>,
     out: &mut Output,
     tokens: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: VectorConfig,
 ) {
-    matrix_vector(weights, x, gather, out, tokens, plan);
+    matrix_vector(weights, x, gather, out, tokens, config);
 }
 
 /// Where a lane's operands begin.
@@ -151,46 +151,46 @@ fn matrix_vector(
     gather: &ComptimeOption<Gather>,
     out: &mut Output,
     tokens: u32,
-    #[comptime] plan: Plan,
+    #[comptime] config: VectorConfig,
 ) {
     let job = Job::of_vector(gather, tokens);
-    if comptime!(plan.is_gathered) {
+    if comptime!(config.is_gathered) {
         if job.slot == NO_SLOT {
             terminate!();
         }
     }
-    let lanes = comptime!(plan.lanes());
+    let lanes = comptime!(config.lanes());
     let lane = UNIT_POS as usize % lanes;
     let origin = Origin {
         matrix: (job.slot * weights.count) as usize,
-        row: ABSOLUTE_POS_X as usize / lanes * plan.rows,
-        x: input_row(gather, job.start) * plan.x_chunks,
+        row: ABSOLUTE_POS_X as usize / lanes * config.rows,
+        x: input_row(gather, job.start) * config.x_chunks,
     };
     let last_row = weights.count as usize - 1;
-    let count = comptime!(plan.tokens * plan.rows);
+    let count = comptime!(config.tokens * config.rows);
 
     // Asked for now, so that the kernel does not end on a wait for memory.
     let mut addends = Array::<f32>::new(count);
     #[unroll]
     for i in 0..count {
-        let token = job.start + (job.count - 1).min(comptime!(i / plan.rows));
-        addends[i] = out.addend(token, (origin.row + comptime!(i % plan.rows)).min(last_row));
+        let token = job.start + (job.count - 1).min(comptime!(i / config.rows));
+        addends[i] = out.addend(token, (origin.row + comptime!(i % config.rows)).min(last_row));
     }
 
     let mut sums = filled(count, 0.0);
-    let span = comptime!(plan.unroll * plan.lanes());
-    let whole_passes = comptime!(plan.layout.blocks / span);
+    let span = comptime!(config.unroll * config.lanes());
+    let whole_passes = comptime!(config.layout.blocks / span);
     for pass in 0..whole_passes {
-        add_blocks(weights, x, &origin, pass * span + lane, &mut sums, span, plan);
+        add_blocks(weights, x, &origin, pass * span + lane, &mut sums, span, config);
     }
     let done = comptime!(whole_passes * span);
-    add_blocks(weights, x, &origin, done + lane, &mut sums, comptime!(plan.layout.blocks - done), plan);
+    add_blocks(weights, x, &origin, done + lane, &mut sums, comptime!(config.layout.blocks - done), config);
 
-    add_lanes(&mut sums, plan);
+    add_lanes(&mut sums, config);
     #[unroll]
     for i in 0..count {
         let sum = sums[i] + addends[i];
-        let (token, row) = (comptime!(i / plan.rows), origin.row + comptime!(i % plan.rows));
+        let (token, row) = (comptime!(i / config.rows), origin.row + comptime!(i % config.rows));
         if lane == 0 && row <= last_row && job.count > token {
             out.store(job.start + token, row, sum);
         }
@@ -199,13 +199,13 @@ fn matrix_vector(
 
 /// Leaves the whole of each sum with the first of the lanes that share it.
 #[cube]
-fn add_lanes(sums: &mut Array<f32>, #[comptime] plan: Plan) {
-    let (team, count) = comptime!((plan.target.team, plan.tokens * plan.rows));
+fn add_lanes(sums: &mut Array<f32>, #[comptime] config: VectorConfig) {
+    let (team, count) = comptime!((config.target.team, config.tokens * config.rows));
     #[unroll]
     for i in 0..count {
         sums[i] = across_team(sums[i], team, Fold::Sum);
     }
-    if comptime!(plan.teams > 1) {
+    if comptime!(config.teams > 1) {
         let mut parts = Shared::<[f32]>::new_slice(comptime!(UNITS / team * count));
         let own = UNIT_POS as usize / team * count;
         if UNIT_POS as usize % team == 0 {
@@ -215,9 +215,9 @@ fn add_lanes(sums: &mut Array<f32>, #[comptime] plan: Plan) {
             }
         }
         sync_cube();
-        if UNIT_POS as usize % comptime!(plan.lanes()) == 0 {
+        if UNIT_POS as usize % comptime!(config.lanes()) == 0 {
             #[unroll]
-            for i in count..comptime!(plan.teams * count) {
+            for i in count..comptime!(config.teams * count) {
                 sums[comptime!(i % count)] += parts[own + i];
             }
         }
@@ -233,34 +233,35 @@ fn add_blocks(
     first_block: usize,
     sums: &mut Array<f32>,
     #[comptime] span: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: VectorConfig,
 ) {
-    let layout = comptime!(plan.layout);
-    let lanes = comptime!(plan.lanes());
+    let layout = comptime!(config.layout);
+    let lanes = comptime!(config.lanes());
     let steps = comptime!(span.div_ceil(lanes));
-    let mut blocks = new_blocks(comptime!(steps.max(1) * plan.rows), layout);
+    let mut blocks = new_blocks(comptime!(steps.max(1) * config.rows), layout);
     #[unroll]
-    for slot in 0..comptime!(steps * plan.rows) {
-        let row = origin.matrix + (origin.row + comptime!(slot % plan.rows)).min(weights.count as usize - 1);
-        let block = (first_block + comptime!(slot / plan.rows * lanes)).min(layout.blocks - 1);
+    for slot in 0..comptime!(steps * config.rows) {
+        let row =
+            origin.matrix + (origin.row + comptime!(slot % config.rows)).min(weights.count as usize - 1);
+        let block = (first_block + comptime!(slot / config.rows * lanes)).min(layout.blocks - 1);
         load_block(weights, row, block, &mut blocks, slot, layout);
     }
     #[unroll]
     for step in 0..steps {
         let block = first_block + comptime!(step * lanes);
         #[unroll]
-        for token in 0..comptime!(plan.tokens) {
-            let at = origin.x + block.min(layout.blocks - 1) + comptime!(token * plan.x_chunks);
+        for token in 0..comptime!(config.tokens) {
+            let at = origin.x + block.min(layout.blocks - 1) + comptime!(token * config.x_chunks);
             #[unroll]
-            for row in 0..comptime!(plan.rows) {
-                let slot = comptime!(step * plan.rows + row);
+            for row in 0..comptime!(config.rows) {
+                let slot = comptime!(step * config.rows + row);
                 let product = if comptime!(layout.is_dense()) {
-                    dense_product(&blocks, slot, x, at, layout)
+                    dense_matmul(&blocks, slot, x, at, layout)
                 } else {
-                    quantized_product(&blocks, slot, x, at, plan)
+                    quantized_matmul(&blocks, slot, x, at, config)
                 };
                 let is_whole = comptime!((step + 1) * lanes <= span);
-                sums[comptime!(token * plan.rows + row)] +=
+                sums[comptime!(token * config.rows + row)] +=
                     select(block < layout.blocks || is_whole, product, 0.0);
             }
         }
@@ -268,7 +269,7 @@ fn add_blocks(
 }
 
 #[cube]
-fn dense_product(
+fn dense_matmul(
     blocks: &Array<u32>,
     #[comptime] slot: usize,
     x: &[Chunk],
@@ -280,18 +281,18 @@ fn dense_product(
 }
 
 #[cube]
-fn quantized_product(
+fn quantized_matmul(
     blocks: &Array<u32>,
     #[comptime] slot: usize,
     x: &[Chunk],
     at: usize,
-    #[comptime] plan: Plan,
+    #[comptime] config: VectorConfig,
 ) -> f32 {
-    let layout = comptime!(plan.layout);
+    let layout = comptime!(config.layout);
     let scales = Floats::reinterpret(x[at + comptime!(2 * layout.blocks)]);
     // Codes of eight bits become signed; smaller ones already fit, and their zero is taken off below.
     let (flip, isa) =
-        comptime!((if block::has_byte_codes(layout) { 0x8080_8080u32 } else { 0 }, plan.target.isa));
+        comptime!((if block::has_byte_codes(layout) { 0x8080_8080u32 } else { 0 }, config.target.isa));
     let mut dots = Array::<i32>::new(2usize);
     #[unroll]
     for half in 0..2usize {

@@ -10,7 +10,7 @@ use std::cell::Cell;
 
 use portfire_sched::{Limits, PAGE};
 
-use crate::{AttentionShape, Placement, Spread};
+use crate::{AttentionShape, DeviceMap, Placement};
 pub use capacity::{Capacity, KvCache};
 #[cfg(feature = "gpu")]
 pub(crate) use pages::window_pages;
@@ -64,18 +64,18 @@ pub struct Cache {
     pub(crate) layers: Vec<Layer>,
     pub(crate) slots: Vec<SlotLayer>,
     pub capacity: Capacity,
-    pub spread: Spread,
+    pub device_map: DeviceMap,
     /// While ranges are being measured, whether any layer's scales have changed.
     pub(crate) rescaled: Cell<Option<bool>>,
 }
 
 impl Cache {
-    pub fn new(spread: Spread, shapes: &StateShapes, capacity: Capacity) -> Self {
+    pub fn new(device_map: DeviceMap, shapes: &StateShapes, capacity: Capacity) -> Self {
         Self {
-            layers: shapes.attention.iter().map(|shape| Layer::new(&spread, shape, capacity)).collect(),
-            slots: shapes.slots.iter().map(|&shape| SlotLayer::new(&spread, shape, capacity)).collect(),
+            layers: shapes.attention.iter().map(|shape| Layer::new(&device_map, shape, capacity)).collect(),
+            slots: shapes.slots.iter().map(|&shape| SlotLayer::new(&device_map, shape, capacity)).collect(),
             capacity,
-            spread,
+            device_map,
             rescaled: Cell::default(),
         }
     }
@@ -101,7 +101,7 @@ impl Cache {
         pages.chain(self.slots.iter().map(|layer| layer.shape.width * size_of::<f32>())).sum()
     }
 
-    /// Whether any layer runs as its plain twin.
+    /// Whether any layer runs as its plain reference.
     pub fn has_plain_layer(&self) -> bool {
         self.layers.iter().any(Layer::is_plain)
     }
@@ -123,8 +123,8 @@ impl Cache {
     pub fn renew(&self) {
         self.rescaled.take();
         #[cfg(feature = "gpu")]
-        self.spread.stores().for_each(crate::store::Store::renew);
-        self.layers.iter().for_each(|layer| layer.renew(&self.spread, self.capacity));
-        self.slots.iter().for_each(|layer| layer.renew(&self.spread, self.capacity));
+        self.device_map.stores().for_each(crate::store::Store::renew);
+        self.layers.iter().for_each(|layer| layer.renew(&self.device_map, self.capacity));
+        self.slots.iter().for_each(|layer| layer.renew(&self.device_map, self.capacity));
     }
 }

@@ -8,13 +8,13 @@ use portfire_sched::{PAGE, Span, Window};
 use super::range::Range;
 use super::{Capacity, PlainCache};
 use crate::placement::Runs;
-use crate::{AttentionShape, Placement, Spread};
+use crate::{AttentionShape, DeviceMap, Placement};
 
 pub struct Layer {
     pub shape: AttentionShape,
     pub storage: RefCell<Storage>,
     /// Which of the model's devices it is on.
-    pub(crate) site: usize,
+    pub(crate) stage: usize,
     pub(crate) range: RefCell<Range>,
     /// If it keeps only its window.
     window_pool: Option<Window>,
@@ -30,23 +30,23 @@ pub enum Storage {
 }
 
 impl Layer {
-    pub(super) fn new(spread: &Spread, shape: &AttentionShape, capacity: Capacity) -> Self {
-        let site = spread.site_of(shape.block);
-        let placement = &spread.sites[site].placement;
+    pub(super) fn new(device_map: &DeviceMap, shape: &AttentionShape, capacity: Capacity) -> Self {
+        let stage = device_map.stage_of(shape.block);
+        let placement = &device_map.stages[stage].placement;
         Self {
             shape: shape.clone(),
             storage: Storage::new(placement, shape, capacity).into(),
-            site,
+            stage,
             range: RefCell::default(),
             window_pool: capacity.window_pool_of(shape),
             page_bytes: measure_page(placement, shape, capacity.is_quantized()).0,
         }
     }
 
-    pub(super) fn renew(&self, spread: &Spread, capacity: Capacity) {
+    pub(super) fn renew(&self, device_map: &DeviceMap, capacity: Capacity) {
         // The old one goes first, since there may be no room for both.
         self.storage.replace(Storage::Plain(PlainCache::new(0)));
-        self.storage.replace(Storage::new(&spread.sites[self.site].placement, &self.shape, capacity));
+        self.storage.replace(Storage::new(&device_map.stages[self.stage].placement, &self.shape, capacity));
     }
 
     pub(crate) fn is_plain(&self) -> bool {
@@ -77,7 +77,7 @@ impl Storage {
             Runs::Cpu => Self::Cpu(portfire_cpu::Cache::new(heads_on_cpu(shape), pages, PAGE, is_quantized)),
             #[cfg(feature = "gpu")]
             Runs::Gpu(gpu) if let Some(heads) = heads_on_card(shape, is_quantized) => {
-                let settings = portfire_kernels::Settings {
+                let settings = portfire_kernels::AttentionParams {
                     frequencies: [false, true].map(|is_long| shape.frequencies(is_long)),
                     rotary_factor: shape.rotary.factor,
                     scale: shape.scale,

@@ -6,7 +6,7 @@ use portfire_sched::Span;
 
 use super::Capacity;
 use crate::placement::Runs;
-use crate::{Placement, Spread};
+use crate::{DeviceMap, Placement};
 
 #[derive(Clone, Copy, Debug)]
 pub struct SlotShape {
@@ -21,7 +21,7 @@ pub struct SlotLayer {
     pub shape: SlotShape,
     pub storage: RefCell<SlotStorage>,
     /// Which of the model's devices it is on.
-    pub(crate) site: usize,
+    pub(crate) stage: usize,
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
@@ -51,18 +51,18 @@ impl HostSlots {
 }
 
 impl SlotLayer {
-    pub(super) fn new(spread: &Spread, shape: SlotShape, capacity: Capacity) -> Self {
-        let site = spread.site_of(shape.block);
+    pub(super) fn new(device_map: &DeviceMap, shape: SlotShape, capacity: Capacity) -> Self {
+        let stage = device_map.stage_of(shape.block);
         Self {
             shape,
-            storage: SlotStorage::new(&spread.sites[site].placement, shape.width, capacity).into(),
-            site,
+            storage: SlotStorage::new(&device_map.stages[stage].placement, shape.width, capacity).into(),
+            stage,
         }
     }
 
-    pub(super) fn renew(&self, spread: &Spread, capacity: Capacity) {
+    pub(super) fn renew(&self, device_map: &DeviceMap, capacity: Capacity) {
         self.storage.replace(SlotStorage::new(
-            &spread.sites[self.site].placement,
+            &device_map.stages[self.stage].placement,
             self.shape.width,
             capacity,
         ));

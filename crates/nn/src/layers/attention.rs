@@ -24,7 +24,7 @@ impl Attention {
         output.expect([queries, output.outputs()])?;
         joined.expect([joined.inputs, queries + 2 * keys])?;
         let head_dim = shape.head_dim;
-        let kv = Kv::in_block(weights, shape, joined.block, joined.home.clone())?;
+        let kv = Kv::in_block(weights, shape, joined.block, joined.layer_device.clone())?;
         Ok(Self { joined, head_norms: None, output, head_dim, kv })
     }
 
@@ -46,7 +46,7 @@ impl Attention {
                 "the norms of heads must be RMS norms of {width} values, with one epsilon"
             )));
         }
-        if query.home != self.joined.home || key.home != self.joined.home {
+        if query.layer_device != self.joined.layer_device || key.layer_device != self.joined.layer_device {
             return Err(Error::new(
                 "the norms of heads belong to a layer on another device, so this model cannot be split",
             ));
@@ -59,13 +59,13 @@ impl Attention {
 
     /// `attention(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.joined.home.visit(x, |x| self.output.forward(self.attend(self.project(x, norm), step)))
+        self.joined.layer_device.visit(x, |x| self.output.forward(self.attend(self.project(x, norm), step)))
     }
 
     /// `x + attention(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
         self.joined
-            .home
+            .layer_device
             .carry(x, |x| self.output.forward_plus(self.attend(self.project(x.clone(), norm), step), x))
     }
 

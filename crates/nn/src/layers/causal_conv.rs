@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use crate::spread::Home;
+use crate::device_map::LayerDevice;
 use crate::{Error, Kernels, Result, Step, Weights, ops};
 
 const MAX_TAPS: usize = 64;
@@ -14,7 +14,7 @@ pub struct CausalConv {
     weights: Tensor<2>,
     layer: usize,
     kernels: Kernels,
-    home: Home,
+    layer_device: LayerDevice,
 }
 
 impl CausalConv {
@@ -32,7 +32,7 @@ impl CausalConv {
             weights: weights.place(rows.collect(), [(taps + 1) * width]).reshape([taps + 1, width]),
             layer: weights.slot_layer((taps - 1) * width, false),
             kernels: weights.kernels(),
-            home: weights.home(),
+            layer_device: weights.layer_device(),
         })
     }
 
@@ -40,6 +40,6 @@ impl CausalConv {
     pub fn forward(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
         let shape = [step.rows(), self.weights.dims()[1]];
         assert_eq!(x.dims(), shape, "a convolution needs a row of its width for each token of the step");
-        self.home.visit(x, |x| ops::convolve(x, &self.weights, self.layer, step, self.kernels))
+        self.layer_device.visit(x, |x| ops::convolve(x, &self.weights, self.layer, step, self.kernels))
     }
 }

@@ -3,8 +3,8 @@
 use burn::tensor::{DType, Int, Tensor, TensorData};
 use portfire_sched::Embedded;
 
+use crate::device_map::LayerDevice;
 use crate::ops::{self, Matrix};
-use crate::spread::Home;
 use crate::{Linear, Result, Step, Weights, trace};
 
 /// A table of vectors, dense or in blocks.
@@ -13,7 +13,7 @@ pub struct Embedding {
     matrix: Matrix,
     shape: [usize; 2],
     scale: Option<f32>,
-    home: Home,
+    layer_device: LayerDevice,
 }
 
 impl Embedding {
@@ -22,7 +22,7 @@ impl Embedding {
         // Token ids are on the first device.
         let weights = weights.outside_blocks();
         Ok(Self {
-            home: weights.home(),
+            layer_device: weights.layer_device(),
             module: weights.module(),
             matrix: weights.table(rows, width)?,
             shape: [rows, width],
@@ -57,7 +57,7 @@ impl Embedding {
             bias: None,
             inputs,
             modules: vec![("lm_head".into(), outputs)],
-            home: self.home.clone(),
+            layer_device: self.layer_device.clone(),
             block: None,
         }
     }

@@ -24,16 +24,16 @@ impl Experts {
 
     /// `experts(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.router.home.visit(x, |x| self.mix(x, norm.into(), None, step))
+        self.router.layer_device.visit(x, |x| self.mix(x, norm.into(), None, step))
     }
 
     /// `x + experts(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.router.home.carry(x, |x| self.mix(x.clone(), norm.into(), Some(x), step))
+        self.router.layer_device.carry(x, |x| self.mix(x.clone(), norm.into(), Some(x), step))
     }
 
     fn mix(&self, x: Tensor<2>, norm: Option<&Norm>, residual: Option<Tensor<2>>, step: &Step) -> Tensor<2> {
-        if let Some(norm) = norm.filter(|norm| norm.home != self.router.home) {
+        if let Some(norm) = norm.filter(|norm| norm.layer_device != self.router.layer_device) {
             return self.mix(norm.forward(x), None, residual, step);
         }
         let logits = self.router.after(x.clone(), norm);

@@ -2,8 +2,8 @@
 
 use burn::tensor::Tensor;
 
+use crate::device_map::LayerDevice;
 use crate::ops::{self, HeadNorms};
-use crate::spread::Home;
 use crate::{AttentionShape, Result, Step, Weights};
 
 /// A layer of the cache, and attention over it: rotation, soft cap, window and sinks are as its shape says. Call it
@@ -12,24 +12,24 @@ pub struct Kv {
     cache_layer: usize,
     /// Of the queries, and of the keys or the values.
     widths: (usize, usize),
-    home: Home,
+    layer_device: LayerDevice,
 }
 
 impl Kv {
     /// Declares the layer's pages.
     pub fn new(weights: &Weights, shape: AttentionShape) -> Result<Self> {
-        Self::in_block(weights, shape, weights.block, weights.home())
+        Self::in_block(weights, shape, weights.block, weights.layer_device())
     }
 
     pub(super) fn in_block(
         weights: &Weights,
         shape: AttentionShape,
         block: Option<usize>,
-        home: Home,
+        layer_device: LayerDevice,
     ) -> Result<Self> {
         shape.check()?;
         let shape = AttentionShape { block: block.filter(|_| shape.is_causal), ..shape };
-        Ok(Self { widths: shape.widths(), home, cache_layer: weights.cache_layer(shape)? })
+        Ok(Self { widths: shape.widths(), layer_device, cache_layer: weights.cache_layer(shape)? })
     }
 
     /// Rotates the queries and keys, stores the keys and values, and gives each query's mixture of values.
@@ -60,6 +60,6 @@ impl Kv {
             shape,
             "attention needs queries, keys and values for each token of the step"
         );
-        self.home.visit(joined, |joined| ops::attend(joined, norms, self.cache_layer, step))
+        self.layer_device.visit(joined, |joined| ops::attend(joined, norms, self.cache_layer, step))
     }
 }

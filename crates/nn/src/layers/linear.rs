@@ -3,8 +3,8 @@
 use burn::tensor::Tensor;
 use portfire_formats::{Role, TRANSPOSED_SUFFIX};
 
+use crate::device_map::LayerDevice;
 use crate::ops::{self, Before, Matrix};
-use crate::spread::Home;
 use crate::{Error, Norm, Result, Weights, trace};
 
 /// `x × weightᵀ + bias`.
@@ -14,7 +14,7 @@ pub struct Linear {
     pub(super) inputs: usize,
     /// The name and the number of outputs of each layer that was stacked.
     pub(super) modules: Vec<(String, usize)>,
-    pub(super) home: Home,
+    pub(super) layer_device: LayerDevice,
     pub(super) block: Option<usize>,
 }
 
@@ -64,9 +64,9 @@ impl Linear {
 
     pub(super) fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
         let modules = parts.iter().map(|(weights, outputs)| (weights.module(), *outputs)).collect();
-        let (home, block) = (parts[0].0.home(), parts[0].0.block);
-        let mut linear = Self { matrix, bias: None, inputs, modules, home, block };
-        parts[0].0.note_product(inputs, linear.outputs());
+        let (layer_device, block) = (parts[0].0.layer_device(), parts[0].0.block);
+        let mut linear = Self { matrix, bias: None, inputs, modules, layer_device, block };
+        parts[0].0.note_matmul(inputs, linear.outputs());
         if parts.iter().any(|(weights, _)| weights.contains("bias")) {
             let bias = |(weights, outputs): &(Weights, usize)| {
                 if weights.contains("bias") {
@@ -83,15 +83,15 @@ impl Linear {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.home.visit(x, |x| self.fused(x, Before::Nothing, None))
+        self.layer_device.visit(x, |x| self.fused(x, Before::Nothing, None))
     }
 
     /// `self.forward(norm.forward(x))`, in less time.
     pub fn forward_normed(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
-        if norm.home != self.home {
+        if norm.layer_device != self.layer_device {
             return self.forward(norm.forward(x));
         }
-        self.home.visit(x, |x| {
+        self.layer_device.visit(x, |x| {
             norm.trace(&x);
             self.fused(x, norm.before(), None)
         })
@@ -99,8 +99,8 @@ impl Linear {
 
     /// `self.forward(x) + residual`, in less time.
     pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
-        let x = self.home.receive(x);
-        self.home.carry(residual, |residual| self.fused(x, Before::Nothing, Some(residual)))
+        let x = self.layer_device.receive(x);
+        self.layer_device.carry(residual, |residual| self.fused(x, Before::Nothing, Some(residual)))
     }
 
     pub(super) fn after(&self, x: Tensor<2>, norm: Option<&Norm>) -> Tensor<2> {
@@ -116,13 +116,13 @@ impl Linear {
             "`{}` is added to rows of another width",
             self.modules[0].0
         );
-        let product = |x, residual| ops::product(x, before, &self.matrix, self.bias.clone(), residual);
+        let matmul = |x, residual| ops::matmul(x, before, &self.matrix, self.bias.clone(), residual);
         let mut first = 0;
         for (module, outputs) in &self.modules {
-            trace::note(module, || product(x.clone(), None).narrow(1, first, *outputs));
+            trace::note(module, || matmul(x.clone(), None).narrow(1, first, *outputs));
             first += outputs;
         }
-        product(x, residual)
+        matmul(x, residual)
     }
 
     pub(super) fn outputs(&self) -> usize {

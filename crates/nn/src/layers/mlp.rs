@@ -64,12 +64,12 @@ impl Mlp {
 
     /// `mlp(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.home.visit(x, |x| self.finish(self.up.after(x, norm.into()), None))
+        self.down.layer_device.visit(x, |x| self.finish(self.up.after(x, norm.into()), None))
     }
 
     /// `x + mlp(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.home.carry(x, |x| self.finish(self.up.after(x.clone(), norm.into()), Some(x)))
+        self.down.layer_device.carry(x, |x| self.finish(self.up.after(x.clone(), norm.into()), Some(x)))
     }
 
     fn finish(&self, inner: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {

@@ -2,8 +2,8 @@
 
 use burn::tensor::Tensor;
 
+use crate::device_map::LayerDevice;
 use crate::ops::{self, Before};
-use crate::spread::Home;
 use crate::{Error, Kernels, Result, Weights, trace};
 
 /// RMSNorm or LayerNorm.
@@ -14,7 +14,7 @@ pub struct Norm {
     pub(super) bias: Option<Tensor<1>>,
     pub(super) epsilon: f32,
     kernels: Kernels,
-    pub(super) home: Home,
+    pub(super) layer_device: LayerDevice,
 }
 
 impl Norm {
@@ -47,13 +47,13 @@ impl Norm {
             bias,
             epsilon,
             kernels: weights.kernels(),
-            home: weights.home(),
+            layer_device: weights.layer_device(),
         })
     }
 
     /// Normalises each row.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.home.visit(x, |x| {
+        self.layer_device.visit(x, |x| {
             self.trace(&x);
             self.apply(x, None)
         })
@@ -62,18 +62,18 @@ impl Norm {
     /// `self.forward(x) + residual`, in less time.
     pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
         assert_eq!(x.dims(), residual.dims(), "`{}` is added to rows of another shape", self.module);
-        let x = self.home.receive(x);
+        let x = self.layer_device.receive(x);
         self.trace(&x);
-        self.home.carry(residual, |residual| self.apply(x, Some(residual)))
+        self.layer_device.carry(residual, |residual| self.apply(x, Some(residual)))
     }
 
     /// Applies each of some RMS norms to its own columns of `x`, one after another from the first. Any columns
     /// after those stay as they are.
     pub fn forward_each(norms: &[&Self], x: Tensor<2>) -> Tensor<2> {
         let Some(first) = norms.first() else { return x };
-        let is_alike = |norm: &&Self| norm.bias.is_none() && norm.home == first.home;
+        let is_alike = |norm: &&Self| norm.bias.is_none() && norm.layer_device == first.layer_device;
         assert!(norms.iter().all(is_alike), "`forward_each` takes RMS norms of one layer");
-        first.home.visit(x, |x| {
+        first.layer_device.visit(x, |x| {
             let mut column = 0;
             for norm in norms {
                 let [width] = norm.weight.dims();

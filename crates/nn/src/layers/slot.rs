@@ -2,14 +2,14 @@
 
 use burn::tensor::Tensor;
 
-use crate::spread::Home;
+use crate::device_map::LayerDevice;
 use crate::{Error, Result, Step, Weights, ops};
 
 /// A state of a fixed size for each sequence, which starts as zeros. The engine batches it, shares it between
 /// prompts that begin alike, and takes it back. Call it once in each `forward`, on a row for every token.
 pub struct Slot {
     layer: usize,
-    home: Home,
+    layer_device: LayerDevice,
 }
 
 impl Slot {
@@ -20,7 +20,7 @@ impl Slot {
         }
         // With the model's own tensors, which `advance` may use.
         let weights = weights.outside_blocks();
-        Ok(Self { layer: weights.slot_layer(width, true), home: weights.home() })
+        Ok(Self { layer: weights.slot_layer(width, true), layer_device: weights.layer_device() })
     }
 
     /// Takes each sequence through its rows of `x`. `advance` gets the states of some sequences and the next row of
@@ -32,6 +32,6 @@ impl Slot {
         advance: impl Fn(Tensor<2>, Tensor<2>) -> (Tensor<2>, Tensor<2>),
     ) -> Tensor<2> {
         assert_eq!(x.dims()[0], step.rows(), "a recurrence needs a row for each token of the step");
-        self.home.visit(x, |x| ops::scan(x, self.layer, step, advance))
+        self.layer_device.visit(x, |x| ops::scan(x, self.layer, step, advance))
     }
 }

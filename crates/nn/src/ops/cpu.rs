@@ -3,7 +3,7 @@
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Int, Tensor, TensorData};
-use portfire_cpu::{HeadNorms, Sequence, Settings};
+use portfire_cpu::{AttendOptions, HeadNorms, Sequence};
 
 use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::cache::{Layer, Storage};
@@ -32,7 +32,7 @@ impl Fused for Flex {
         })
     }
 
-    fn product(
+    fn matmul(
         x: Floats,
         transform: Transform<Self>,
         matrix: &Matrix,
@@ -47,7 +47,7 @@ impl Fused for Flex {
                 out.copy_from_slice(values(&contiguous(residual)));
             }
             add_to_rows(bias, out);
-            matrix.add_product(values(&x), out);
+            matrix.add_matmul(values(&x), out);
         })
     }
 
@@ -95,7 +95,7 @@ impl Fused for Flex {
             Norms::Present { query, key, epsilon } => Some((contiguous(query), contiguous(key), epsilon)),
             Norms::Absent => None,
         };
-        let settings = Settings {
+        let settings = AttendOptions {
             norms: norms.as_ref().map(|(query, key, epsilon)| HeadNorms {
                 query: values(query),
                 key: values(key),

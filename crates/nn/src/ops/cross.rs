@@ -28,7 +28,7 @@ pub fn remember(keys_and_values: Tensor<2>, cache_layer: usize, step: &Step) {
         #[cfg(feature = "gpu")]
         Storage::Gpu(cache) => {
             // SAFETY: the span starts at 0, and a replay of this step changes only its source.
-            unsafe { cache.remember(&crate::buffer_of(keys_and_values), step.table(layer.site)) };
+            unsafe { cache.remember(&crate::buffer_of(keys_and_values), step.table(layer.stage)) };
         }
     }
 }
@@ -39,6 +39,6 @@ pub fn fork(layer: &Layer, step: &Step) {
         Storage::Plain(cache) => copies.for_each(|(from, to)| cache.copy_page(from, to)),
         Storage::Cpu(cache) => copies.for_each(|(from, to)| cache.copy_page(from, to)),
         #[cfg(feature = "gpu")]
-        Storage::Gpu(cache) => cache.fork(step.table(layer.site)),
+        Storage::Gpu(cache) => cache.fork(step.table(layer.stage)),
     }
 }

@@ -6,14 +6,14 @@ use std::rc::Rc;
 use burn::tensor::Tensor;
 use portfire_core::Result;
 #[cfg(feature = "gpu")]
-use portfire_kernels::{Gpu, Placed, Shelf};
+use portfire_kernels::{ExpertPool, Gpu, Placed};
 use portfire_layout::{ExpertForm, StoredExpert};
 
 use super::plain;
 use crate::placement::Runs;
 #[cfg(feature = "gpu")]
 use crate::store::Store;
-use crate::{ExpertsShape, Placement, Site};
+use crate::{ExpertsShape, Placement, Stage};
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub enum ExpertWeights {
@@ -23,7 +23,7 @@ pub enum ExpertWeights {
     Plain(Vec<[Tensor<2>; 2]>),
     Cpu(portfire_cpu::Experts),
     #[cfg(feature = "gpu")]
-    Resident(Gpu, Shelf, Placed),
+    Resident(Gpu, ExpertPool, Placed),
     /// With the layer's number in the store.
     #[cfg(feature = "gpu")]
     Offloaded(Rc<Store>, usize),
@@ -42,13 +42,13 @@ impl ExpertWeights {
     pub fn most(placement: &Placement, form: ExpertForm) -> usize {
         match &placement.runs {
             #[cfg(feature = "gpu")]
-            Runs::Gpu(gpu) => Shelf::max_slots(gpu, form),
+            Runs::Gpu(gpu) => ExpertPool::max_slots(gpu, form),
             _ => usize::MAX,
         }
     }
 
-    pub fn load(site: &Site, form: ExpertForm, experts: &[StoredExpert]) -> Result<Self> {
-        let placement = &site.placement;
+    pub fn load(stage: &Stage, form: ExpertForm, experts: &[StoredExpert]) -> Result<Self> {
+        let placement = &stage.placement;
         Ok(match &placement.runs {
             Runs::Plain => {
                 let load = |stored: &StoredExpert| {
@@ -60,14 +60,14 @@ impl ExpertWeights {
             }
             Runs::Cpu => Self::Cpu(portfire_cpu::Experts::load(experts, form.dtypes)?),
             #[cfg(feature = "gpu")]
-            Runs::Gpu(_) if let Some(store) = &site.store => {
+            Runs::Gpu(_) if let Some(store) = &stage.store => {
                 Self::Offloaded(store.clone(), store.add_layer(experts)?)
             }
             #[cfg(feature = "gpu")]
             Runs::Gpu(gpu) => {
-                let shelf = placement.resident(|| Shelf::new(gpu, form, experts.len()));
-                shelf.upload(experts, 0)?;
-                Self::Resident(gpu.clone(), shelf, Placed::in_order(gpu, experts.len()))
+                let pool = placement.resident(|| ExpertPool::new(gpu, form, experts.len()));
+                pool.upload(experts, 0)?;
+                Self::Resident(gpu.clone(), pool, Placed::in_order(gpu, experts.len()))
             }
         })
     }

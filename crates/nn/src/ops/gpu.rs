@@ -20,7 +20,7 @@ impl Fused for CubeBackend {
         })
     }
 
-    fn product(
+    fn matmul(
         x: CubeTensor,
         transform: Transform<Self>,
         matrix: &Matrix,
@@ -31,7 +31,7 @@ impl Fused for CubeBackend {
         let [bias, residual] =
             [bias, residual].map(|addend| addend.into_option().map(|tensor| floats(&tensor)));
         let addends = Addends { bias: bias.as_ref(), residual: residual.as_ref() };
-        with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.product(input, addends)))
+        with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.matmul(input, addends)))
     }
 
     fn mix(
@@ -46,8 +46,8 @@ impl Fused for CubeBackend {
         let route = |gpu| Routes::choose(gpu, &floats(&logits), x.shape()[0], routing, scale);
         let residual = residual.into_option().map(|tensor| floats(&tensor));
         let mixed = with_input(&x, transform, |input| match mixture.weights {
-            ExpertWeights::Resident(gpu, shelf, placed) => {
-                shelf.mix(input, &route(gpu), placed, activation, residual.as_ref())
+            ExpertWeights::Resident(gpu, pool, placed) => {
+                pool.mix(input, &route(gpu), placed, activation, residual.as_ref())
             }
             ExpertWeights::Offloaded(store, layer) => {
                 store.mix(*layer, input, &route(&store.gpu), activation, mixture.is_decode, residual)
@@ -75,7 +75,7 @@ impl Fused for CubeBackend {
         rows_beside(
             &joined,
             layer.shape.widths().0,
-            cache.attend(&floats(&joined), norms, step.table(layer.site)),
+            cache.attend(&floats(&joined), norms, step.table(layer.stage)),
         )
     }
 }

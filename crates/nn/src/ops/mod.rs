@@ -1,4 +1,4 @@
-//! The fused operations, as an extension of Burn's backends, and the choice between each and its twin.
+//! The fused operations, as an extension of Burn's backends, and the choice between each and its reference.
 
 mod cpu;
 mod cross;
@@ -72,7 +72,7 @@ pub trait Fused: Backend {
     ) -> FloatTensor<Self>;
 
     /// `transform(x) × matrixᵀ + bias + residual`.
-    fn product(
+    fn matmul(
         x: FloatTensor<Self>,
         #[extension_type] transform: Transform<Self>,
         matrix: &Matrix,
@@ -135,7 +135,7 @@ pub fn transform(x: Tensor<2>, before: Before, residual: Option<Tensor<2>>, kern
     Tensor::from_dispatch(Dispatch::transform(x.into_dispatch(), before.into(), addend(residual)))
 }
 
-pub fn product(
+pub fn matmul(
     x: Tensor<2>,
     before: Before,
     matrix: &Matrix,
@@ -143,13 +143,13 @@ pub fn product(
     residual: Option<Tensor<2>>,
 ) -> Tensor<2> {
     match matrix {
-        Matrix::Plain(weights) => return plain::product(x, before, weights, bias, residual),
+        Matrix::Plain(weights) => return plain::matmul(x, before, weights, bias, residual),
         Matrix::Scaled(matrix, factors) => {
-            return plain::add(product(x, before, matrix, None, None) * factors.clone(), bias, residual);
+            return plain::add(matmul(x, before, matrix, None, None) * factors.clone(), bias, residual);
         }
         _ => {}
     }
-    Tensor::from_dispatch(Dispatch::product(
+    Tensor::from_dispatch(Dispatch::matmul(
         x.into_dispatch(),
         before.into(),
         matrix,

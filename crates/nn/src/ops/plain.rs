@@ -1,4 +1,4 @@
-//! The plain twins: what each fused operation means, in Burn's own operations.
+//! The references: what each fused operation means, in Burn's own operations.
 
 use std::f32::consts::PI;
 
@@ -38,11 +38,11 @@ fn activate(x: Tensor<2>, activation: Activation) -> Tensor<2> {
             let cubic = x.clone() * (x.clone() * x.clone() * 0.044_715 + 1.0);
             x * sigmoid(cubic * (2.0 * (2.0 / PI).sqrt()))
         }
-        _ => unreachable!("every activation has a twin"),
+        _ => unreachable!("every activation has a reference"),
     }
 }
 
-pub fn product(
+pub fn matmul(
     x: Tensor<2>,
     before: Before,
     weights: &Tensor<2>,
@@ -52,8 +52,8 @@ pub fn product(
     add(transform(x, before).matmul(weights.clone().transpose()), bias, residual)
 }
 
-pub fn add(product: Tensor<2>, bias: Option<Tensor<1>>, residual: Option<Tensor<2>>) -> Tensor<2> {
-    bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(product, |sum, addend| sum + addend)
+pub fn add(matmul: Tensor<2>, bias: Option<Tensor<1>>, residual: Option<Tensor<2>>) -> Tensor<2> {
+    bias.map(Tensor::unsqueeze).into_iter().chain(residual).fold(matmul, |sum, addend| sum + addend)
 }
 
 /// The rows of `tensors`, as f32.
@@ -76,7 +76,7 @@ pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: &
 
     let gate = Before::Gate(shape.activation);
     experts.iter().enumerate().fold(x.zeros_like(), |sum, (number, [up, down])| {
-        let output = product(x.clone().matmul(up.clone().transpose()), gate, down, None, None);
+        let output = matmul(x.clone().matmul(up.clone().transpose()), gate, down, None, None);
         sum + output * weights.clone().narrow(1, number, 1)
     })
 }

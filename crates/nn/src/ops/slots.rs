@@ -49,9 +49,9 @@ pub fn convolve(
     if kernels == Kernels::Plain {
         return scan(x, slot_layer, step, |earlier, newest| {
             let (inputs, count) = (Tensor::cat(vec![earlier, newest.clone()], 1), newest.dims()[0]);
-            let products = inputs.clone().reshape([count, taps, channels])
+            let matmuls = inputs.clone().reshape([count, taps, channels])
                 * weights.clone().narrow(0, 0, taps).unsqueeze();
-            let sums = products.sum_dim(1).reshape([count, channels]) + weights.clone().narrow(0, taps, 1);
+            let sums = matmuls.sum_dim(1).reshape([count, channels]) + weights.clone().narrow(0, taps, 1);
             (inputs.narrow(1, channels, (taps - 1) * channels), sums)
         });
     }
@@ -74,7 +74,7 @@ pub fn convolve(
             super::gpu::tensor_beside(
                 &x,
                 x.dims(),
-                slots.convolve(&inputs, &weights, taps, step.table(layer.site)),
+                slots.convolve(&inputs, &weights, taps, step.table(layer.stage)),
             )
         }
     }
@@ -89,7 +89,7 @@ fn read(layer: &SlotLayer, step: &Step, x: &Tensor<2>) -> Tensor<2> {
             Tensor::from_data(TensorData::new(states.concat(), shape), &x.device())
         }
         #[cfg(feature = "gpu")]
-        SlotStorage::Gpu(slots) => super::gpu::tensor_beside(x, shape, slots.read(step.table(layer.site))),
+        SlotStorage::Gpu(slots) => super::gpu::tensor_beside(x, shape, slots.read(step.table(layer.stage))),
     }
 }
 
@@ -101,7 +101,7 @@ fn write(layer: &SlotLayer, step: &Step, states: Tensor<2>) {
             }
         }
         #[cfg(feature = "gpu")]
-        SlotStorage::Gpu(slots) => slots.write(&crate::buffer_of(states), step.table(layer.site)),
+        SlotStorage::Gpu(slots) => slots.write(&crate::buffer_of(states), step.table(layer.stage)),
     }
 }
 

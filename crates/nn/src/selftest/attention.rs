@@ -7,7 +7,7 @@ use portfire_sched::{Batch, PAGE, Span, Window};
 
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, HeadNorms};
-use crate::{AttentionShape, Cache, Capacity, Kernels, KvCache, Placement, Rows, Spread};
+use crate::{AttentionShape, Cache, Capacity, DeviceMap, Kernels, KvCache, Placement, Rows};
 
 /// Queries, keys, weights and values are each rounded to f16, and scores are several units large.
 const TOLERANCE: f64 = 0.012;
@@ -118,7 +118,7 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, extras: &[Extra], s
     let capacity =
         Capacity { sequences: 2, context: PAGES / 2 * PAGE, step_tokens, values, ..Capacity::default() };
     let capacity = capacity.with_window_of(std::slice::from_ref(shape));
-    let cache = Rc::new(Cache::new(Spread::on(placement), &shape.clone().into(), capacity));
+    let cache = Rc::new(Cache::new(DeviceMap::on(placement), &shape.clone().into(), capacity));
     let weights = extras.contains(&Extra::HeadNorms).then(|| [7, 8].map(|seed| noise(shape.head_dim, seed)));
     let norms = weights.as_ref().map(|weights| {
         let [query, key] = weights.each_ref().map(|weight| tensor(weight, [shape.head_dim], placement));

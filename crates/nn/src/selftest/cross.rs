@@ -5,7 +5,7 @@ use std::rc::Rc;
 use portfire_sched::{Batch, Span};
 
 use super::{Case, dot, error, noise, tensor, widen};
-use crate::{AttentionShape, Cache, Capacity, Placement, Rows, Spread, ops};
+use crate::{AttentionShape, Cache, Capacity, DeviceMap, Placement, Rows, ops};
 
 const HEADS: usize = 3;
 const DIM: usize = 64;
@@ -49,7 +49,7 @@ fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
         forks: true,
         ..Capacity::default()
     };
-    Rc::new(Cache::new(Spread::on(placement), &shape.into(), capacity))
+    Rc::new(Cache::new(DeviceMap::on(placement), &shape.into(), capacity))
 }
 
 fn cross_error(placement: &Placement, keys: usize, counts: [usize; 3]) -> f64 {

@@ -8,10 +8,10 @@ use portfire_devices::Card;
 use portfire_layout::{ExpertForm, StoredExpert};
 
 use super::input::{Fusion, Input};
-use super::products::{HALF, INT8};
+use super::matmuls::{HALF, INT8};
 use super::{Case, dot, error, noise, tensor, widen};
 use crate::ops::{self, ExpertWeights, Matrix, Mixture};
-use crate::{Activation, ExpertLayer, ExpertsShape, Misses, Offload, Placement, Site};
+use crate::{Activation, ExpertLayer, ExpertsShape, Misses, Offload, Placement, Stage};
 
 struct Layers {
     form: ExpertForm,
@@ -42,7 +42,7 @@ impl Layers {
         })
     }
 
-    fn load(&self, placement: &Placement, card: &Card) -> (Site, [ExpertWeights; LAYERS]) {
+    fn load(&self, placement: &Placement, card: &Card) -> (Stage, [ExpertWeights; LAYERS]) {
         let (form, &ExpertsShape { count, active, .. }) = (self.form, &self.shape);
         let size =
             |matrix: &Deferred| matrix().map(|m| Matrix::bytes(placement, m.dtype(), m.rows(), m.columns()));
@@ -56,12 +56,12 @@ impl Layers {
             misses,
             has_host_room: true,
         };
-        let site = Site::new(placement.clone(), None, self.store.map(offload));
+        let stage = Stage::new(placement.clone(), None, self.store.map(offload));
         let weights = std::array::from_fn(|layer| {
             let experts: Vec<_> = (0..count).map(|expert| self.stored(layer, expert)).collect();
-            ExpertWeights::load(&site, form, &experts).expect("random weights need no file")
+            ExpertWeights::load(&stage, form, &experts).expect("random weights need no file")
         });
-        (site, weights)
+        (stage, weights)
     }
 
     /// The experts that a token uses, with their weights.
@@ -138,9 +138,9 @@ impl Layers {
 
     /// By how many the store's hits, or its misses, ever differ from those of a list in the order of use.
     fn miscounts(&self, placement: &Placement, card: &Card) -> f64 {
-        let (site, layers) = self.load(placement, card);
-        let (spread, slots) =
-            (crate::Spread { sites: vec![site], carries: true }, self.store.map_or(0, |store| store.0));
+        let (stage, layers) = self.load(placement, card);
+        let (device_map, slots) =
+            (crate::DeviceMap { stages: vec![stage], carries: true }, self.store.map_or(0, |store| store.0));
         let (mut held, mut hits, mut misses, mut worst) = (Vec::new(), 0, 0, 0);
         for call in 0..60 {
             let (layer, tokens) = (call % LAYERS, 1 + call % 3);
@@ -157,7 +157,7 @@ impl Layers {
             held.extend(wanted);
             held.drain(..held.len().saturating_sub(slots));
 
-            let counts = spread.expert_counts().expect("the counts can be read");
+            let counts = device_map.expert_counts().expect("the counts can be read");
             worst = worst.max(counts.hits.abs_diff(hits)).max(counts.misses.abs_diff(misses));
         }
         assert!(hits > 20 && misses > 2 * slots as u64, "the trace must both hit and evict");

@@ -4,7 +4,7 @@ mod attention;
 mod cross;
 mod experts;
 mod input;
-mod products;
+mod matmuls;
 #[cfg(feature = "gpu")]
 mod sampling;
 mod slots;
@@ -36,7 +36,7 @@ impl Case {
 
 /// The cases that concern `placement`.
 pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
-    let mut cases = products::cases(placement);
+    let mut cases = matmuls::cases(placement);
     cases.extend(attention::cases(placement, card));
     cases.extend(experts::cases(placement, card));
     cases.extend(cross::cases());

@@ -6,7 +6,7 @@ use portfire_sched::{Batch, Slots, Span};
 
 use super::{Case, error, noise, tensor, widen};
 use crate::cache::SlotShape;
-use crate::{Cache, Capacity, Kernels, Placement, Rows, Spread, StateShapes, ops};
+use crate::{Cache, Capacity, DeviceMap, Kernels, Placement, Rows, StateShapes, ops};
 
 const CHANNELS: usize = 139;
 const STEPS: [[usize; 2]; 5] = [[1, 1], [9, 2], [1, 1], [1, 4], [1, 1]];
@@ -25,7 +25,7 @@ fn worst_step(placement: &Placement, taps: usize, kernels: Kernels) -> f64 {
     let capacity = Capacity { sequences: 2, context: 32, step_tokens: 32, ..Capacity::default() };
     let shapes = StateShapes { slots: vec![shape], ..StateShapes::default() };
     let (cache, weights) =
-        (Rc::new(Cache::new(Spread::on(placement), &shapes, capacity)), noise((taps + 1) * CHANNELS, 9));
+        (Rc::new(Cache::new(DeviceMap::on(placement), &shapes, capacity)), noise((taps + 1) * CHANNELS, 9));
     let mut histories = [0; 2].map(|_| vec![0.0; (taps - 1) * CHANNELS]);
     let mut worst = 0f64;
     for (index, counts) in (0u32..).zip(STEPS) {

@@ -70,7 +70,7 @@ impl Backing {
         let compute = time_cpu(&on_cpu, bank, bank.experts, 1);
         if let Some(pinned) = pinned {
             let link = pinned.time_copy(gpu, bank, bank.experts)?;
-            let lacking = 1.0 - bank.shelf.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
+            let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
             let missed = offload.layers[0].active as f64 * lacking * MISSED_SHARE;
             let is_sooner = missed * link <= missed * compute + ROUND_TRIP_SECONDS;
             let way = if is_sooner { "copied" } else { "computed on the CPU" };
@@ -110,17 +110,17 @@ impl Backing {
     pub fn supply(&self, gpu: &Gpu, bank: &Bank, placed: &Placed) -> Result<()> {
         if let Copies::Pinned(pinned) = &self.copies {
             // SAFETY: `pin` laid the experts out so, and the memory outlives the kernel: see `Store`'s `drop`.
-            unsafe { fetch(gpu, &bank.shelf, placed, pinned.address()) };
+            unsafe { fetch(gpu, &bank.pool, placed, pinned.address()) };
             return Ok(());
         }
         let (slots, misses) = placed.read(gpu).unwrap_or_else(|error| panic!("{error}"));
-        let upload = |expert: usize| bank.shelf.upload(&self.stored[expert..=expert], slots[expert] as usize);
+        let upload = |expert: usize| bank.pool.upload(&self.stored[expert..=expert], slots[expert] as usize);
         misses.into_iter().try_for_each(|expert| upload(expert as usize))
     }
 
     /// Seconds for each of up to `most` experts. The bank must be empty.
     fn time_copy(&self, gpu: &Gpu, bank: &Bank, most: usize) -> Result<f64> {
-        let count = most.min(bank.experts).min(bank.shelf.slots());
+        let count = most.min(bank.experts).min(bank.pool.slots());
         let once = || {
             let (lru, start) = (Lru::new(gpu, count, bank.experts), Instant::now());
             self.supply(gpu, bank, &lru.place(gpu, 0, Demand::Ahead, 0..count, count))?;

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use cubecl::server::ServerError;
-use portfire_kernels::{Gpu, Lru, Shelf};
+use portfire_kernels::{ExpertPool, Gpu, Lru};
 use portfire_layout::ExpertForm;
 
 use crate::{ExpertCounts, ExpertLayer, Offload, Placement};
@@ -14,7 +14,7 @@ pub struct Bank {
     pub form: ExpertForm,
     /// In each layer.
     pub experts: usize,
-    pub shelf: Shelf,
+    pub pool: ExpertPool,
     pub lru: Lru,
     /// The card's counts, when they were last read.
     seen: Cell<[u32; 2]>,
@@ -29,14 +29,14 @@ pub fn furnish(placement: &Placement, gpu: &Gpu, Offload { layers, room, .. }: &
     for kind in ExpertLayer::kinds(layers) {
         let ExpertLayer { form, count: experts, active, .. } = layers[kind[0]];
         let slots = active + (kind.len() * experts - active) * spare / rest.max(1);
-        let most = Shelf::max_slots(gpu, form).min(Lru::MAX_SLOTS);
+        let most = ExpertPool::max_slots(gpu, form).min(Lru::MAX_SLOTS);
         let count = slots.div_ceil(most).min(kind.len());
         for first in 0..count {
             let layers: Vec<usize> = kind.iter().copied().skip(first).step_by(count).collect();
             let slots = (slots * layers.len() / kind.len()).clamp(1, most);
-            let (shelf, lru) =
-                placement.resident(|| (Shelf::new(gpu, form, slots), Lru::new(gpu, slots, experts)));
-            banks.push(Bank { layers, form, experts, shelf, lru, seen: Cell::default() });
+            let (pool, lru) =
+                placement.resident(|| (ExpertPool::new(gpu, form, slots), Lru::new(gpu, slots, experts)));
+            banks.push(Bank { layers, form, experts, pool, lru, seen: Cell::default() });
         }
     }
     banks

@@ -65,7 +65,7 @@ impl Store {
         }
         if matches!(backing.copies, Copies::Cpu(..)) {
             // Few misses will be copied, so an empty store would stay so for long.
-            let share = 0..bank.shelf.slots() / bank.layers.len();
+            let share = 0..bank.pool.slots() / bank.layers.len();
             backing.supply(
                 &self.gpu,
                 bank,
@@ -84,7 +84,7 @@ impl Store {
         self.backings.borrow().iter().any(|backing| matches!(backing.copies, Copies::Cpu(..)))
     }
 
-    /// As `Shelf::mix`, wherever the experts are.
+    /// As `ExpertPool::mix`, wherever the experts are.
     pub(crate) fn mix(
         &self,
         layer: usize,
@@ -96,7 +96,7 @@ impl Store {
     ) -> Handle {
         let (banks, backings, gpu) = (self.banks.borrow(), self.backings.borrow(), &self.gpu);
         let (bank, backing) = (bank_of(&banks, layer), &backings[layer]);
-        let (experts, picks, slots) = (bank.experts, routes.count(), bank.shelf.slots());
+        let (experts, picks, slots) = (bank.experts, routes.count(), bank.pool.slots());
         let is_passing = !is_decode && picks >= PASSING_PICKS * experts;
         let demand = if is_passing { Demand::Passing(routes) } else { Demand::Picked(routes) };
         let bring = |range, admitted| {
@@ -113,7 +113,7 @@ impl Store {
             self.credit.set(self.credit.get() % costs.copy);
             let placed = bring(0..experts, admitted);
             let (x, missed) = self.read_misses(input, routes, &placed);
-            let sum = bank.shelf.mix(input, routes, &placed, activation, sum.as_ref());
+            let sum = bank.pool.mix(input, routes, &placed, activation, sum.as_ref());
             return self.add_from_cpu(on_cpu, costs, input, (x, missed), activation, sum);
         }
         let mut ready = ahead.filter(|ahead| is_passing && ahead.0 == layer).map(|ahead| ahead.1);
@@ -124,13 +124,13 @@ impl Store {
             if is_passing && first == 0 && backings.get(layer + 1).is_some_and(Backing::is_pinned) {
                 self.start_ahead(layer + 1, bank_of(&banks, layer + 1), &backings[layer + 1]);
             }
-            sum = Some(bank.shelf.mix(input, routes, &placed, activation, sum.as_ref()));
+            sum = Some(bank.pool.mix(input, routes, &placed, activation, sum.as_ref()));
         }
         sum.expect("a layer has experts")
     }
 
     fn start_ahead(&self, layer: usize, bank: &Bank, backing: &Backing) {
-        if bank.shelf.slots() >= 2 * bank.experts {
+        if bank.pool.slots() >= 2 * bank.experts {
             let stream = &self.second_stream;
             stream.wait_for(&self.gpu);
             let placed = bank.lru.place(stream, layer, Demand::Ahead, 0..bank.experts, usize::MAX);

@@ -18,14 +18,14 @@ struct Card {
     pages: Vec<(u32, bool)>,
     window: Vec<Vec<u32>>,
     slots: Vec<Vec<u32>>,
-    drawn: Vec<u32>,
+    sampled: Vec<u32>,
 }
 
 impl Card {
     fn new(limits: Limits) -> Self {
         let window = vec![Vec::new(); limits.window.map_or(0, |window| window.pages * PAGE)];
         let (pages, slots) = (vec![(99, false); limits.pages * PAGE], vec![Vec::new(); limits.slots]);
-        Self { limits, pages, window, slots, drawn: Vec::new() }
+        Self { limits, pages, window, slots, sampled: Vec::new() }
     }
 
     fn history(&self, span: &Span, length: usize) -> Vec<u32> {
@@ -40,7 +40,7 @@ impl Card {
         for (at, token) in (span.start..).zip(&span.tokens) {
             let token = match *token {
                 Token::Known(token) => token,
-                Token::Drawn(span) => self.drawn[span],
+                Token::Sampled(span) => self.sampled[span],
             };
             self.pages[span.slot(at)] = (token, span.is_long);
             if self.limits.window.is_some() {
@@ -53,7 +53,7 @@ impl Card {
     }
 
     fn check(&self, span: &Span) {
-        assert!(span.draws == 0 || span.is_long == self.limits.is_long(span.end()));
+        assert!(span.samples == 0 || span.is_long == self.limits.is_long(span.end()));
         assert!((0..span.end()).all(|at| self.pages[span.slot(at)].1 == span.is_long));
         let history = self.history(span, span.end());
         if let Some(window) = self.limits.window {
@@ -67,7 +67,7 @@ impl Card {
         }
     }
 
-    /// For each sequence that draws, the guesses that were right and the token after them.
+    /// For each sequence that samples, the guesses that were right and the token after them.
     fn run(&mut self, batch: &Batch) -> Vec<(Id, Vec<u32>)> {
         for (index, span) in batch.spans.iter().enumerate() {
             let others = batch.spans.iter().enumerate().filter(|&(other, _)| other != index);
@@ -79,14 +79,14 @@ impl Card {
             self.write(span);
         }
         batch.spans.iter().for_each(|span| self.check(span));
-        self.drawn = batch.spans.iter().map(|span| next_token(&self.history(span, span.end()))).collect();
+        self.sampled = batch.spans.iter().map(|span| next_token(&self.history(span, span.end()))).collect();
         let verify = |span: &Span| {
-            let (history, first) = (self.history(span, span.end()), span.end() + 1 - span.draws);
+            let (history, first) = (self.history(span, span.end()), span.end() + 1 - span.samples);
             let is_wrong = |&at: &usize| history[at] != next_token(&history[..at]);
             let last = (first..span.end()).find(is_wrong).unwrap_or(span.end());
             (span.sequence.unwrap(), (first..=last).map(|at| next_token(&history[..at])).collect())
         };
-        batch.spans.iter().filter(|span| span.draws > 0).map(verify).collect()
+        batch.spans.iter().filter(|span| span.samples > 0).map(verify).collect()
     }
 }
 
@@ -94,7 +94,7 @@ impl Card {
 struct Client {
     history: Vec<u32>,
     left: usize,
-    is_steered: bool,
+    has_processors: bool,
 }
 
 proptest! {
@@ -122,10 +122,10 @@ proptest! {
         };
         for tick in 0.. {
             prop_assert!(tick < 50_000, "no progress");
-            if tick % 5 == 0 && let Some((shared, own, max_tokens, stop_after, is_steered)) = waiting.next() {
+            if tick % 5 == 0 && let Some((shared, own, max_tokens, stop_after, has_processors)) = waiting.next() {
                 let history = [vec![1; shared], own].concat();
-                let id = scheduler.submit(Request::greedy(&history, max_tokens), is_steered);
-                running.insert(id, Client { history, left: max_tokens.min(stop_after), is_steered });
+                let id = scheduler.submit(Request::greedy(&history, max_tokens), has_processors);
+                running.insert(id, Client { history, left: max_tokens.min(stop_after), has_processors });
             }
             // Some are cancelled while they wait or prefill.
             for (id, _) in running.extract_if(.., |_, client| client.left == 0 && tick % 5 == 1) {
@@ -142,14 +142,14 @@ proptest! {
                     prop_assert_eq!(token, next_token(&client.history));
                     client.history.push(token);
                 }
-                *tokens.last_mut().unwrap() += u32::from(client.is_steered);
-                *client.history.last_mut().unwrap() += u32::from(client.is_steered);
+                *tokens.last_mut().unwrap() += u32::from(client.has_processors);
+                *client.history.last_mut().unwrap() += u32::from(client.has_processors);
                 scheduler.commit(id, &tokens);
                 client.left = client.left.saturating_sub(tokens.len());
                 if client.left == 0 {
                     running.remove(&id);
                     scheduler.finish(id);
-                } else if depth == 1 || client.is_steered {
+                } else if depth == 1 || client.has_processors {
                     match below(12) {
                         0..4 => {
                             let mut guessed = client.history.clone();
@@ -163,8 +163,8 @@ proptest! {
                             scheduler.rewind(id, client.history.len());
                         }
                         5 if detours.next().is_some() => {
-                            let twin = client.clone();
-                            running.insert(scheduler.fork(id, Sampling::GREEDY).unwrap(), twin);
+                            let reference = client.clone();
+                            running.insert(scheduler.fork(id, SamplingParams::GREEDY).unwrap(), reference);
                         }
                         _ => {}
                     }
@@ -201,7 +201,7 @@ fn each_kind_of_state(pages: usize) -> [Scheduler; 3] {
 fn answer_request(scheduler: &mut Scheduler, request: Request) -> usize {
     let id = scheduler.submit(request, false);
     for token in [6, 7] {
-        while scheduler.plan().unwrap().spans[0].draws == 0 {}
+        while scheduler.plan().unwrap().spans[0].samples == 0 {}
         scheduler.commit(id, &[token]);
     }
     let reused = scheduler.reused(id).unwrap();
@@ -274,7 +274,7 @@ fn a_long_prompt_leaves_room_in_each_step_for_those_that_decode() {
     scheduler.submit(Request::greedy(&[2; 2000], 1), false);
     for _ in 0..4 {
         let spans = scheduler.plan().unwrap().spans;
-        assert_eq!((spans[0].sequence, spans[0].draws, spans.len()), (Some(first), 1, 2));
+        assert_eq!((spans[0].sequence, spans[0].samples, spans.len()), (Some(first), 1, 2));
         scheduler.commit(first, &[3]);
     }
 }

@@ -49,7 +49,7 @@ struct Logprobs {
 #[derive(Serialize)]
 struct Ranked {
     #[serde(flatten)]
-    drawn: Logprob,
+    sampled: Logprob,
     top_logprobs: Vec<Logprob>,
 }
 
@@ -73,9 +73,9 @@ impl Choices {
             Logprob { token: String::from_utf8_lossy(&bytes).into(), logprob: logprob.into(), bytes }
         };
         let content = updates.iter().filter_map(|update| {
-            let drawn = update.drawn.as_ref()?;
-            let top_logprobs = drawn.most_likely.iter().map(entry).collect();
-            Some(Ranked { drawn: entry(&(drawn.token, drawn.logprob?)), top_logprobs })
+            let sampled = update.sampled.as_ref()?;
+            let top_logprobs = sampled.most_likely.iter().map(entry).collect();
+            Some(Ranked { sampled: entry(&(sampled.token, sampled.logprob?)), top_logprobs })
         });
         self.has_logprobs.then(|| Logprobs { content: content.collect(), refusal: () })
     }
@@ -134,7 +134,7 @@ impl Shape for Choices {
         if self.begun.insert(update.choice) {
             chunks.push(chunk(json!({"role": "assistant", "content": ""}), None, None));
         }
-        if !update.parts.is_empty() || (self.has_logprobs && update.drawn.is_some()) {
+        if !update.parts.is_empty() || (self.has_logprobs && update.sampled.is_some()) {
             chunks.push(chunk(message(updates, true), self.logprobs(updates), None));
         }
         chunks.extend(finish_reason(updates).map(|end| chunk(json!({}), None, Some(end))));

@@ -1,10 +1,10 @@
-//! The fields that say how tokens are drawn, and when a reply ends.
+//! The fields that say how tokens are sampled, and when a reply ends.
 
 use std::collections::BTreeMap;
 
 use portfire_chat::ReplyParams;
 use portfire_sched::Penalties;
-use portfire_text::Wishes;
+use portfire_text::SamplingOverrides;
 use serde::Deserialize;
 
 use crate::error::{Error, Result, require};
@@ -59,7 +59,7 @@ impl Fields {
         let reply = ReplyParams {
             max_tokens: limits.into_iter().flatten().min(),
             min_tokens: self.min_tokens.unwrap_or(0),
-            wishes: Wishes {
+            overrides: SamplingOverrides {
                 temperature: self.temperature,
                 top_k: self.top_k.map(|count| count.max(0) as usize),
                 top_p: self.top_p,

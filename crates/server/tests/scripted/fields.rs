@@ -7,7 +7,7 @@ const ROUTES: [&str; 3] = ["chat/completions", "completions", "messages"];
 /// What a job makes of logits that are all 1, for these tokens.
 fn adjusted<const N: usize>(job: &mut Generation, tokens: [u32; N]) -> [f32; N] {
     let mut logits = vec![1.0; VOCABULARY];
-    job.watch.steers.iter_mut().for_each(|steer| steer.adjust(&mut logits).unwrap());
+    job.host_sampler.processors.iter_mut().for_each(|processor| processor.adjust(&mut logits).unwrap());
     tokens.map(|token| logits[token as usize])
 }
 
@@ -63,7 +63,7 @@ fn fields_that_do_nothing_pass_and_leave_the_draw_on_the_device() {
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     }));
     for route in ROUTES {
-        assert!(!server.job(route, &body).watch.needs_logits());
+        assert!(!server.job(route, &body).host_sampler.needs_logits());
     }
 }
 

@@ -1,6 +1,6 @@
 //! The log-probabilities of `/v1/completions`.
 
-use portfire_sched::Drawn;
+use portfire_sched::Sampled;
 use portfire_text::Piece;
 
 use super::*;
@@ -24,7 +24,7 @@ impl Scripted {
                 let most_likely =
                     rivals.iter().zip(1u8..).map(|(&rival, rank)| (rival, -f32::from(rank))).collect();
                 let _ = job.reply.events.send(Ok(Generated {
-                    drawn: Drawn { token, logprob: Some(-9.0), most_likely },
+                    sampled: Sampled { token, logprob: Some(-9.0), most_likely },
                     reused: 0,
                 }));
             }

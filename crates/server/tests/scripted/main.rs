@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use portfire_chat::{Generated, Generation, TextModel};
 use portfire_formats::Checkpoint;
-use portfire_sched::Sampling;
-use portfire_server::{Generate, Job, Model, Running, Settings, Work};
+use portfire_sched::SamplingParams;
+use portfire_server::{Generate, Job, Model, Running, ServerConfig, Work};
 use portfire_text::{ChatTemplate, Defaults, Tokenizer};
 use serde_json::{Value, json};
 
@@ -75,7 +75,7 @@ fn server_with(signs: &str, keys: &[&str]) -> Scripted {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/v1/", listener.local_addr().unwrap());
     let keys = keys.iter().map(|&key| key.into()).collect();
-    let settings = Settings { keys, origins: Vec::new(), queue: 2 };
+    let settings = ServerConfig { keys, origins: Vec::new(), queue: 2 };
     let (_running, jobs) = portfire_server::start(listener, models, settings).unwrap();
     Scripted { url, key: "", tokenizer, jobs, _running }
 }
@@ -99,10 +99,10 @@ impl Scripted {
         for token in self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]) {
             let mut logits = vec![0.0; VOCABULARY];
             logits[token as usize] = 1.0;
-            let drawn = job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap();
-            assert_eq!(drawn.token, token, "{script}");
+            let sampled = job.host_sampler.sample(&logits, token, SamplingParams::GREEDY, 0).unwrap();
+            assert_eq!(sampled.token, token, "{script}");
             // A stop string may have ended the reply.
-            let _ = reply.events.send(Ok(Generated { drawn, reused: 0 }));
+            let _ = reply.events.send(Ok(Generated { sampled, reused: 0 }));
         }
         drop(reply);
         (self.tokenizer.decode(&job.prompt).unwrap(), response().1)
@@ -119,7 +119,7 @@ impl Scripted {
         self.tokenizer.encode_verbatim(script).unwrap().into_iter().chain([job.stop_tokens[0]]).all(|token| {
             let mut logits = vec![0.0; VOCABULARY];
             logits[token as usize] = 1.0;
-            job.watch.draw(&logits, token, Sampling::GREEDY, 0).unwrap().token == token
+            job.host_sampler.sample(&logits, token, SamplingParams::GREEDY, 0).unwrap().token == token
         })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use portfire_chat::{TextModel, Update};
-use portfire_sched::Drawn;
+use portfire_sched::Sampled;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -23,7 +23,7 @@ pub struct Unsent {
     /// Both in characters.
     prompt: usize,
     sent: usize,
-    tokens: VecDeque<(usize, Drawn)>,
+    tokens: VecDeque<(usize, Sampled)>,
 }
 
 impl Unsent {
@@ -33,35 +33,36 @@ impl Unsent {
 
     /// What goes with `text`, which `updates` have added.
     pub fn send(&mut self, model: &TextModel, updates: &[Update], text: &str) -> Logprobs {
-        self.tokens.extend(updates.iter().filter_map(|update| Some((update.offset, update.drawn.clone()?))));
+        self.tokens
+            .extend(updates.iter().filter_map(|update| Some((update.offset, update.sampled.clone()?))));
         self.sent += text.chars().count();
         let (is_last, mut logprobs) =
             (updates.iter().any(|update| update.end.is_some()), Logprobs::default());
-        while let Some((offset, drawn)) =
+        while let Some((offset, sampled)) =
             self.tokens.pop_front_if(|(offset, _)| is_last || *offset <= self.sent)
         {
-            logprobs.push(model, &drawn, self.prompt + offset.min(self.sent));
+            logprobs.push(model, &sampled, self.prompt + offset.min(self.sent));
         }
         logprobs
     }
 }
 
 impl Logprobs {
-    /// As the API has it, the drawn token is listed even if it is not among the most likely.
-    fn push(&mut self, model: &TextModel, drawn: &Drawn, offset: usize) {
-        let is_listed = drawn.most_likely.iter().any(|&(token, _)| token == drawn.token);
-        let own = drawn.logprob.filter(|_| !is_listed).map(|logprob| (drawn.token, logprob));
+    /// As the API has it, the sampled token is listed even if it is not among the most likely.
+    fn push(&mut self, model: &TextModel, sampled: &Sampled, offset: usize) {
+        let is_listed = sampled.most_likely.iter().any(|&(token, _)| token == sampled.token);
+        let own = sampled.logprob.filter(|_| !is_listed).map(|logprob| (sampled.token, logprob));
         let mut best = Map::new();
-        for (token, logprob) in drawn.most_likely.iter().copied().chain(own) {
+        for (token, logprob) in sampled.most_likely.iter().copied().chain(own) {
             // SentencePiece has two tokens for each ASCII character, and padding has no text at all.
             let name = Some(name(model, token)).filter(|name| !name.is_empty() && !best.contains_key(name));
             let name = name.unwrap_or_else(|| format!("token_id:{token}"));
-            if token == drawn.token {
+            if token == sampled.token {
                 self.tokens.push(name.clone());
             }
             best.insert(name, logprob.into());
         }
-        self.token_logprobs.push(drawn.logprob.map(f64::from));
+        self.token_logprobs.push(sampled.logprob.map(f64::from));
         self.top_logprobs.push(best);
         self.text_offset.push(offset);
     }

@@ -3,49 +3,49 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::{Sampling, log_sum_exp, most_likely};
+use crate::{SamplingParams, log_sum_exp, most_likely};
 
-/// Changes the logits before each draw. An error ends the sequence.
-pub trait Steer: Send {
+/// Changes the logits before each sample. An error ends the sequence.
+pub trait LogitsProcessor: Send {
     fn adjust(&mut self, logits: &mut [f32]) -> Result<(), String>;
     fn accept(&mut self, token: u32) -> Result<(), String>;
 }
 
 #[derive(Default)]
-pub struct Watch {
-    /// How many of the most likely tokens to report beside the drawn one.
+pub struct HostSampler {
+    /// How many of the most likely tokens to report beside the sampled one.
     pub logprobs: Option<usize>,
-    pub steers: Vec<Box<dyn Steer>>,
+    pub processors: Vec<Box<dyn LogitsProcessor>>,
 }
 
-/// A token. Log-probabilities are the model's own, before any steering, and are there only if watched for.
+/// A token. Log-probabilities are the model's own, before any processor, and are there only if asked for.
 #[derive(Clone, Debug, Default)]
-pub struct Drawn {
+pub struct Sampled {
     pub token: u32,
     pub logprob: Option<f32>,
     pub most_likely: Vec<(u32, f32)>,
 }
 
-impl Watch {
+impl HostSampler {
     pub fn needs_logits(&self) -> bool {
-        self.logprobs.is_some() || !self.steers.is_empty()
+        self.logprobs.is_some() || !self.processors.is_empty()
     }
 
-    /// `token` is what `sampling` drew at `position` from the unchanged `logits`.
-    pub fn draw(
+    /// `token` is what `sampling` chose at `position` from the unchanged `logits`.
+    pub fn sample(
         &mut self,
         logits: &[f32],
         mut token: u32,
-        sampling: Sampling,
+        sampling: SamplingParams,
         position: usize,
-    ) -> Result<Drawn, String> {
-        if !self.steers.is_empty() {
-            let mut steered = logits.to_vec();
-            self.steers.iter_mut().try_for_each(|steer| steer.adjust(&mut steered))?;
-            token = sampling.draw(&steered, position).ok_or("no token is allowed to come next")?;
-            self.steers.iter_mut().try_for_each(|steer| steer.accept(token))?;
+    ) -> Result<Sampled, String> {
+        if !self.processors.is_empty() {
+            let mut processed = logits.to_vec();
+            self.processors.iter_mut().try_for_each(|processor| processor.adjust(&mut processed))?;
+            token = sampling.sample(&processed, position).ok_or("no token is allowed to come next")?;
+            self.processors.iter_mut().try_for_each(|processor| processor.accept(token))?;
         }
-        Ok(Drawn {
+        Ok(Sampled {
             token,
             logprob: self.logprobs.map(|_| logits[token as usize] - log_sum_exp(logits)),
             most_likely: self.logprobs.map_or(Vec::new(), |count| most_likely(logits, count)),
@@ -87,7 +87,7 @@ impl Penalties {
     }
 
     /// For a reply to `prompt`.
-    pub fn after(&self, prompt: &[u32]) -> impl Steer + use<> {
+    pub fn after(&self, prompt: &[u32]) -> impl LogitsProcessor + use<> {
         let mut recent = Recent { length: self.reach(), ..Recent::default() };
         prompt[prompt.len().saturating_sub(self.reach())..].iter().for_each(|&token| recent.push(token));
         Penalised { penalties: self.clone(), recent, replied: HashMap::new() }
@@ -125,7 +125,7 @@ struct Penalised {
     replied: HashMap<u32, f32>,
 }
 
-impl Steer for Penalised {
+impl LogitsProcessor for Penalised {
     fn adjust(&mut self, logits: &mut [f32]) -> Result<(), String> {
         let Penalties { bias, repetition, presence, frequency, .. } = &self.penalties;
         bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
@@ -154,20 +154,23 @@ mod tests {
     fn penalties_change_the_draw_and_not_the_log_probabilities() {
         let penalties =
             Penalties { presence: 0.5, frequency: 0.4, bias: [(2, 0.8)].into(), ..Default::default() };
-        let mut watch = Watch { logprobs: Some(1), steers: vec![Box::new(penalties.after(&[0, 1]))] };
-        let drawn = [0; 5].map(|_| watch.draw(&[2.0, 1.0, 0.0], 0, Sampling::GREEDY, 0).unwrap());
+        let mut host_sampler =
+            HostSampler { logprobs: Some(1), processors: vec![Box::new(penalties.after(&[0, 1]))] };
+        let sampled =
+            [0; 5].map(|_| host_sampler.sample(&[2.0, 1.0, 0.0], 0, SamplingParams::GREEDY, 0).unwrap());
         // Token 0 falls from 2 to 1.1 and 0.7, token 1 from 1 to 0.1, and token 2 from 0.8 to -0.1.
-        assert_eq!(drawn.each_ref().map(|drawn| drawn.token), [0, 0, 1, 2, 0]);
-        assert!((drawn[3].logprob.unwrap() + 2.407_606).abs() < 1e-5 && drawn[3].most_likely[0].0 == 0);
+        assert_eq!(sampled.each_ref().map(|sampled| sampled.token), [0, 0, 1, 2, 0]);
+        assert!((sampled[3].logprob.unwrap() + 2.407_606).abs() < 1e-5 && sampled[3].most_likely[0].0 == 0);
     }
 
     #[test]
     fn the_repetition_penalty_counts_each_token_in_its_window_once() {
         let adjusted = |window| {
-            let mut steer = Penalties { repetition: 2.0, window, ..Default::default() }.after(&[3, 0, 1, 0]);
-            steer.accept(2).unwrap();
+            let mut processor =
+                Penalties { repetition: 2.0, window, ..Default::default() }.after(&[3, 0, 1, 0]);
+            processor.accept(2).unwrap();
             let mut logits = [4.0, -1.0, 3.0, 1.0, 5.0];
-            steer.adjust(&mut logits).unwrap();
+            processor.adjust(&mut logits).unwrap();
             logits
         };
         assert_eq!(adjusted(usize::MAX), [2.0, -2.0, 1.5, 0.5, 5.0]);

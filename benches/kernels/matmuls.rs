@@ -3,11 +3,11 @@
 use burn::tensor::{self, Device};
 use portfire_formats::{DType, RawTensor};
 use portfire_nn::ops::{self, Before, Matrix};
-use portfire_nn::{Placement, ProductTile, Tuning};
+use portfire_nn::{MatmulTile, Placement, Tuning};
 
 use crate::{Calls, Workload, noise};
 
-struct Product {
+struct Matmul {
     dtype: DType,
     rows: usize,
     columns: usize,
@@ -25,12 +25,12 @@ pub fn all() -> Vec<Box<dyn Workload>> {
     let at = |tokens| {
         matrices
             .iter()
-            .map(move |&(dtype, (rows, columns))| Box::new(Product { dtype, rows, columns, tokens }) as _)
+            .map(move |&(dtype, (rows, columns))| Box::new(Matmul { dtype, rows, columns, tokens }) as _)
     };
     [1, 32, 512].into_iter().flat_map(at).collect()
 }
 
-impl Workload for Product {
+impl Workload for Matmul {
     fn name(&self) -> String {
         format!("{} {}×{}, batch {}", self.dtype, self.rows, self.columns, self.tokens)
     }
@@ -47,9 +47,9 @@ impl Workload for Product {
         let matrices: Vec<Matrix> = (0..copies).map(|_| Matrix::new(placement, &weights)).collect();
         let x = noise(self.tokens, self.columns, &placement.device);
         Box::new(move || {
-            let products =
-                matrices.iter().map(|matrix| ops::product(x.clone(), Before::Nothing, matrix, None, None));
-            products.reduce(|first, _| first).expect("there is a copy")
+            let matmuls =
+                matrices.iter().map(|matrix| ops::matmul(x.clone(), Before::Nothing, matrix, None, None));
+            matmuls.reduce(|first, _| first).expect("there is a copy")
         })
     }
 
@@ -67,7 +67,7 @@ impl Workload for Product {
             )
         };
         let tiled = |(lane_rows, planes, tokens, planes_per_core)| {
-            let tile = ProductTile { lane_rows, planes, tokens };
+            let tile = MatmulTile { lane_rows, planes, tokens };
             (
                 format!("{tile:?}, {planes_per_core} a core"),
                 Tuning { wide: tile, narrow: tile, planes_per_core, ..tuning },

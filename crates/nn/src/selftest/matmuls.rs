@@ -18,13 +18,13 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     use Fusion::*;
     let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
-    let mut product = |parts: &[(DType, usize)], columns: usize, tokens: usize, fusion| {
+    let mut matmul = |parts: &[(DType, usize)], columns: usize, tokens: usize, fusion| {
         let is_int8 = parts.iter().any(|part| part.0.is_quantized()) && !(is_on_card && tokens > 4);
         let types: Vec<String> =
             parts.iter().map(|(dtype, rows)| format!("{dtype} {rows}×{columns}")).collect();
         let name = format!("product, {}, {tokens} tokens, {fusion:?}", types.join(" + "));
         let parts = parts.to_vec();
-        let run = move |placement: &Placement| product_error(placement, &parts, columns, tokens, fusion);
+        let run = move |placement: &Placement| matmul_case_error(placement, &parts, columns, tokens, fusion);
         cases.push(Case::new(name, if is_int8 { INT8 } else { HALF }, run));
     };
     // An output layer with more rows than one launch covers, where grids are short.
@@ -32,7 +32,7 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     if let Some(hardware) = placement.gpu().map(|gpu| &gpu.client.properties().hardware)
         && hardware.max_cube_count.0 < 1 << 16
     {
-        product(&[(DType::F16, (128 << 16) / hardware.plane_size_min.clamp(1, 32) as usize)], 32, 1, Bare);
+        matmul(&[(DType::F16, (128 << 16) / hardware.plane_size_min.clamp(1, 32) as usize)], 32, 1, Bare);
     }
     // A card holds every dense type as F16.
     let types =
@@ -44,16 +44,16 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     };
     for dtype in types.clone() {
         for (tokens, fusion) in [(1, NormAndBias), (3, GateAndResidual), (37, Bare), (150, GateAndResidual)] {
-            product(&[(dtype, 141)], ragged(dtype), tokens, fusion);
+            matmul(&[(dtype, 141)], ragged(dtype), tokens, fusion);
         }
     }
     for (dtype, tokens) in
         [(DType::Q4_0, 1), (DType::Q6K, 2), (DType::F16, 1), (DType::Q4_0, 9), (DType::F16, 70)]
     {
-        product(&[(dtype, 37)], 5376, tokens, NormAndBias);
+        matmul(&[(dtype, 37)], 5376, tokens, NormAndBias);
     }
     for tokens in [1, 37] {
-        product(
+        matmul(
             &[(DType::Q4K, 40), (DType::Q4K, 9), (DType::Q6K, 21), (DType::F16, 6)],
             768,
             tokens,
@@ -67,7 +67,7 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         (DType::Q4_0, 5376, 37, LargeGate),
         (DType::Q4_0, 416, 37, Tiny),
     ] {
-        product(&[(dtype, 37)], columns, tokens, fusion);
+        matmul(&[(dtype, 37)], columns, tokens, fusion);
     }
     for dtype in types {
         cases.push(Case::new(format!("embedding, {dtype}"), SINGLE, move |placement| {
@@ -125,7 +125,7 @@ fn transform_error(placement: &Placement, width: usize, fusion: Fusion) -> f64 {
     error(ops::transform(input.x.clone(), input.before(), residual, placement.kernels()), &want)
 }
 
-fn product_error(
+fn matmul_case_error(
     placement: &Placement,
     parts: &[(DType, usize)],
     columns: usize,
@@ -142,20 +142,19 @@ fn product_error(
 
     let want = |at: usize| {
         let (token, row) = (at / rows, at % rows);
-        let product =
+        let matmul =
             dot(&input.transformed[token * columns..][..columns], &weights[row * columns..][..columns]);
         match fusion {
-            Fusion::Bare | Fusion::LargeGate | Fusion::Tiny => product,
-            Fusion::NormAndBias | Fusion::LayerNormAndBias => product + f64::from(addend[row]),
-            Fusion::GateAndResidual | Fusion::GeluAndResidual => product + f64::from(addend[at]),
+            Fusion::Bare | Fusion::LargeGate | Fusion::Tiny => matmul,
+            Fusion::NormAndBias | Fusion::LayerNormAndBias => matmul + f64::from(addend[row]),
+            Fusion::GateAndResidual | Fusion::GeluAndResidual => matmul + f64::from(addend[at]),
         }
     };
     let bias = matches!(fusion, Fusion::NormAndBias | Fusion::LayerNormAndBias)
         .then(|| tensor(&addend[..rows], [rows], placement));
     let residual = matches!(fusion, Fusion::GateAndResidual | Fusion::GeluAndResidual)
         .then(|| tensor(&addend, [tokens, rows], placement));
-    let got =
-        ops::product(input.x.clone(), input.before(), &Matrix::new(placement, &tensors), bias, residual);
+    let got = ops::matmul(input.x.clone(), input.before(), &Matrix::new(placement, &tensors), bias, residual);
     error(got, &(0..tokens * rows).map(want).collect::<Vec<_>>())
 }
 

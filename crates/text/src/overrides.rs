@@ -1,11 +1,11 @@
 //! A caller's sampling settings, completed from the model's.
 
-use portfire_sched::Sampling;
+use portfire_sched::SamplingParams;
 
 use crate::Defaults;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wishes {
+pub struct SamplingOverrides {
     pub temperature: Option<f32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
@@ -13,8 +13,8 @@ pub struct Wishes {
     pub seed: Option<u64>,
 }
 
-impl Wishes {
-    pub fn sampling(&self, defaults: &Defaults) -> Result<Sampling, String> {
+impl SamplingOverrides {
+    pub fn sampling(&self, defaults: &Defaults) -> Result<SamplingParams, String> {
         // Where a model says nothing: a little cooler than its raw distribution.
         let temperature = self.temperature.or(defaults.temperature).unwrap_or(0.8);
         let (top_p, min_p) =
@@ -26,7 +26,7 @@ impl Wishes {
                 return Err(format!("{name} must be from 0 to {most}, not {value}"));
             }
         }
-        Ok(Sampling {
+        Ok(SamplingParams {
             // Any colder, and its inverse could overflow.
             temperature: if temperature < 1e-6 { 0.0 } else { temperature },
             top_k: self.top_k.or(defaults.top_k).unwrap_or(0),

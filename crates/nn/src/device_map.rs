@@ -11,15 +11,15 @@ use crate::store::Store;
 use crate::{ExpertCounts, Offload, Placement, Result};
 
 #[derive(Clone)]
-pub struct Site {
+pub struct Stage {
     pub placement: Placement,
     first_block: Option<usize>,
     #[cfg(feature = "gpu")]
     pub(crate) store: Option<Rc<Store>>,
 }
 
-impl Site {
-    /// It has the blocks from `first_block` up to the next site's.
+impl Stage {
+    /// It has the blocks from `first_block` up to the next stage's.
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
     pub fn new(placement: Placement, first_block: Option<usize>, offload: Option<Offload>) -> Self {
         Self {
@@ -32,34 +32,34 @@ impl Site {
 }
 
 #[derive(Clone)]
-pub struct Spread {
-    pub sites: Vec<Site>,
+pub struct DeviceMap {
+    pub stages: Vec<Stage>,
     /// Whether the residual stream may move on with the blocks. Otherwise it comes back to the first device after
     /// each layer, where the model's own tensors are.
     pub carries: bool,
 }
 
-impl Spread {
+impl DeviceMap {
     pub fn on(placement: &Placement) -> Self {
-        Self { sites: vec![Site::new(placement.clone(), None, None)], carries: true }
+        Self { stages: vec![Stage::new(placement.clone(), None, None)], carries: true }
     }
 
     pub fn is_split(&self) -> bool {
-        self.sites.len() > 1
+        self.stages.len() > 1
     }
 
-    pub(crate) fn site_of(&self, block: Option<usize>) -> usize {
-        self.sites.iter().rposition(|site| site.first_block <= block).unwrap_or(0)
+    pub(crate) fn stage_of(&self, block: Option<usize>) -> usize {
+        self.stages.iter().rposition(|stage| stage.first_block <= block).unwrap_or(0)
     }
 
-    pub(crate) fn home(&self, block: Option<usize>) -> Home {
-        let device = self.is_split().then(|| self.sites[self.site_of(block)].placement.device.clone());
-        Home { device, carries: self.carries }
+    pub(crate) fn layer_device(&self, block: Option<usize>) -> LayerDevice {
+        let device = self.is_split().then(|| self.stages[self.stage_of(block)].placement.device.clone());
+        LayerDevice { device, carries: self.carries }
     }
 
     #[cfg(feature = "gpu")]
     pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {
-        self.sites.iter().filter_map(|site| site.store.as_deref())
+        self.stages.iter().filter_map(|stage| stage.store.as_deref())
     }
 
     /// Since the model was loaded. If any experts are offloaded, this waits for the work that is queued.
@@ -95,12 +95,12 @@ impl Spread {
 
 /// A layer's device, in a model that has several.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Home {
+pub(crate) struct LayerDevice {
     device: Option<Device>,
     carries: bool,
 }
 
-impl Home {
+impl LayerDevice {
     pub fn receive(&self, x: Tensor<2>) -> Tensor<2> {
         match &self.device {
             // Through the host, since Burn's copy between two NVIDIA cards needs NCCL.
