@@ -4,8 +4,8 @@
 use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
-use portfire_formats::gguf::{GgufFormat, GgufKeys, GgufWriter, Transform};
-use portfire_formats::{self as formats, Format};
+use portfire_formats::gguf::{GgufKeys, GgufWriter};
+use portfire_formats::{self as formats, Format, GgufFormat, Transform};
 use portfire_nn::{
     Activation, Attention, AttentionShape, Embedding, Error, Family, Linear, Mlp, Model, Norm, Result, Step,
     Weights,

@@ -1,8 +1,7 @@
 //! Granite-MoE: Mixtral, with a multiplier on the embeddings, the scores, each block's output and the logits.
 
 use burn::tensor::{Int, Tensor};
-use portfire_formats::Format;
-use portfire_formats::gguf::{GgufFormat, GgufKey};
+use portfire_formats::{Format, GgufFormat, GgufKey};
 use portfire_nn::{Attention, AttentionShape, Family, Model, Result, Step, Weights};
 use serde::Deserialize;
 

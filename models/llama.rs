@@ -3,8 +3,7 @@
 use std::num::NonZeroUsize;
 
 use burn::tensor::{Int, Tensor};
-use portfire_formats::Format;
-use portfire_formats::gguf::{GgufFormat, Transform};
+use portfire_formats::{Format, GgufFormat, Transform};
 use portfire_nn::{
     Activation, Attention, AttentionShape, Embedding, Experts, Family, Linear, Mlp, Model, Norm, Result,
     Step, Weights,

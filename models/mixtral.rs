@@ -1,7 +1,6 @@
 //! Mixtral: Llama's blocks, with a mixture of experts for each MLP.
 
-use portfire_formats::Format;
-use portfire_formats::gguf::{GgufFormat, GgufKey};
+use portfire_formats::{Format, GgufFormat, GgufKey};
 use portfire_nn::{Experts, ExpertsShape, Family, Model, Result, Weights};
 use serde::Deserialize;
 

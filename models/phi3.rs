@@ -1,8 +1,8 @@
 //! Phi-3 and Phi-4: Llama's blocks, stored with their projections joined. Partial rotation and LongRoPE
 //! follow from the settings.
 
-use portfire_formats::gguf::{GgufFormat, GgufWriter};
-use portfire_formats::{self as formats, Format};
+use portfire_formats::gguf::GgufWriter;
+use portfire_formats::{self as formats, Format, GgufFormat};
 use portfire_nn::{Attention, AttentionShape, Family, Linear, Mlp, Model, Result, Weights};
 use serde_json::Map;
 

@@ -1,8 +1,7 @@
 //! Qwen 2, 2.5 and 3: Llama's blocks, with biases on the queries, keys and values, or norms on their heads.
 //! YaRN, and the window of the later layers, follow from the settings. Qwen3-MoE has experts in most layers.
 
-use portfire_formats::Format;
-use portfire_formats::gguf::{GgufFormat, GgufKey};
+use portfire_formats::{Format, GgufFormat, GgufKey};
 use portfire_nn::{Attention, AttentionShape, Family, Result, Weights};
 use serde::Deserialize;
 

@@ -33,8 +33,8 @@ pub mod nn {
 
 /// How a family's files are read and written, and the families that are built in.
 pub mod family {
-    pub use portfire_formats::gguf::{GgufFormat, GgufKey, GgufKeys, GgufWriter, Transform};
-    pub use portfire_formats::{Config, Error, Format, Result};
+    pub use portfire_formats::gguf::{GgufKeys, GgufWriter};
+    pub use portfire_formats::{Config, Error, Format, GgufFormat, GgufKey, Result, Transform};
     pub use portfire_models::*;
     pub use portfire_nn::{Family, Load, ModelLoader};
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::blocks::Scheme;
-use crate::blocks::SubScales::{PerGroup, PerHalf};
+use crate::scheme::Scheme;
+use crate::scheme::SubScales::{PerGroup, PerHalf};
 
 /// A plain float type, or one of GGML's block types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,6 +4,7 @@ mod activation;
 pub mod blocks;
 mod dtype;
 pub mod random;
+mod scheme;
 mod tensor;
 
 use std::sync::Arc;

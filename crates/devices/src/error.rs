@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::Request;
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("'{0}' is not a device: use auto, cpu, cuda[:N], hip[:N] or vulkan[:N]")]
@@ -13,7 +11,7 @@ pub enum Error {
     #[error("'{0}' must name each device once, with no `auto`, and `cpu` only at the end")]
     BadList(String),
     #[error("cannot use {request}: {problem}")]
-    Unusable { request: Request, problem: Problem },
+    Unusable { request: String, problem: Problem },
 }
 
 /// Why a device cannot be used, and the way out.

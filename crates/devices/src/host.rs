@@ -6,8 +6,8 @@ use std::{env, fs, thread};
 
 use sysinfo::{CpuRefreshKind, System};
 
+use crate::listing::Vendor;
 use crate::places::Places;
-use crate::probe::Vendor;
 use crate::{Backend, Card, Kind};
 
 pub fn processor() -> Card {

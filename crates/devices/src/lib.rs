@@ -10,11 +10,13 @@ mod error;
 #[cfg(test)]
 mod fakes;
 mod host;
+mod listing;
 mod memory;
 mod nvidia;
 mod pinned;
 mod places;
 mod probe;
+mod query;
 mod request;
 mod survey;
 mod vulkan;

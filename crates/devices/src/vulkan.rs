@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use ash::vk;
 
-use crate::probe::{Listing, Vendor, text};
+use crate::listing::{Listing, Vendor, text};
 use crate::{Backend, Card, Kind, Problem};
 
 pub const INSTALL: &str = "install the Vulkan loader and the card's Vulkan driver (on Debian, libvulkan1 and \

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 
 use crate::file::read_json;
-use crate::gguf::{self, Metadata};
+use crate::gguf::Metadata;
 use crate::locate::{Location, locate};
 use crate::stored::{Stored, Tensors};
 use crate::{Config, Deferred, Error, Format, RawTensor, Result, TensorInfo, experts, safetensors};
@@ -33,7 +33,7 @@ impl Checkpoint {
     pub fn at(location: Location, formats: &[Format]) -> Result<Self> {
         let ((config, tensors), metadata) = match &location {
             Location::Gguf(path) => {
-                let (config, tensors, metadata) = gguf::open(path, formats)?;
+                let (config, tensors, metadata) = crate::converted::open(path, formats)?;
                 ((config, tensors), Some(metadata))
             }
             Location::Safetensors(folder) => (safetensors::open(folder, formats)?, None),

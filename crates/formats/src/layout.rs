@@ -1,16 +1,14 @@
 //! Which of the files in a folder or a hub repository make up the model.
 
 use std::fs;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use crate::error::list;
 use crate::gguf::split;
+pub use crate::names::{CONFIG, stays_inside};
+pub(crate) use crate::names::{INDEX, WEIGHTS};
 use crate::safetensors::Index;
-use crate::{Error, Result, pooling};
-
-pub const CONFIG: &str = "config.json";
-pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
+use crate::{Error, Result, names};
 
 /// Read beside safetensors weights, where a model has them.
 const COMPANIONS: [&str; 10] = [
@@ -21,9 +19,9 @@ const COMPANIONS: [&str; 10] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    pooling::MODULES,
-    pooling::ENCODER_SETTINGS,
-    pooling::MODEL_SETTINGS,
+    names::MODULES,
+    names::ENCODER_SETTINGS,
+    names::MODEL_SETTINGS,
 ];
 
 #[derive(Debug, PartialEq)]
@@ -119,11 +117,6 @@ fn has_type(file: &str, kind: &str) -> bool {
     file.match_indices(&kind).any(|(at, _)| {
         !file[..at].ends_with(char::is_alphanumeric) && file[at + kind.len()..].starts_with(['.', '-'])
     })
-}
-
-/// Whether a name that came from a file or a server can be joined to a folder.
-pub fn stays_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The files of `folder` and of the folders directly in it, where large GGUF files are kept by type.

@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::DType::{self, F16, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+use crate::converted::layer_parts;
 use crate::error::list;
-use crate::gguf::layer_parts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mix {

@@ -9,12 +9,8 @@ use serde_json::{Map, Value};
 
 use crate::error::list;
 use crate::file::read_json;
-use crate::layout::{CONFIG, stays_inside};
+use crate::names::{CONFIG, ENCODER_SETTINGS, MODEL_SETTINGS, MODULES, stays_inside};
 use crate::{Checkpoint, Error, Result};
-
-pub(crate) const MODULES: &str = "modules.json";
-pub(crate) const ENCODER_SETTINGS: &str = "sentence_bert_config.json";
-pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 
 /// Each mode's name, and the flag that older files set instead.
 const MODES: [(PoolingMode, &str, &str); 5] = [

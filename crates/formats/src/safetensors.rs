@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::file::{ModelFile, read_json};
-use crate::layout::{CONFIG, INDEX, WEIGHTS, stays_inside};
+use crate::names::{CONFIG, INDEX, WEIGHTS, stays_inside};
 use crate::stored::{self, Tensors};
 use crate::{Config, DType, Error, Format, Result, TensorInfo};
 

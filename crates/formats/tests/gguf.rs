@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use portfire_formats::gguf::{self, Part};
+use portfire_formats::gguf::Part;
 use portfire_formats::{Checkpoint, Result, is_task_head};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -232,7 +232,7 @@ fn the_start_of_a_file_gives_its_settings_or_its_fault() {
         let name = Path::new("far.gguf");
         let start = |len| Part::from_start(name, &bytes[..len], bytes.len()).transpose();
         let (len, part) = (0..=bytes.len()).find_map(|len| Some((len, start(len)?))).unwrap();
-        gguf::preview(name, vec![part?], &crate::formats()).map(|config| (len, config))
+        portfire_formats::preview_gguf(name, vec![part?], &crate::formats()).map(|config| (len, config))
     };
     let (len, config) = preview(&fs::read(data("tiny-llama3.gguf")).unwrap()).unwrap();
     assert!(len < 4096 && config.model_type() == "llama", "{len}: {config:?}");

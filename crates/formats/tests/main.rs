@@ -13,8 +13,7 @@ mod rope;
 mod safetensors;
 mod support;
 
-use portfire_formats::Format;
-use portfire_formats::gguf::{GgufFormat, Transform};
+use portfire_formats::{Format, GgufFormat, Transform};
 
 /// Enough of Llama to read its files, and made-up families. The real ones have their tests in `models`.
 fn formats() -> Vec<Format> {

@@ -1,8 +1,5 @@
 //! A simulated card, and what follows from its target.
 
-use crate::error::{Code, Result};
-use crate::settings::settings;
-
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 1 << 16, 1 << 16];
 pub const MAX_SHARED_BYTES: usize = 64 << 10;
@@ -23,10 +20,6 @@ impl Card {
         let (major, rest) = digits.split_at_checked(digits.len().checked_sub(2)?)?;
         let (major, minor) = (major.parse().ok()?, u32::from_str_radix(rest, 16).ok()? >> 4);
         (major < 100).then(|| Self { target: target.into(), memory, major, minor })
-    }
-
-    pub fn get(index: usize) -> Result<&'static Self> {
-        Ok(settings()?.cards.get(index).ok_or(Code::InvalidDevice)?)
     }
 
     pub fn wave_size(&self) -> u32 {

@@ -39,6 +39,12 @@ pub fn settings() -> Result<&'static Simulation> {
     SETTINGS.as_ref().map_err(Clone::clone)
 }
 
+impl Card {
+    pub fn get(index: usize) -> Result<&'static Self> {
+        Ok(settings()?.cards.get(index).ok_or(Code::InvalidDevice)?)
+    }
+}
+
 fn optional<T>(name: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
     let Some(value) = env::var_os(name) else { return Ok(None) };
     value.to_str().and_then(parse).map(Some).ok_or_else(|| {

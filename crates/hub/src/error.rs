@@ -3,8 +3,15 @@
 use std::fmt::Display;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
-use crate::Retry;
+/// When a failed request is worth making again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    Never,
+    /// No sooner than this.
+    After(Duration),
+}
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -20,9 +20,8 @@ use std::time::Duration;
 use portfire_formats::{Checkpoint, Config, Format, Location};
 
 use client::Client;
-pub use error::{Error, Result};
+pub use error::{Error, Result, Retry};
 pub use name::Name;
-pub use retry::Retry;
 use store::Store;
 use update::Update;
 

@@ -4,19 +4,12 @@ use std::time::{Duration, SystemTime};
 
 use ureq::http::Response;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Retry};
 
 /// The pauses before the attempts that follow the first, where the server names no longer one.
 const BACK_OFF_SECONDS: [u64; 5] = [1, 2, 4, 8, 16];
 /// The hub counts its limits over five minutes.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Retry {
-    Never,
-    /// No sooner than this.
-    After(Duration),
-}
 
 impl Retry {
     pub(crate) const SOON: Self = Self::After(Duration::ZERO);

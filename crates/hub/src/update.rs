@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use portfire_formats::layout::{self, CONFIG, Layout};
-use portfire_formats::{Config, Format, Location, gguf};
+use portfire_formats::{Config, Format, Location};
 
 use crate::client::{Client, Listing, Remote};
 use crate::store::{Store, create_parent, is_damaged};
@@ -50,7 +50,7 @@ impl<'a> Update<'a> {
         }
         let headers = remotes.iter().map(|remote| download::gguf_header(self.client, remote));
         let name = format!("{}:{first}", self.name);
-        Ok(Some(gguf::preview(Path::new(&name), headers.collect::<Result<_>>()?, formats)?))
+        Ok(Some(portfire_formats::preview_gguf(Path::new(&name), headers.collect::<Result<_>>()?, formats)?))
     }
 
     pub fn complete(self) -> Result<Location> {

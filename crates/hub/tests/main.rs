@@ -9,9 +9,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use portfire_formats::gguf::GgufFormat;
 use portfire_formats::layout::files_in;
-use portfire_formats::{Checkpoint, Config, Format, Location, Pooling, PoolingMode};
+use portfire_formats::{Checkpoint, Config, Format, GgufFormat, Location, Pooling, PoolingMode};
 use portfire_hub::{Hub, Name, Result};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;

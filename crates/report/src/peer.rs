@@ -8,8 +8,6 @@ use serde::Deserialize;
 use crate::text::printable;
 use crate::{Error, Result, Row, Test};
 
-pub(crate) const ENGINE: &str = "llama.cpp";
-
 /// The part of `llama-bench -o json` that is used.
 #[derive(Deserialize)]
 struct Measured {
@@ -75,7 +73,7 @@ impl Measured {
             template.clone();
         let runs = self.samples_ts.len();
         Row {
-            engine: ENGINE.into(),
+            engine: crate::row::PEER.into(),
             version: self.build_commit,
             device,
             card,

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use crate::peer;
+/// The one other engine that can be timed.
+pub(crate) const PEER: &str = "llama.cpp";
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -112,7 +113,7 @@ impl Row {
     }
 
     pub(crate) fn is_peer(&self) -> bool {
-        self.engine == peer::ENGINE
+        self.engine == PEER
     }
 
     /// What was asked of the engine, in the order in which tests are shown.

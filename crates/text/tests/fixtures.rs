@@ -4,8 +4,7 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use portfire_formats::gguf::GgufFormat;
-use portfire_formats::{Checkpoint, Format};
+use portfire_formats::{Checkpoint, Format, GgufFormat};
 use portfire_text::{ChatTemplate, Result, Tokenizer};
 use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;

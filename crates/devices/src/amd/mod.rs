@@ -11,8 +11,8 @@ use std::{io, mem, ptr};
 use cubecl_hip_sys as hip;
 
 use self::install::{Install, installs};
+use crate::listing::{Listing, text};
 use crate::places::Places;
-use crate::probe::{Listing, text};
 use crate::{Backend, Card, Kind, Problem};
 
 /// The oldest release whose compiler the kernels are checked with. An older one may end the process on an

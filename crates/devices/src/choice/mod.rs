@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::probe::{Listing, Machine, ThisMachine, Vendor};
+use crate::listing::{Listing, Vendor};
+use crate::probe::{Machine, ThisMachine};
 use crate::{Backend, Card, DeviceChoice, Error, Kind, Problem, Request, host, nvidia, vulkan};
 
 /// The device for `request`, with the libraries that CubeCL needs for it in place. For `auto`, each GPU that
@@ -20,7 +21,7 @@ pub fn choose(request: &Request) -> Result<Card, Error> {
             card
         }
         Request::Named { backend, index } => named(&ThisMachine, backend, index)
-            .map_err(|problem| Error::Unusable { request: *request, problem })?,
+            .map_err(|problem| Error::Unusable { request: request.to_string(), problem })?,
     };
     if card.backend == Backend::Cuda {
         nvidia::announce_headers();
@@ -41,7 +42,7 @@ pub fn choose_all(choice: &DeviceChoice) -> Result<Vec<Card>, Error> {
             let what =
                 format!("one process cannot drive a {} and a {} through HIP", other.target, card.target);
             return Err(Error::Unusable {
-                request: *request,
+                request: request.to_string(),
                 problem: Problem::new(what, "name one of them through Vulkan"),
             });
         }

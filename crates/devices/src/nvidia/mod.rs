@@ -14,8 +14,8 @@ use cudarc::driver::{DriverError, sys::CUresult};
 use self::compiler::Compiler;
 use self::driver::Driver;
 use self::toolkit::Headers;
+use crate::listing::Listing;
 use crate::places::Places;
-use crate::probe::Listing;
 use crate::{Backend, Card, Kind, Problem};
 
 /// The oldest major release of CUDA that will do.

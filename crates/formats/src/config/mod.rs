@@ -1,6 +1,8 @@
 //! A model's settings, under the keys of Hugging Face's `config.json`.
 
 mod complete;
+mod format;
+mod gguf_format;
 mod rope;
 mod scaling;
 mod window;
@@ -10,11 +12,13 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+pub use format::Format;
+pub use gguf_format::{GgufFormat, GgufKey, Transform};
 pub(crate) use rope::MAX_HEAD_DIM;
 pub use rope::Rotary;
 
 use crate::file::read_json;
-use crate::{Error, Format, Result};
+use crate::{Error, Result};
 
 const TEXT_CONFIG: &str = "text_config";
 

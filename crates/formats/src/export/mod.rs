@@ -8,8 +8,9 @@ use std::fs::File;
 use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use crate::gguf::{self, CUSTOM, CUSTOM_CONFIG, Contents, Fields, GgufFormat};
-use crate::{Checkpoint, Draft, Error, Format, Mix, RawTensor, Result};
+use crate::converted::{CUSTOM, CUSTOM_CONFIG};
+use crate::gguf::{self, Contents, Fields};
+use crate::{Checkpoint, Draft, Error, Format, GgufFormat, Mix, RawTensor, Result};
 use tensors::Planned;
 
 /// What a model does with a tensor.
@@ -64,7 +65,7 @@ impl Export<'_> {
         if let Some(&gguf) = architecture
             // A file may match a relative, which runs the same model: one with no window, say.
             && let format = (Format { gguf: Some(GgufFormat { matches: |_| true, ..gguf }), ..config.format })
-            && let Some(lost) = settings::first_difference(config, &gguf::open(draft.path(), &[format])?.0)?
+            && let Some(lost) = settings::first_difference(config, &crate::converted::open(draft.path(), &[format])?.0)?
         {
             return Err(refuse(format!("GGUF has no way to state this model's {lost}")));
         }

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::gguf::{Fields, GgufFormat, GgufKey, GgufWriter};
-use crate::{Activation, Config, RawTensor, Result, Rotary};
+use crate::gguf::{Fields, GgufWriter};
+use crate::{Activation, Config, GgufFormat, GgufKey, RawTensor, Result, Rotary};
 
 /// A reader could do without these, but for some values.
 const OPTIONAL_COUNTS: [(&str, &str); 4] = [

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Export, Role, TRANSPOSED_SUFFIX};
 use crate::experts::place_in_stack;
-use crate::gguf::{GgufFormat, MAX_DIMENSIONS, Transform};
+use crate::gguf::MAX_DIMENSIONS;
 use crate::mix::fitting;
-use crate::{Checkpoint, DType, Error, RawTensor, Result, TensorInfo};
+use crate::{Checkpoint, DType, Error, GgufFormat, RawTensor, Result, TensorInfo, Transform};
 
 pub(super) struct Planned<'a> {
     /// Its name in the checkpoint; or for a stack of experts, theirs.

@@ -16,24 +16,24 @@ const MAX_ENTRIES: u64 = 1 << 20;
 
 pub(crate) const MAX_DIMENSIONS: u32 = 4;
 const ALIGNMENT: &str = "general.alignment";
-pub(super) const DEFAULT_ALIGNMENT: usize = 32;
+pub(crate) const DEFAULT_ALIGNMENT: usize = 32;
 
 // The numbers of the value types.
 const U8: u32 = 0;
 const I8: u32 = 1;
 const U16: u32 = 2;
 const I16: u32 = 3;
-pub(super) const U32: u32 = 4;
-pub(super) const I32: u32 = 5;
-pub(super) const F32: u32 = 6;
-pub(super) const BOOL: u32 = 7;
-pub(super) const STRING: u32 = 8;
-pub(super) const ARRAY: u32 = 9;
+pub(crate) const U32: u32 = 4;
+pub(crate) const I32: u32 = 5;
+pub(crate) const F32: u32 = 6;
+pub(crate) const BOOL: u32 = 7;
+pub(crate) const STRING: u32 = 8;
+pub(crate) const ARRAY: u32 = 9;
 const U64: u32 = 10;
 const I64: u32 = 11;
 const F64: u32 = 12;
 
-pub(super) struct Header {
+pub(crate) struct Header {
     pub metadata: Metadata,
     /// Where each key's value lies in the file.
     pub values: Vec<(String, Range<usize>)>,
@@ -43,7 +43,7 @@ pub(super) struct Header {
     pub data_start: usize,
 }
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub name: String,
     pub info: TensorInfo,
     /// From the header's `data_start`.

@@ -11,14 +11,14 @@ use crate::{Error, Result};
 
 /// A file's settings. Their keys are given without the architecture's name: `attention.head_count`.
 pub struct GgufKeys<'a> {
-    pub(super) path: &'a Path,
+    pub(crate) path: &'a Path,
     metadata: &'a Metadata,
     architecture: &'a str,
     asked: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> GgufKeys<'a> {
-    pub(super) fn new(path: &'a Path, metadata: &'a Metadata, architecture: &'a str) -> Self {
+    pub(crate) fn new(path: &'a Path, metadata: &'a Metadata, architecture: &'a str) -> Self {
         Self { path, metadata, architecture, asked: RefCell::default() }
     }
 
@@ -47,12 +47,12 @@ impl<'a> GgufKeys<'a> {
         Error::setting(self.path, format!("`{}.{key}` {problem}", self.architecture))
     }
 
-    pub(super) fn was_asked_for(&self, key: &str) -> bool {
+    pub(crate) fn was_asked_for(&self, key: &str) -> bool {
         self.asked.borrow().contains(key)
     }
 
     /// Refuses a key that holds anything but one of the `accepted` values.
-    pub(super) fn refuse_unless(&self, key: &str, accepted: &[f64]) -> Result<()> {
+    pub(crate) fn refuse_unless(&self, key: &str, accepted: &[f64]) -> Result<()> {
         match self.get::<f64>(key)?.filter(|value| !accepted.contains(value)) {
             Some(value) => Err(self.error(key, &format!("is {value}, and that setting is not supported"))),
             None => Ok(()),

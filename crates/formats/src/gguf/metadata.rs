@@ -5,11 +5,11 @@ use std::fmt;
 
 /// Each getter gives `None` for a key that is missing or holds another kind of value.
 #[derive(Clone, Default)]
-pub struct Metadata(pub(super) BTreeMap<String, Value>);
+pub struct Metadata(pub(crate) BTreeMap<String, Value>);
 
 /// Integers and floats of every width are one kind each.
 #[derive(Clone, Debug)]
-pub(super) enum Value {
+pub(crate) enum Value {
     String(String),
     Integer(i64),
     Float(f64),
@@ -59,7 +59,7 @@ impl Metadata {
     }
 
     /// A null stands for what is no setting: a number that is not finite, or a list as long as a vocabulary.
-    pub(super) fn json(&self, key: &str) -> Option<serde_json::Value> {
+    pub(crate) fn json(&self, key: &str) -> Option<serde_json::Value> {
         const LONGEST: usize = 1 << 16;
         Some(match self.0.get(key)? {
             Value::String(value) => value.as_str().into(),

@@ -15,7 +15,7 @@ pub struct Part {
 }
 
 impl Part {
-    pub(super) fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         let file = Arc::new(ModelFile::open(path)?);
         Ok(Self { header: Header::parse(path, &file.map_all()?)?, file })
     }
@@ -28,17 +28,17 @@ impl Part {
         }
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.file.path
     }
 
-    pub(super) fn metadata(&self) -> &Metadata {
+    pub(crate) fn metadata(&self) -> &Metadata {
         &self.header.metadata
     }
 
     /// A tensor's size is not stored. That each begins where the last one's padding ends, as llama.cpp
     /// demands too, is the only sign that their types and shapes are those of the bytes.
-    pub(super) fn add_tensors(self, tensors: &mut Tensors) -> Result<Metadata> {
+    pub(crate) fn add_tensors(self, tensors: &mut Tensors) -> Result<Metadata> {
         let Self { file, header: Header { metadata, entries, alignment, data_start, .. } } = self;
         let (mut end, mut previous) = (data_start, String::from("the header"));
         for Entry { name, info, offset } in entries {

@@ -15,7 +15,7 @@ pub(crate) fn parts(name: &str) -> Vec<String> {
     }
 }
 
-pub(super) fn paths(path: &Path) -> Vec<PathBuf> {
+pub(crate) fn paths(path: &Path) -> Vec<PathBuf> {
     match path.to_str() {
         Some(name) => parts(name).into_iter().map(PathBuf::from).collect(),
         None => vec![path.into()],
@@ -31,7 +31,7 @@ fn stem_and_count(name: &str) -> Option<(&str, u32)> {
 }
 
 /// Checks that a file is the part that its name says.
-pub(super) fn check_place(path: &Path, metadata: &Metadata, index: usize, count: usize) -> Result<()> {
+pub(crate) fn check_place(path: &Path, metadata: &Metadata, index: usize, count: usize) -> Result<()> {
     // A file merged from parts has a count of zero.
     let own_count = metadata.integer("split.count").unwrap_or(0).max(1);
     let own_part = metadata.integer("split.no").unwrap_or(0).saturating_add(1);

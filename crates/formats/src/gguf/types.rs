@@ -3,7 +3,7 @@
 use crate::DType;
 
 /// The type, or else a name for it.
-pub(super) fn dtype(id: u32) -> Result<DType, String> {
+pub(crate) fn dtype(id: u32) -> Result<DType, String> {
     if let Some(dtype) = DType::ALL.into_iter().find(|dtype| dtype.ggml_id() == id) {
         return Ok(dtype);
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::GgufKeys;
 use crate::config::MAX_HEAD_DIM;
+use crate::gguf::GgufKeys;
 use crate::stored::Tensors;
 use crate::{Error, Result};
 

@@ -1,6 +1,6 @@
 //! How llama.cpp's converter stores a family: only what differs from its usual keys and names.
 
-use super::{GgufKeys, GgufWriter};
+use crate::gguf::{GgufKeys, GgufWriter};
 use crate::{Config, Result};
 
 /// State what differs from [`named`](Self::named), and end with `..GgufFormat::named("mine")`.

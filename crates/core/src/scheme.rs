@@ -2,7 +2,22 @@
 //!
 //! Kernels hold a scheme as a constant, and count on these functions to fold away.
 
-use super::Group;
+use half::f16;
+
+/// 32 weights of any block type, in natural order, with unsigned codes. The type's [`Scheme`] says what
+/// they mean. A field that the type does not use is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Group {
+    pub codes: [u8; Group::LEN],
+    pub scale: f16,
+    pub min: f16,
+    pub sub: [u8; 2],
+}
+
+impl Group {
+    pub const LEN: usize = 32;
+    pub const QUADS: usize = Self::LEN / 4;
+}
 
 /// A weight is `scale * sub-scale * value + offset`, where the value is `code - zero` or `table[code]`.
 ///

@@ -6,10 +6,11 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{GgufFormat, GgufKey, GgufKeys, Metadata, rope};
+use super::rope;
 use crate::error::list;
+use crate::gguf::{GgufKeys, Metadata};
 use crate::stored::Tensors;
-use crate::{Config, Error, Format, Result};
+use crate::{Config, Error, Format, GgufFormat, GgufKey, Result};
 
 /// Settings that change the result, each with the values that mean "off". A family that has one asks for it.
 const FEATURES: &[(&str, &[f64])] = &[

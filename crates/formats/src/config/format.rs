@@ -1,7 +1,6 @@
 //! How a family's checkpoints are to be read: what `transformers` knows of it without being told.
 
-use crate::gguf::GgufFormat;
-use crate::{Config, Result};
+use crate::{Config, GgufFormat, Result};
 
 /// A family's settings and tensor names. State what differs from [`named`](Self::named), and end with
 /// `..Format::named("mine")`.

@@ -1,8 +1,7 @@
 //! Tensors under GGUF's names and in its row order, and back.
 
-use super::{GgufFormat, Transform};
 use crate::stored::{Stored, Tensors};
-use crate::{Config, DType, Result, TensorInfo};
+use crate::{Config, DType, GgufFormat, Result, TensorInfo, Transform};
 
 type Table = &'static [(&'static str, &'static str)];
 

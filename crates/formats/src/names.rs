@@ -1,0 +1,15 @@
+//! What a model's files are called.
+
+use std::path::{Component, Path};
+
+pub const CONFIG: &str = "config.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const MODULES: &str = "modules.json";
+pub(crate) const ENCODER_SETTINGS: &str = "sentence_bert_config.json";
+pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
+
+/// Whether a name that came from a file or a server can be joined to a folder.
+pub fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
