@@ -19,13 +19,14 @@ use crate::on_every_device;
 use crate::support::{On, PORTFIRE, data, edited, example, expected, on_cpu, repository, run, with_setting};
 
 #[derive(Deserialize)]
-struct Config {
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: usize,
-    rms_norm_eps: f32,
+pub struct Config {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: usize,
+    pub rms_norm_eps: f32,
+    pub sliding_window: Option<usize>,
     sliding_window: Option<usize>,
 }
 

@@ -5,23 +5,12 @@ use portfire::nn::{
     AttentionShape, Embedding, Int, Kv, Linear, Mlp, Model, Norm, Result, Slot, Step, Tensor, Weights,
 };
 use portfire::{Engine, Options};
-use serde::Deserialize;
 use serde_json::json;
 
 use crate::consistency::assert_same;
+use crate::custom::Config;
 use crate::on_every_device;
 use crate::support::{On, data, difference, exactly, expected, with_setting};
-
-#[derive(Deserialize)]
-struct Config {
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: usize,
-    rms_norm_eps: f32,
-    sliding_window: usize,
-}
 
 struct Block {
     norms: [Norm; 2],
@@ -64,7 +53,7 @@ fn load(weights: &Weights) -> Result<InParts> {
     let norm = |weights: Weights| Norm::rms(&weights, width, config.rms_norm_eps);
     let block = |layer| {
         let mut shape = AttentionShape::new(config.num_attention_heads, config.num_key_value_heads, head_dim);
-        (shape.rotary, shape.window) = (weights.rotary(head_dim, layer)?, Some(config.sliding_window));
+        (shape.rotary, shape.window) = (weights.rotary(head_dim, layer)?, config.sliding_window);
         let (weights, keys) = (weights.at(format!("model.layers.{layer}")), shape.widths().1);
         let linear = |name, outputs| Linear::load(&weights.at("self_attn").at(name), width, outputs);
         let silu = |x: Tensor<2>| x.clone() * sigmoid(x);

@@ -51,6 +51,11 @@ def test_a_stream_says_what_the_whole_reply_does(server):
     assert server.call("/v1/chat/completions", body)[1].endswith("data: [DONE]\n\n")
 
 
+def test_a_stop_string_may_span_tokens(server):
+    choice = chat(server, stop=["e is P"]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("The capital of Franc", "stop")
+
+
 def test_messages_as_clients_write_them(server):
     parts = [{"type": "text", "text": QUESTION[0]["content"]}]
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
