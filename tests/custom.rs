@@ -27,7 +27,6 @@ pub struct Config {
     pub num_key_value_heads: usize,
     pub rms_norm_eps: f32,
     pub sliding_window: Option<usize>,
-    sliding_window: Option<usize>,
 }
 
 /// Mistral in two layers, with a `detour` after each that changes nothing.
