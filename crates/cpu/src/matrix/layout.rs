@@ -6,6 +6,8 @@
 //! block   scale: f16, min: f16 (some types), then 1 or 8 groups
 //! group   up to two bytes of sub-scales, then the planes of its codes: `bits` words of u32
 //! ```
+//!
+//! Codes of eight bits have no planes: a word is a quad, and its bytes are signed.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use portfire_core::DType;
@@ -16,6 +18,8 @@ use super::STRIP;
 /// The bytes of a field of f16, and of a word.
 pub const HALF_BYTES: usize = 2 * STRIP;
 pub const WORD_BYTES: usize = 4 * STRIP;
+/// Turns four signed bytes into unsigned ones that are 128 higher, and back.
+pub const SIGNS: u32 = 0x8080_8080;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -59,6 +63,14 @@ impl Layout {
         self.head_bytes() + self.groups() * self.group_bytes()
     }
 
+    fn to_words(self, quads: [u32; 8]) -> [u32; 8] {
+        if self.scheme.bits == 8 { quads.map(|quad| quad ^ SIGNS) } else { self.scheme.to_planes(quads) }
+    }
+
+    fn to_quads(self, words: [u32; 8]) -> [u32; 8] {
+        if self.scheme.bits == 8 { words.map(|word| word ^ SIGNS) } else { self.scheme.to_quads(words) }
+    }
+
     /// Puts a row, as a file stores it, in its lane of a strip.
     pub fn write_row(self, row: &[u8], lane: usize, strip: &mut [u8]) {
         let mut groups = vec![Group::default(); strip.len() / self.block_bytes() * self.groups()];
@@ -69,7 +81,7 @@ impl Layout {
             for (bytes, group) in body.chunks_exact_mut(self.group_bytes()).zip(groups) {
                 let (subs, words) = bytes.split_at_mut(self.sub_bytes());
                 put(subs, lane, group.sub);
-                put(cast_slice_mut(words), lane, self.scheme.to_planes(cast(group.codes)));
+                put(cast_slice_mut(words), lane, self.to_words(cast(group.codes)));
             }
         }
     }
@@ -81,7 +93,7 @@ impl Layout {
             let [scale, min] = get(cast_slice(head), lane);
             for (bytes, out) in body.chunks_exact(self.group_bytes()).zip(outs) {
                 let (subs, words) = bytes.split_at(self.sub_bytes());
-                let codes = cast(self.scheme.to_quads(get(cast_slice(words), lane)));
+                let codes = cast(self.to_quads(get(cast_slice(words), lane)));
                 *out = self.scheme.weights(&Group { codes, scale, min, sub: get(subs, lane) });
             }
         }

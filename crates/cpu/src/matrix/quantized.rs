@@ -1,8 +1,8 @@
 //! The product of block-quantised weights and eight-bit activations.
 //!
 //! A weight is `scale * code + offset` with an unsigned code. So a group adds
-//! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers. A table
-//! turns its codes into such codes of eight bits.
+//! `scale * x.scale * Σ code * x.code + offset * x.sum`, and the inner sum is all in integers. Codes of eight
+//! bits, and the values of a table, are signed bytes instead.
 
 use std::hint::black_box;
 use std::marker::PhantomData;
@@ -13,13 +13,11 @@ use portfire_core::DType;
 use portfire_core::blocks::{Group, Plane, Scheme, SubField};
 
 use super::activations::{Activations, Rounded};
-use super::layout::{HALF_BYTES, Layout, WORD_BYTES};
+use super::layout::{HALF_BYTES, Layout, SIGNS, WORD_BYTES};
 use super::tile::{Sums, Task, Tile, Tiled, prefetch_beyond};
 use crate::simd::{Isa, LANES, Simd};
 
 const QUADS: usize = Group::QUADS;
-/// What makes the values of a table unsigned.
-const TABLE_ZERO: u8 = 128;
 
 pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
     // A type for each layout, so that each gets a kernel with its constants folded in.
@@ -43,22 +41,7 @@ pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
 trait Format {
     const LAYOUT: Layout;
     const SCHEME: Scheme = Self::LAYOUT.scheme;
-    /// The low and the high nibbles of a table's unsigned values.
-    const TABLES: Option<[[u8; 16]; 2]> = nibble_tables(Self::SCHEME);
-    /// Of the codes that are multiplied.
-    const BITS: usize = if Self::TABLES.is_some() { 8 } else { Self::SCHEME.bits };
-    const ZERO: u8 = if Self::TABLES.is_some() { TABLE_ZERO } else { Self::SCHEME.zero };
-}
-
-const fn nibble_tables(scheme: Scheme) -> Option<[[u8; 16]; 2]> {
-    let Some(values) = scheme.table else { return None };
-    let (mut tables, mut code) = ([[0; 16]; 2], 0);
-    while code < values.len() {
-        let value = TABLE_ZERO.wrapping_add_signed(values[code]);
-        (tables[0][code], tables[1][code]) = (value & 15, value >> 4);
-        code += 1;
-    }
-    Some(tables)
+    const IS_SIGNED: bool = Self::SCHEME.bits == 8 || Self::SCHEME.table.is_some();
 }
 
 struct Quantized<'a, F> {
@@ -124,6 +107,8 @@ impl<F: Format> Quantized<'_, F> {
             let quads = span * QUADS / spans..(span + 1) * QUADS / spans;
             let dots = if S::HAS_DOTS {
                 Self::dots(s, words, quads, x)
+            } else if F::IS_SIGNED {
+                Self::signed_dots(s, words, x)
             } else {
                 Self::dots_by_shorts(s, words, quads, x)
             };
@@ -131,7 +116,12 @@ impl<F: Format> Quantized<'_, F> {
             for t in 0..T {
                 let dot = s.mul(s.ints_to_floats(dots[t]), s.splat(x[t].scale));
                 let x_sum = s.splat(if spans == 1 { x[t].sum } else { x[t].half_sums[span] });
-                sums[t] = s.mul_add(dot, scale, s.mul_add(offset, x_sum, sums[t]));
+                let has_offset = S::HAS_DOTS || !F::IS_SIGNED;
+                sums[t] = s.mul_add(
+                    dot,
+                    scale,
+                    if has_offset { s.mul_add(offset, x_sum, sums[t]) } else { sums[t] },
+                );
             }
         }
     }
@@ -146,12 +136,12 @@ impl<F: Format> Quantized<'_, F> {
         let offset = match F::SCHEME.sub_minimum(span) {
             Some(field) => s.mul(s.mul(s.widen_f16(half(1)), s.splat(-1.0)), sub_field(s, subs, field)),
             None if F::SCHEME.has_minimum => s.widen_f16(half(1)),
-            None => s.mul(scale, s.splat(-f32::from(F::ZERO))),
+            None => s.mul(scale, s.splat(if F::IS_SIGNED { -128.0 } else { -f32::from(F::SCHEME.zero) })),
         };
         (scale, offset)
     }
 
-    /// The integer dot products over `quads`.
+    /// The integer dot products over `quads`. Signed codes count as 128 higher.
     #[inline(always)]
     fn dots<S: Simd, const T: usize>(
         s: S,
@@ -161,10 +151,8 @@ impl<F: Format> Quantized<'_, F> {
     ) -> [S::Bits; T] {
         let mut dots = [s.splat_int(0); T];
         for quad in quads {
-            let mut codes = Self::codes(s, words, quad, false);
-            if F::BITS == 8 {
-                codes = s.or(codes, s.shift_ints(Self::codes(s, words, quad, true), 4));
-            }
+            let codes = Self::codes(s, words, quad);
+            let codes = if F::IS_SIGNED { s.xor(codes, s.splat_int(SIGNS)) } else { codes };
             for t in 0..T {
                 dots[t] = s.add_dots(dots[t], codes, s.splat_int(x[t].quads[quad]));
             }
@@ -172,10 +160,26 @@ impl<F: Format> Quantized<'_, F> {
         dots
     }
 
-    /// The same, where bytes multiply only into shorts.
+    /// Of a whole group of signed codes, where bytes multiply only into shorts. Two quads would overflow one.
+    #[inline(always)]
+    fn signed_dots<S: Simd, const T: usize>(s: S, words: &[u8], x: [&Activations; T]) -> [S::Bits; T] {
+        let mut dots = [s.splat_int(0); T];
+        for pair in 0..if T > 2 { black_box(QUADS / 2) } else { QUADS / 2 } {
+            for quad in quad_pair(pair) {
+                let codes = Self::codes(s, words, quad);
+                for t in 0..T {
+                    let shorts = s.dot_signed_bytes(codes, s.splat_int(x[t].quads[quad]));
+                    dots[t] = s.add_ints(dots[t], s.sum_shorts(shorts));
+                }
+            }
+        }
+        dots
+    }
+
+    /// Of unsigned codes, where bytes multiply only into shorts.
     ///
     /// Sums are kept in shorts for as many quads as cannot overflow one: 8 for codes of up to four bits, 4
-    /// for five and 2 for six. Eight-bit codes would overflow at once, so they go as two nibbles.
+    /// for five and 2 for six.
     #[inline(always)]
     fn dots_by_shorts<S: Simd, const T: usize>(
         s: S,
@@ -183,19 +187,15 @@ impl<F: Format> Quantized<'_, F> {
         quads: Range<usize>,
         x: [&Activations; T],
     ) -> [S::Bits; T] {
-        let bits = F::BITS;
-        let run_len = if bits == 8 { QUADS } else { quads.len().min(1 << (7 - bits)) };
-        let runs = if bits == 8 { 2 } else { quads.len() / run_len };
+        let run_len = quads.len().min(128 >> F::SCHEME.bits);
         let mut dots = [s.splat_int(0); T];
-        for run in 0..runs {
-            let (first, upper) = if bits == 8 { (0, run == 1) } else { (quads.start + run * run_len, false) };
+        for run in 0..quads.len() / run_len {
+            let first = quads.start + run * run_len;
             let mut shorts = [s.splat_int(0); T];
-            // Unrolled in full, a wide tile spills its registers. So the compiler is not told the count;
-            // the remainders below spare it the bounds checks.
             let pairs = if T > 2 && run_len == QUADS { black_box(QUADS / 2) } else { run_len / 2 };
             for pair in first / 2..first / 2 + pairs {
-                for quad in [2 * pair % QUADS, 2 * pair % QUADS + 1] {
-                    let codes = Self::codes(s, words, quad, upper);
+                for quad in quad_pair(pair) {
+                    let codes = Self::codes(s, words, quad);
                     for t in 0..T {
                         shorts[t] =
                             s.add_shorts(shorts[t], s.dot_bytes(codes, s.splat_int(x[t].quads[quad])));
@@ -203,23 +203,30 @@ impl<F: Format> Quantized<'_, F> {
                 }
             }
             for t in 0..T {
-                dots[t] = s.add_ints(dots[t], s.sum_shorts(shorts[t], if upper { 16 } else { 1 }));
+                dots[t] = s.add_ints(dots[t], s.sum_shorts(shorts[t]));
             }
         }
         dots
     }
 
-    /// A quad of each row: whole codes, or of eight-bit codes the lower or `upper` nibbles.
+    /// A quad of each row.
     #[inline(always)]
-    fn codes<S: Simd>(s: S, words: &[u8], quad: usize, upper: bool) -> S::Bits {
+    fn codes<S: Simd>(s: S, words: &[u8], quad: usize) -> S::Bits {
         let [low, high] = F::SCHEME.planes();
-        match F::TABLES {
-            Some(tables) => s.look_up(tables[usize::from(upper)], field(s, words, low, quad, 0)),
-            None if upper => field(s, words, high, quad, 0),
-            None if matches!(high.bits, 0 | 4) => field(s, words, low, quad, 0),
+        match F::SCHEME.table {
+            Some(table) => s.look_up(cast(table), field(s, words, low, quad, 0)),
+            None if F::IS_SIGNED => read(&words[quad * WORD_BYTES..][..WORD_BYTES]),
+            None if high.bits == 0 => field(s, words, low, quad, 0),
             None => s.or(field(s, words, low, quad, 0), field(s, words, high, quad, low.bits)),
         }
     }
+}
+
+/// Unrolled in full, a wide tile spills its registers. So the compiler is not told how many pairs there are, and these
+/// remainders spare it the bounds checks.
+#[inline(always)]
+fn quad_pair(pair: usize) -> [usize; 2] {
+    [2 * pair % QUADS, 2 * pair % QUADS + 1]
 }
 
 /// Moves a quad's bits in `plane` to bit `to` of each byte, and clears the rest.

@@ -85,6 +85,7 @@ impl Simd for Avx2 {
 
         fn splat_int(value: u32) -> Bits = [_mm256_set1_epi32(value as i32); 2];
         fn and(a: Bits, b: Bits) -> Bits = halves!(a, b => _mm256_and_si256(a, b));
+        fn xor(a: Bits, b: Bits) -> Bits = halves!(a, b => _mm256_xor_si256(a, b));
         fn or(a: Bits, b: Bits) -> Bits = halves!(a, b => _mm256_or_si256(a, b));
         fn shift_ints(ints: Bits, left: i32) -> Bits = match left {
             0.. => halves!(ints => _mm256_sll_epi32(ints, _mm_cvtsi32_si128(left))),
@@ -96,8 +97,9 @@ impl Simd for Avx2 {
             halves!(bytes => _mm256_shuffle_epi8(cast([table; 2]), bytes));
         fn dot_bytes(unsigned: Bits, signed: Bits) -> Bits =
             halves!(unsigned, signed => _mm256_maddubs_epi16(unsigned, signed));
-        fn sum_shorts(shorts: Bits, factor: i16) -> Bits =
-            halves!(shorts => _mm256_madd_epi16(shorts, _mm256_set1_epi16(factor)));
+        fn dot_signed_bytes(a: Bits, b: Bits) -> Bits =
+            halves!(a, b => _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)));
+        fn sum_shorts(shorts: Bits) -> Bits = halves!(shorts => _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
 
         fn sum_lanes(vector: Floats) -> f32 = fold!(vector, _mm256_add_ps, _mm_add_ps);
         fn max_lane(vector: Floats) -> f32 = fold!(vector, _mm256_max_ps, _mm_max_ps);

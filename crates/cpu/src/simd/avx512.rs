@@ -53,6 +53,7 @@ impl Simd for Avx512 {
 
         fn splat_int(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn shift_ints(ints: __m512i, left: i32) -> __m512i = match left {
             0.. => _mm512_sll_epi32(ints, _mm_cvtsi32_si128(left)),
@@ -62,8 +63,11 @@ impl Simd for Avx512 {
         fn add_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn look_up(table: [u8; 16], bytes: __m512i) -> __m512i = _mm512_shuffle_epi8(cast([table; 4]), bytes);
         fn dot_bytes(unsigned: __m512i, signed: __m512i) -> __m512i = _mm512_maddubs_epi16(unsigned, signed);
-        fn sum_shorts(shorts: __m512i, factor: i16) -> __m512i =
-            _mm512_madd_epi16(shorts, _mm512_set1_epi16(factor));
+        fn dot_signed_bytes(a: __m512i, b: __m512i) -> __m512i = {
+            let turned = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
+            _mm512_maddubs_epi16(_mm512_abs_epi8(a), turned)
+        };
+        fn sum_shorts(shorts: __m512i) -> __m512i = _mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
         fn add_dots(ints: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(ints, unsigned, signed);
 

@@ -106,6 +106,7 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: u32) -> Self::Bits;
     fn and(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    fn xor(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     fn or(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     /// Shifts each int left, or right for a negative count, filling with zeros.
     fn shift_ints(self, ints: Self::Bits, left: i32) -> Self::Bits;
@@ -115,8 +116,10 @@ pub trait Simd: Copy {
     fn look_up(self, table: [u8; 16], bytes: Self::Bits) -> Self::Bits;
     /// Multiplies bytes and adds neighbours into shorts, which must not overflow.
     fn dot_bytes(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
-    /// Adds neighbouring shorts into ints, times `factor`.
-    fn sum_shorts(self, shorts: Self::Bits, factor: i16) -> Self::Bits;
+    /// The same for two signed factors. No byte of `b` is -128.
+    fn dot_signed_bytes(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Adds neighbouring shorts into ints.
+    fn sum_shorts(self, shorts: Self::Bits) -> Self::Bits;
 
     fn sum_lanes(self, vector: Self::Floats) -> f32;
     /// May or may not pass over a NaN.
@@ -126,7 +129,7 @@ pub trait Simd: Copy {
     /// ones must be below 128.
     #[inline(always)]
     fn add_dots(self, ints: Self::Bits, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits {
-        self.add_ints(ints, self.sum_shorts(self.dot_bytes(unsigned, signed), 1))
+        self.add_ints(ints, self.sum_shorts(self.dot_bytes(unsigned, signed)))
     }
 
     /// Asks for the cache line at `address`, which may be any address at all.

@@ -54,6 +54,7 @@ impl Simd for Portable {
 
         fn splat_int(value: u32) -> Bits = [value; LANES];
         fn and(a: Bits, b: Bits) -> Bits = from_fn(|i| a[i] & b[i]);
+        fn xor(a: Bits, b: Bits) -> Bits = from_fn(|i| a[i] ^ b[i]);
         fn or(a: Bits, b: Bits) -> Bits = from_fn(|i| a[i] | b[i]);
         fn shift_ints(ints: Bits, left: i32) -> Bits =
             ints.map(|int| if left >= 0 { int << left } else { int >> -left });
@@ -69,8 +70,13 @@ impl Simd for Portable {
             let dot = |i: usize| (a[i] & 0xff) * (b[i] << 8 >> 8) + ((a[i] >> 8) & 0xff) * (b[i] >> 8);
             cast::<Shorts, _>(from_fn(dot))
         };
-        fn sum_shorts(shorts: Bits, factor: i16) -> Bits =
-            shorts.map(|pair| (((pair as i32 >> 16) + i32::from(pair as i16)) * i32::from(factor)) as u32);
+        fn dot_signed_bytes(a: Bits, b: Bits) -> Bits = {
+            let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
+            let dot = |i: usize| (a[i] << 8 >> 8) * (b[i] << 8 >> 8) + (a[i] >> 8) * (b[i] >> 8);
+            cast::<Shorts, _>(from_fn(dot))
+        };
+        fn sum_shorts(shorts: Bits) -> Bits =
+            shorts.map(|pair| ((pair as i32 >> 16) + i32::from(pair as i16)) as u32);
 
         fn sum_lanes(vector: Floats) -> f32 = vector.iter().sum();
         fn max_lane(vector: Floats) -> f32 = vector.into_iter().fold(vector[0], greater);
