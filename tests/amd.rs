@@ -27,13 +27,16 @@ fn selftest_and_machine_code(target: &'static str) {
     transcribe.args([data("tiny-whisper"), data("speech/english.wav")]);
     run(transcribe.env("HIP_DOUBLE_RECORD", record.path()), "").ok();
     let mut check = Command::new(repository().join("scripts/check-amd-code"));
-    check.arg(record.path()).args([
-        "--expect",
+    for kernel in [
         "matrix_matrix=v_wmma",
-        "--expect",
+        "matrix_strips=v_wmma",
         "prefill_attention=v_wmma",
-    ]);
-    print!("{}", run(check.args(["--expect", "quantized_vector=v_dot4"]), "").ok());
+        "quantized_vector=v_dot4",
+        "resident_vector=v_dot4",
+    ] {
+        check.args(["--expect", kernel]);
+    }
+    print!("{}", run(check.arg(record.path()), "").ok());
 }
 
 #[test]

@@ -41,7 +41,7 @@ impl Card {
             Backend::Cpu => Some(portfire_cpu::instruction_set()),
             Backend::Cuda => nvidia::kernels(&self.target),
             Backend::Hip => amd::kernels(&self.target),
-            Backend::Vulkan => None,
+            Backend::Vulkan => vulkan::kernels(self.index),
         };
         special.unwrap_or("portable tiles")
     }

@@ -18,7 +18,7 @@ static VULKAN: OnceLock<Result<Vulkan, Problem>> = OnceLock::new();
 struct Vulkan {
     instance: ash::Instance,
     devices: Vec<vk::PhysicalDevice>,
-    _loader: ash::Entry,
+    loader: ash::Entry,
 }
 
 /// What a driver says of one device.
@@ -66,6 +66,22 @@ pub fn pci_address(index: usize) -> Option<String> {
         unsafe { vulkan.instance.get_physical_device_properties2(device, &mut all) };
         format!("{:04x}:{:02x}:{:02x}.{:x}", bus.pci_domain, bus.pci_bus, bus.pci_device, bus.pci_function)
     })
+}
+
+/// `None` unless the driver multiplies square matrices of f16, with sums in f32.
+pub fn kernels(index: usize) -> Option<&'static str> {
+    use ash::khr::cooperative_matrix::{Instance, NAME};
+    let vulkan = VULKAN.get()?.as_ref().ok()?;
+    let device = *vulkan.devices.get(index).filter(|&&device| vulkan.supports(device, NAME))?;
+    let extension = Instance::new(&vulkan.loader, &vulkan.instance);
+    // SAFETY: the device is of this instance, and has the extension.
+    let shapes = unsafe { extension.get_physical_device_cooperative_matrix_properties(device) }.ok()?;
+    let serves = |it: &vk::CooperativeMatrixPropertiesKHR| {
+        let (half, single) = (vk::ComponentTypeKHR::FLOAT16, vk::ComponentTypeKHR::FLOAT32);
+        [it.a_type, it.b_type, it.c_type] == [half, half, single]
+            && [[16; 3], [8; 3]].contains(&[it.m_size, it.n_size, it.k_size])
+    };
+    shapes.iter().any(serves).then_some("cooperative matrices")
 }
 
 fn cards(adapters: &[Adapter]) -> Vec<Card> {
@@ -119,7 +135,7 @@ impl Vulkan {
         .map_err(|error| problem(format!("no Vulkan driver starts ({error:?})")))?;
         // SAFETY: the instance is live.
         match unsafe { instance.enumerate_physical_devices() } {
-            Ok(devices) if !devices.is_empty() => Ok(Self { instance, devices, _loader: loader }),
+            Ok(devices) if !devices.is_empty() => Ok(Self { instance, devices, loader }),
             _ => {
                 // SAFETY: nothing was made from the instance.
                 unsafe { instance.destroy_instance(None) };

@@ -34,6 +34,8 @@ UNARY(__hneg, __hneg2, -)
 #undef MATHS
 #undef UNARY
 
+MODEL __half2 operator-(__half2 a) { return __hneg2(a); }
+
 #define ARITHMETIC(single, paired, op)                                                                       \
   MODEL __half single(__half a, __half b) { return a op b; }                                                 \
   MODEL __half2 paired(__half2 a, __half2 b) { return {single(a.x, b.x), single(a.y, b.y)}; }                \

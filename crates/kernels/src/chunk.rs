@@ -7,21 +7,23 @@ pub type Chunk = Vector<u32, Const<4>>;
 pub type Floats = Vector<f32, Const<4>>;
 pub type Halves = Vector<f16, Const<2>>;
 
-/// Two values as a word of f16.
 #[cube]
-fn narrow(low: f32, high: f32) -> u32 {
+pub fn narrow(low: f32, high: f32) -> Halves {
     let mut pair = Vector::<f32, Const<2>>::new(low);
     pair.insert(1usize, high);
-    u32::reinterpret(Halves::cast_from(pair))
+    Halves::cast_from(pair)
 }
 
 /// Eight values as f16.
 #[cube]
 pub fn pack(eight: &Eight) -> Chunk {
-    let mut chunk = Chunk::new(narrow(eight.low.extract(0usize), eight.low.extract(1usize)));
-    chunk.insert(1usize, narrow(eight.low.extract(2usize), eight.low.extract(3usize)));
-    chunk.insert(2usize, narrow(eight.high.extract(0usize), eight.high.extract(1usize)));
-    chunk.insert(3usize, narrow(eight.high.extract(2usize), eight.high.extract(3usize)));
+    let mut chunk = Chunk::new(0u32);
+    #[unroll]
+    for word in 0..4usize {
+        let four = if comptime!(word < 2) { eight.low } else { eight.high };
+        let pair = narrow(four.extract(comptime!(word % 2 * 2)), four.extract(comptime!(word % 2 * 2 + 1)));
+        chunk.insert(word, u32::reinterpret(pair));
+    }
     chunk
 }
 

@@ -1,78 +1,27 @@
-//! What a card offers, and the tile sizes that suit it.
+//! A card, and the arguments of its launches.
 
-use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use cubecl_environment::stream::StreamId;
 
-/// The instructions that a kernel may use beyond CubeCL's portable ones.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub enum Isa {
-    /// Ampere and later.
-    Nvidia,
-    Rdna3,
-    Rdna4,
-    /// RDNA2 and CDNA: packed dot products, and no WMMA.
-    AmdDot,
-    Portable,
-}
+use crate::fragment::Fragments;
+use crate::overlap;
+use crate::target::{HOPPER, Isa, Target, capability};
+use crate::tuning::Tuning;
 
-/// The part of a card's description that kernels are specialised on.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct Target {
-    pub isa: Isa,
-    /// Lanes that are sure to share a plane, and so can shuffle: the smallest plane, or 32.
-    pub team: usize,
+/// `launch_unchecked`, for one of a step's main kernels. It must call `await_previous`, since it may overlap with the
+/// kernel ahead of it. In a rehearsal it is only compiled.
+macro_rules! launch {
+    ($gpu:expr, $kernel:ident, $($argument:expr),+ $(,)?) => {
+        if $crate::ahead::is_collecting() {
+            let (device, target) = ($gpu.client.properties_shared(), $gpu.client.target_properties_shared());
+            $crate::ahead::collect($kernel::create_dummy_kernel(device, target, $($argument),+));
+        } else {
+            $gpu.overlapping(|client| $kernel::launch_unchecked(client, $($argument),+));
+        }
+    };
 }
-
-/// The share of a product that one cube computes.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct MatmulTile {
-    /// Weight rows in each lane.
-    pub lane_rows: usize,
-    /// Groups of 32 lanes.
-    pub planes: usize,
-    /// A multiple of 32.
-    pub tokens: usize,
-}
-
-/// The share of prefill attention that one cube computes.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct AttentionTile {
-    /// Query rows in each lane.
-    pub lane_rows: usize,
-    pub planes: usize,
-    /// Pages of keys staged at a time.
-    pub pages: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tuning {
-    /// Weight rows for each team of the matrix-vector product.
-    pub vector_rows: usize,
-    /// Chunks of weights that each of its lanes has in flight.
-    pub vector_chunks: usize,
-    /// For batches that fill its tokens, and for smaller ones.
-    pub wide: MatmulTile,
-    pub narrow: MatmulTile,
-    /// For heads of up to 128 values.
-    pub attention: AttentionTile,
-    /// Work is split further until each multiprocessor has this many planes of it.
-    pub planes_per_core: usize,
-}
-
-impl Tuning {
-    fn of(isa: Isa) -> Self {
-        let matmul = |lane_rows, planes, tokens| MatmulTile { lane_rows, planes, tokens };
-        let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
-        let (wide, narrow, attention) = match isa {
-            Isa::Nvidia => (matmul(4, 8, 128), matmul(2, 8, 32), attention(4, 4, 2)),
-            Isa::Rdna3 | Isa::Rdna4 => (matmul(2, 4, 64), matmul(1, 4, 32), attention(1, 8, 1)),
-            Isa::AmdDot | Isa::Portable => (matmul(2, 2, 32), matmul(1, 4, 32), attention(1, 2, 1)),
-        };
-        Self { vector_rows: 1, vector_chunks: 4, wide, narrow, attention, planes_per_core: 16 }
-    }
-}
+pub(crate) use launch;
 
 /// A card, ready for this crate's kernels.
 #[derive(Clone)]
@@ -86,12 +35,21 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn new(client: Client) -> Self {
-        let hardware = &client.properties().hardware;
-        let isa = isa_of(&client);
-        let target = Target { isa, team: hardware.plane_size_min.clamp(1, 32) as usize };
+        let target = Target::of(&client);
+        let tuning =
+            if capability(&client) == Some(HOPPER) { Tuning::of_hopper() } else { Tuning::of(target.isa) };
+        let tuning = Tuning { fragments: Fragments::of(&client), ..tuning };
         // Vulkan does not say: assume a card of the middle class.
-        let cores = hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
-        Self { client, tuning: Tuning::of(isa), target, cores }
+        let cores = client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
+        Self { client, tuning, target, cores }
+    }
+
+    pub(crate) fn overlapping(&self, launch: impl FnOnce(&Client)) {
+        if self.target.overlaps && self.tuning.overlaps && self.client.is_capturing() {
+            overlap::record(&self.client, launch);
+        } else {
+            launch(&self.client);
+        }
     }
 
     /// The same card, with a queue of its own.
@@ -115,17 +73,6 @@ impl Gpu {
         self.target.isa != Isa::Portable
     }
 
-    /// The instructions that the kernels get here, in words.
-    pub fn instructions(&self) -> &'static str {
-        match self.target.isa {
-            Isa::Nvidia => "tensor cores and dp4a",
-            Isa::Rdna3 => "RDNA3 WMMA and v_dot4",
-            Isa::Rdna4 => "RDNA4 WMMA and v_dot4",
-            Isa::AmdDot => "portable tiles and v_dot4",
-            Isa::Portable => "portable tiles",
-        }
-    }
-
     /// Into how many parts to split `planes` planes of work, so as to fill the card.
     pub(crate) fn splits(&self, planes: usize) -> usize {
         (self.cores * self.tuning.planes_per_core / planes).max(1)
@@ -134,6 +81,11 @@ impl Gpu {
     /// The largest buffer to ask for.
     pub(crate) fn allocation_limit(&self) -> usize {
         self.client.properties().memory.max_page_size as usize
+    }
+
+    /// In a cube: a power of two.
+    pub(crate) fn most_units(&self) -> usize {
+        1 << self.client.properties().hardware.max_units_per_cube.min(1024).ilog2()
     }
 
     pub(crate) fn shared_memory(&self) -> usize {
@@ -148,24 +100,6 @@ impl Gpu {
 #[cube(launch_unchecked)]
 fn take_baton(baton: &mut [u32]) {
     baton[0] = 0;
-}
-
-fn isa_of(client: &Client) -> Isa {
-    let properties = client.properties();
-    let (half, single) = (ElemType::Float(FloatKind::F16), ElemType::Float(FloatKind::F32));
-    let multiplies = |n| {
-        let mut shapes = properties.features.matmul.mma.iter();
-        shapes.any(|mma| (mma.a_type, mma.cd_type, mma.m, mma.n, mma.k) == (half, single, 16, n, 16))
-    };
-    match properties.identity.fingerprint.strip_prefix("hip-kernel_") {
-        Some(arch) if arch.starts_with("gfx11") && multiplies(16) => Isa::Rdna3,
-        Some(arch) if arch.starts_with("gfx12") && multiplies(16) => Isa::Rdna4,
-        Some(arch) if ["gfx103", "gfx908", "gfx90a", "gfx94"].iter().any(|with| arch.starts_with(with)) => {
-            Isa::AmdDot
-        }
-        None if properties.identity.fingerprint.starts_with("ptx") && multiplies(8) => Isa::Nvidia,
-        _ => Isa::Portable,
-    }
 }
 
 /// `handle` as a kernel's slice of `count` scalars of type `T`.

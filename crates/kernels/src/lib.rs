@@ -7,27 +7,35 @@
 #![allow(clippy::manual_div_ceil, clippy::manual_is_multiple_of, clippy::needless_range_loop)]
 #![allow(clippy::too_many_arguments, clippy::collapsible_if, clippy::manual_memcpy, clippy::int_plus_one)]
 
+mod ahead;
 mod attention;
 mod bandwidth;
 mod chunk;
 mod experts;
+mod fragment;
 mod gpu;
 mod linear;
 mod norm;
+mod overlap;
 mod precision;
 mod sample;
 mod slots;
 mod stage;
+mod strip;
+mod target;
 mod team;
 mod tile;
+mod tuning;
 mod vendor;
 
+pub use ahead::compile_ahead;
 pub use attention::{ABSENT, AttentionParams, Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, StepShape};
 pub use bandwidth::copy_bandwidth;
 pub use experts::{Demand, ExpertPool, Lru, NO_SLOT, Placed, Routes, Routing, fetch};
-pub use gpu::{AttentionTile, Gpu, MatmulTile, Tuning};
+pub use gpu::Gpu;
 pub use linear::{Addends, Input, Matrix, Transform};
 pub use norm::{NormedRun, norm_runs};
 pub use precision::open_without_tf32;
 pub use sample::{NON_FINITE, feed, sample};
 pub use slots::Slots;
+pub use tuning::{AttentionTile, MatmulTile, ResidentTile, StripTile, Tuning, WarpgroupTile};

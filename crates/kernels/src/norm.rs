@@ -3,8 +3,10 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
 use crate::team::{Fold, across_cube};
+use crate::vendor::follow_previous;
 
 const UNITS: usize = 512;
 
@@ -26,26 +28,13 @@ pub fn norm_runs(gpu: &Gpu, x: &Handle, [rows, width]: [usize; 2], runs: &[Norme
         epsilons.push(run.epsilon);
     }
     let [from, to] = [x, &out].map(|values| slice::<f32>(values, rows * width));
-    let (grid, team) = (cubes(rows, runs.len() + 1, 1), gpu.target.team);
+    let (grid, cube) = (cubes(rows, runs.len() + 1, 1), units(UNITS));
     // SAFETY: each cube keeps to its own run of its own row.
-    unsafe {
-        norm_run::launch_unchecked(
-            &gpu.client,
-            grid,
-            units(UNITS),
-            from,
-            weights,
-            epsilons,
-            to,
-            widths,
-            width,
-            team,
-        )
-    };
+    unsafe { launch!(gpu, norm_run, grid, cube, from, weights, epsilons, to, widths, width, gpu.target) };
     out
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn norm_run(
     x: &[f32],
     weights: &Sequence<Box<[f32]>>,
@@ -53,8 +42,10 @@ fn norm_run(
     out: &mut [f32],
     #[comptime] widths: Vec<usize>,
     #[comptime] width: usize,
-    #[comptime] team: usize,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
+    let team = comptime!(target.team);
     let (row, unit, count) = (CUBE_POS_X as usize * width, UNIT_POS as usize, comptime!(widths.len()));
     #[unroll]
     for run in 0..count {

@@ -7,8 +7,10 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
 use crate::team::{Fold, across_cube};
+use crate::vendor::follow_previous;
 
 /// In place of a token, where the logits hold a NaN or +∞.
 pub const NON_FINITE: u32 = u32::MAX;
@@ -23,10 +25,9 @@ const NOTHING: f32 = -3e38;
 /// Writes a token to `out` for each of `rows` rows of `logits`.
 pub fn sample(gpu: &Gpu, logits: &Handle, rows: usize, vocabulary: usize, settings: &Handle, out: &Handle) {
     assert!(vocabulary <= 1 << 24, "token ids must be exact as f32");
-    let most = gpu.client.properties().hardware.max_units_per_cube.min(1024) as usize;
     let config = SamplerConfig {
         vocabulary,
-        units: most.min(vocabulary.next_power_of_two().max(64)),
+        units: gpu.most_units().min(vocabulary.next_power_of_two().max(64)),
         team: gpu.target.team,
     };
     let (logits, settings) =
@@ -34,15 +35,7 @@ pub fn sample(gpu: &Gpu, logits: &Handle, rows: usize, vocabulary: usize, settin
     let (grid, cube) = (cubes(rows, 1, 1), units(config.units));
     // SAFETY: there is a cube for each row, and reads are clamped to it.
     unsafe {
-        sample_token::launch_unchecked(
-            &gpu.client,
-            grid,
-            cube,
-            logits,
-            settings,
-            slice::<u32>(out, rows),
-            config,
-        )
+        launch!(gpu, sample_token, grid, cube, logits, settings, slice::<u32>(out, rows), config, gpu.target)
     };
 }
 
@@ -214,8 +207,15 @@ fn gumbel_max(
     token
 }
 
-#[cube(launch_unchecked)]
-fn sample_token(logits: &[f32], rules: &[u32], out: &mut [u32], #[comptime] config: SamplerConfig) {
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn sample_token(
+    logits: &[f32],
+    rules: &[u32],
+    out: &mut [u32],
+    #[comptime] config: SamplerConfig,
+    #[comptime] target: Target,
+) {
+    follow_previous(target);
     let row = CUBE_POS_X as usize;
     let (temperature, top_k) = (f32::reinterpret(rules[SETTINGS * row]), rules[SETTINGS * row + 1]);
     let (top_p, min_p) =

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use crate::chunk::Chunk;
-use crate::gpu::Isa;
+use crate::target::Isa;
 use crate::vendor::{await_copies, start_copy};
 
 /// One unit's copies in flight. NVIDIA copies directly; elsewhere the chunks wait in registers.

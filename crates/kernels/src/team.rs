@@ -3,6 +3,8 @@
 
 use cubecl::prelude::*;
 
+use crate::target::{Isa, Target};
+
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Fold {
     Sum,
@@ -41,6 +43,20 @@ pub fn across_cube(
     #[comptime] team: usize,
     #[comptime] how: Fold,
 ) -> f32 {
+    let total = across_cube_once(value, units, team, how);
+    // In a loop, the next call writes the same slots.
+    sync_cube();
+    total
+}
+
+/// The same with one barrier, for a place that is in no loop.
+#[cube]
+pub fn across_cube_once(
+    value: f32,
+    #[comptime] units: usize,
+    #[comptime] team: usize,
+    #[comptime] how: Fold,
+) -> f32 {
     let teams = comptime!(units / team);
     let mut parts = Shared::<[f32]>::new_slice(teams);
     let unit = UNIT_POS as usize;
@@ -55,7 +71,12 @@ pub fn across_cube(
     for i in 1..comptime!(teams / lanes) {
         total = fold(total, parts[i * lanes + unit % lanes], how);
     }
-    // In a loop, the next call writes the same slots.
-    sync_cube();
     across_team(total, lanes, how)
+}
+
+/// This unit's team. Once NVIDIA's compiler knows that a plane's lanes agree on it, their shuffles need no checks.
+#[cube]
+pub fn own_team(#[comptime] target: Target) -> usize {
+    let team = UNIT_POS / comptime!(target.team as u32);
+    (if comptime!(target.isa == Isa::Nvidia) { plane_broadcast(team, 0u32) } else { team }) as usize
 }

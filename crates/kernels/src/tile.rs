@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use crate::chunk::{Chunk, Eight, Floats, Halves, unpack};
-use crate::gpu::Isa;
+use crate::target::Isa;
 use crate::team::{Fold, across};
 
 pub const LANES: usize = 32;
@@ -32,6 +32,8 @@ pub struct Form {
     pub row_step: usize,
     /// A lane's sums for each of its rows.
     pub sums: usize,
+    /// Neighbouring columns in a lane.
+    pub run: usize,
 }
 
 impl Form {
@@ -43,12 +45,17 @@ impl Form {
             Isa::AmdDot | Isa::Portable => (1, 1),
         };
         let (depth, row_step, sums) = (row_lanes / share, LANES / row_lanes, COLUMNS / row_lanes);
-        Self { isa, row_lanes, share, depth, row_step, sums }
+        Self { isa, row_lanes, share, depth, row_step, sums, run: 8 }
+    }
+
+    /// Hopper's product reads its columns itself, and so has them in their natural order.
+    pub fn of_warpgroup() -> Self {
+        Self { run: 2, ..Self::of(Isa::Nvidia) }
     }
 
     /// How far a lane's sum number `index` is from its first, counting on through neighbouring tiles.
     pub fn column_offset(self, index: usize) -> usize {
-        index / 8 * 8 * self.row_lanes + index % 8
+        index / self.run * self.run * self.row_lanes + index % self.run
     }
 
     /// Without matrix cores, one product is hundreds of instructions: unrolled, a loop of them takes
@@ -89,7 +96,7 @@ pub fn chunk_part(#[comptime] form: Form) -> usize {
 /// The column of this lane's first sum.
 #[cube]
 pub fn first_column(#[comptime] form: Form) -> usize {
-    sum_part(form) * 8
+    sum_part(form) * form.run
 }
 
 /// Where a column of the right operand lies in shared memory. RDNA3's neighbouring lanes read columns
@@ -136,6 +143,20 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn of_warpgroup(columns: usize) -> Self {
+        Self {
+            form: Form::of_warpgroup(),
+            rows: 2,
+            tiles: columns / COLUMNS,
+            column_stride: 0,
+            chunk_stride: 0,
+        }
+    }
+
+    pub fn columns(self) -> usize {
+        self.tiles * COLUMNS
+    }
+
     /// A lane's sums for each of its rows.
     pub fn row_sums(self) -> usize {
         self.tiles * self.form.sums
@@ -156,31 +177,56 @@ impl Shape {
     }
 }
 
-type Fragment = Array<Vector<f32, Const<1>>>;
+pub type Fragment = Array<Vector<f32, Const<1>>>;
 
 /// A lane's sums, `Shape::row_sums` for each of its rows, kept as the instructions' own fragments.
 #[derive(CubeType)]
 pub struct Sums {
     fragments: Sequence<Fragment>,
     #[cube(comptime)]
-    shape: Shape,
+    pub shape: Shape,
+}
+
+#[cube]
+pub fn zero_fragments(#[comptime] count: usize, #[comptime] length: usize) -> Sequence<Fragment> {
+    let mut fragments = Sequence::<Fragment>::new();
+    let zero = Vector::new(0.0f32);
+    #[unroll]
+    for _ in 0..count {
+        let mut fragment = Fragment::new(length);
+        #[unroll]
+        for e in 0..length {
+            fragment[e] = zero;
+        }
+        fragments.push(fragment);
+    }
+    fragments
 }
 
 #[cube]
 impl Sums {
     pub fn zeros(#[comptime] shape: Shape) -> Sums {
-        let mut fragments = Sequence::<Fragment>::new();
-        let zero = Vector::new(0.0f32);
+        let count = comptime!(shape.rows * shape.row_sums() / shape.fragment());
+        Sums { fragments: zero_fragments(count, comptime!(shape.fragment())), shape }
+    }
+
+    /// Fragment after fragment.
+    pub fn all(&self) -> Sequence<f32> {
+        let (mut values, length) = (Sequence::<f32>::new(), comptime!(self.shape.fragment()));
         #[unroll]
-        for _ in 0..comptime!(shape.rows * shape.row_sums() / shape.fragment()) {
-            let mut fragment = Fragment::new(comptime!(shape.fragment()));
-            #[unroll]
-            for e in 0..comptime!(shape.fragment()) {
-                fragment[e] = zero;
-            }
-            fragments.push(fragment);
+        for i in 0..comptime!(self.shape.rows * self.shape.row_sums()) {
+            values.push(self.fragments.index(comptime!(i / length))[comptime!(i % length)].extract(0usize));
         }
-        Sums { fragments, shape }
+        values
+    }
+
+    pub fn replace(&mut self, values: &Sequence<f32>) {
+        let length = comptime!(self.shape.fragment());
+        #[unroll]
+        for i in 0..values.len() {
+            self.fragments.index_mut(comptime!(i / length))[comptime!(i % length)] =
+                Vector::new(*values.index(i));
+        }
     }
 
     pub fn get(&self, #[comptime] row: usize, #[comptime] index: usize) -> f32 {
@@ -219,17 +265,7 @@ impl Sums {
     fn on_tensor_cores(&mut self, left: &Sequence<Chunk>, right: &[Chunk], at: usize) {
         let (mma, shape) =
             (MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize), comptime!(self.shape));
-        let mut a = Sequence::<Array<Halves>>::new();
-        #[unroll]
-        for i in 0..comptime!(shape.rows) {
-            let (pair, half) = comptime!((i / 2, i % 2));
-            let mut fragment = Array::<Halves>::new(4usize);
-            #[unroll]
-            for e in 0..4usize {
-                fragment[e] = halves(*left.index(comptime!(2 * pair + e % 2)), comptime!(2 * half + e / 2));
-            }
-            a.push(fragment);
-        }
+        let a = tensor_rows(left);
         let at = at + (lane() / 8 * 8 + lane() / 4 % 2) * shape.column_stride;
         #[unroll]
         for product in 0..comptime!(4 * shape.tiles) {
@@ -237,9 +273,7 @@ impl Sums {
                 right[at + comptime!((product / 4 * COLUMNS + product % 4 * 2) * shape.column_stride)];
             #[unroll]
             for half in 0..2usize {
-                let mut b = Array::<Halves>::new(2usize);
-                b[0] = halves(column, comptime!(2 * half));
-                b[1] = halves(column, comptime!(2 * half + 1));
+                let b = tensor_column(column, half);
                 #[unroll]
                 for pair in 0..comptime!(shape.rows / 2) {
                     let c = self.fragments.index_mut(comptime!(shape.place(2 * pair, 2 * product).0));
@@ -255,16 +289,7 @@ impl Sums {
         let (mma, shape) =
             (MmaDefinition::<f16, f16, f32>::new(16usize, 16usize, 16usize), comptime!(self.shape));
         let depth = comptime!(shape.form.depth);
-        let mut b = Sequence::<Array<Halves>>::new();
-        #[unroll]
-        for row in 0..comptime!(shape.rows) {
-            let mut fragment = Array::<Halves>::new(comptime!(4 * depth));
-            #[unroll]
-            for e in 0..comptime!(4 * depth) {
-                fragment[e] = halves(*left.index(comptime!(row * depth + e / 4)), comptime!(e % 4));
-            }
-            b.push(fragment);
-        }
+        let b = wmma_operands(left, depth);
         let a_row = lane() % 16;
         let own_column =
             if comptime!(shape.form.isa == Isa::Rdna3) { a_row % 2 * 8 + a_row / 2 } else { a_row };
@@ -310,6 +335,48 @@ impl Sums {
             }
         }
     }
+}
+
+/// NVIDIA's A fragments, `[pair of rows][half]`, from a chunk of each row.
+#[cube]
+pub fn tensor_rows(rows: &Sequence<Chunk>) -> Sequence<Array<Halves>> {
+    let mut fragments = Sequence::<Array<Halves>>::new();
+    #[unroll]
+    for i in 0..rows.len() {
+        let (pair, half) = comptime!((i / 2, i % 2));
+        let mut fragment = Array::<Halves>::new(4usize);
+        #[unroll]
+        for e in 0..4usize {
+            fragment[e] = halves(*rows.index(comptime!(2 * pair + e % 2)), comptime!(2 * half + e / 2));
+        }
+        fragments.push(fragment);
+    }
+    fragments
+}
+
+/// NVIDIA's B fragment.
+#[cube]
+pub fn tensor_column(column: Chunk, #[comptime] half: usize) -> Array<Halves> {
+    let mut fragment = Array::<Halves>::new(2usize);
+    fragment[0] = halves(column, comptime!(2 * half));
+    fragment[1] = halves(column, comptime!(2 * half + 1));
+    fragment
+}
+
+/// RDNA's fragments, of `depth` chunks each.
+#[cube]
+pub fn wmma_operands(chunks: &Sequence<Chunk>, #[comptime] depth: usize) -> Sequence<Array<Halves>> {
+    let (mut fragments, count) = (Sequence::<Array<Halves>>::new(), chunks.len());
+    #[unroll]
+    for i in 0..comptime!(count / depth) {
+        let mut fragment = Array::<Halves>::new(comptime!(4 * depth));
+        #[unroll]
+        for e in 0..comptime!(4 * depth) {
+            fragment[e] = halves(*chunks.index(comptime!(i * depth + e / 4)), comptime!(e % 4));
+        }
+        fragments.push(fragment);
+    }
+    fragments
 }
 
 #[cube]

@@ -47,7 +47,8 @@ pub use portfire_cpu::with_fine_rounding;
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
 pub use portfire_kernels::{
-    AttentionTile, Gpu, MatmulTile, NON_FINITE, StepShape, Tuning, copy_bandwidth, open_without_tf32,
+    AttentionTile, Gpu, MatmulTile, NON_FINITE, ResidentTile, StepShape, StripTile, Tuning, WarpgroupTile,
+    compile_ahead, copy_bandwidth, open_without_tf32,
 };
 pub use shape::{AttentionShape, ExpertsShape};
 pub use step::{Rows, Step};

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use burn::tensor::{Graph, capture};
 use cubecl::client::Client;
 use cubecl::server::Handle;
-use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, StepShape, buffer_of, shape_of};
+use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, StepShape, buffer_of, compile_ahead, shape_of};
 use portfire_sched::{Batch, Span};
 
 use super::graphs::Graphs;
@@ -87,7 +87,17 @@ impl OnCard {
         })
     }
 
+    fn compile(&mut self, shape: StepShape) {
+        // The store of experts would act on choices that were never made.
+        if !self.parts.cache.device_map.offloads() {
+            let (_, work) = self.work(&self.padded(&Batch::default(), shape), shape);
+            // A `forward` that reads a tensor back gets nonsense. Any other cause of a panic will show in the step.
+            compile_ahead(&self.gpu.client, || drop(catch_unwind(AssertUnwindSafe(work))));
+        }
+    }
+
     fn record(&mut self, shape: StepShape) -> Result<Option<Recorded>> {
+        self.compile(shape);
         // Recording runs the step a few times, for no sequence, and so overwrites the sampled tokens.
         let sampled = self.sampled();
         let tokens = self.gpu.client.read_one(sampled.clone()).map_err(device_failure)?;
@@ -126,7 +136,11 @@ impl Executor for OnCard {
     fn prepare(&mut self, batch: &Batch) -> Result<bool> {
         let Some(graphs) = self.graphs.as_mut().filter(|_| !batch.has_embedded()) else { return Ok(true) };
         let bucket = graphs.bucket(shape_of(batch));
+        let is_new = graphs.is_new(bucket);
         if !graphs.is_due(bucket) {
+            if is_new {
+                self.compile(shape_of(batch));
+            }
             return Ok(true);
         }
         let before = self.reserved();

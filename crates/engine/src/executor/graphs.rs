@@ -32,7 +32,8 @@ impl<G> Graphs<G> {
         if !step.prefills {
             return StepShape { rows: spans, spans, decodes: true, prefills: false };
         }
-        let tile = self.tile.max(64);
+        // Half tiles at first, where a whole one more would be a large part of the step.
+        let tile = if step.rows <= 2 * self.tile { self.tile / 2 } else { self.tile }.max(64);
         let rows =
             if step.rows <= tile { step.rows.next_power_of_two() } else { step.rows.next_multiple_of(tile) };
         let many = CHEAP_SPANS.min(self.capacity.sequences.next_power_of_two());
@@ -42,6 +43,10 @@ impl<G> Graphs<G> {
             decodes: spans > 1,
             prefills: true,
         }
+    }
+
+    pub fn is_new(&self, bucket: StepShape) -> bool {
+        !self.seen.contains_key(&bucket)
     }
 
     /// Notes a step of this bucket, and says whether to record it now.
@@ -84,7 +89,7 @@ mod tests {
             assert!((rows..rows + 128).contains(&bucket.rows) && bucket.rows <= 500 && bucket.spans >= spans);
             bucket
         };
-        assert_eq!(steps.map(bucket).collect::<std::collections::HashSet<_>>().len(), 10 + 9 + 5);
+        assert_eq!(steps.map(bucket).collect::<std::collections::HashSet<_>>().len(), 11 + 10 + 6);
     }
 
     #[test]

@@ -2,20 +2,21 @@
 //!
 //! A cube takes one key-value head, its group of queries, and one split of the keys. Each team runs an
 //! online softmax of its own: a lane scores one key, then sums a few dimensions of the values. The new
-//! token is rotated, stored and attended to here too, so a layer's attention is this kernel and `merge`.
+//! token is rotated, stored and attended to here too, so a layer's attention is this one kernel.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::merge::{self, Partials, Splitting, UNITS, partials_argument};
+use super::fresh::{Fresh, FreshLaunch};
+use super::merge::{Merger, Part, Splitting, UNITS, merged, merger};
 use super::pages::{Reader, Side};
-use super::rotate::{Fresh, FreshLaunch};
 use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
 use crate::chunk::{Eight, Floats, unpack};
-use crate::gpu::{Isa, Target, cubes, units};
+use crate::gpu::{cubes, launch, units};
+use crate::target::{Isa, Target};
 use crate::team::{Fold, across_team};
 use crate::tile::LANES;
-use crate::vendor::exp2;
+use crate::vendor::{await_previous, exp2, release_next};
 
 const MAX_SPLITS: usize = 64;
 /// The most values of queries in one cube; a larger group takes several cubes.
@@ -26,30 +27,18 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
     let config = DecodeConfig { heads, pattern: cache.pattern, target: gpu.target, queries };
-    let splits = gpu.splits(batch.shape.spans * heads.query / queries * UNITS / LANES).min(MAX_SPLITS);
+    let groups = batch.shape.spans * heads.query / queries;
+    let splits = gpu.splits(groups * UNITS / LANES).min(MAX_SPLITS);
 
-    let buffers = merge::buffers(cache, batch, splits);
-    let grid = cubes(heads.query / queries, splits, batch.shape.spans);
+    let (grid, cube) = (cubes(heads.query / queries, splits, batch.shape.spans), units(UNITS));
     let [keys, values] = [cache.keys.reader(), cache.values.reader()];
-    let (table, partials) = (batch.argument(), partials_argument(&buffers));
+    let (table, merger, window) =
+        (batch.argument(), merger(cache, batch, [groups, splits], out), cache.window);
     // SAFETY: `Batch` vouches for its rows and pages, and keys past the last are clamped. The cache is
     // passed twice, but the one slot that is written is hidden from every read.
     unsafe {
-        decode_attention::launch_unchecked(
-            &gpu.client,
-            grid,
-            units(UNITS),
-            fresh,
-            keys,
-            values,
-            table,
-            partials,
-            cache.window,
-            1,
-            config,
-        )
+        launch!(gpu, decode_attention, grid, cube, fresh, keys, values, table, merger, window, 1, config)
     };
-    merge::launch(cache, &buffers, batch, splits, out);
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -88,13 +77,13 @@ struct Running {
     sums: Array<f32>,
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn decode_attention(
     fresh: &mut Fresh,
     keys: &Reader,
     values: &Reader,
     table: &[u32],
-    partials: &mut Partials,
+    merger: &mut Merger,
     window: u32,
     one: u32,
     #[comptime] config: DecodeConfig,
@@ -103,17 +92,33 @@ fn decode_attention(
     // The queries, then the new key and the new value.
     let mut newest = Shared::<[f32]>::new_aligned_slice(comptime!((queries + 2) * dim), 16usize);
 
+    let (pattern, target) = comptime!((config.pattern, config.target));
+    release_next(target);
     let span = Span::read(table, CUBE_POS_Z);
-    let pattern = comptime!(config.pattern);
     let cached = span.cached(pattern);
     let splitting = Splitting::new(cached, window, CUBE_COUNT_Y);
     if span.tokens != 1 || CUBE_POS_Y as usize >= splitting.live {
+        // The next kernel counts on this one's having waited.
+        if CUBE_POS_X + CUBE_POS_Y + CUBE_POS_Z == 0 {
+            await_previous(target);
+        }
         terminate!();
     }
     let first_query = CUBE_POS_X as usize * queries;
     let head = first_query / comptime!(heads.group());
     let has_pair = (UNIT_POS as usize) < dim / 2;
     let pair = fresh.pair(UNIT_POS as usize % comptime!(dim / 2), &span, span.start);
+    let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
+    let mut page = own_page(table, &span, first_step, head, config);
+    #[unroll]
+    for i in 0..comptime!(heads.page_chunks().div_ceil(8 * PAGE)) {
+        let at = page + (8 * (i * PAGE + UNIT_POS as usize % PAGE)).min(comptime!(heads.page_chunks() - 1));
+        keys.prefetch(at, target);
+        values.prefetch(at, target);
+    }
+    pair.compute_now(target);
+    await_previous(target);
+
     let mut own = Array::<f32>::new(comptime!(2 * queries));
     #[unroll]
     for q in 0..queries {
@@ -147,16 +152,30 @@ fn decode_attention(
     sync_cube();
 
     let mut running = start_from_newest(&newest, config);
-    let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
     for step in first_step..(first_step + splitting.steps).min(splitting.end_step) {
-        let key = step * UNITS + UNIT_POS as usize;
-        let page = span.page_start(table, key.min(span.last_key(pattern)) / PAGE, head, heads, pattern);
+        let (key, next_page) =
+            (step * UNITS + UNIT_POS as usize, own_page(table, &span, step + 1, head, config));
         let is_visible = key < cached && key >= first_visible(cached, window);
         absorb(&mut running, &newest, keys, values, page, is_visible, one, config);
+        page = next_page;
     }
-    let first_partial =
-        (CUBE_POS_Z as usize * heads.query + first_query) * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize;
-    merge_teams(&running, partials, first_partial, config);
+    merge_teams(&running, merger, span.first_row, splitting.live, config);
+    if splitting.live > 1 {
+        if merger.is_last(splitting.live) {
+            for at in range_stepped(UNIT_POS as usize, comptime!(queries * dim / 4), UNITS) {
+                let (query, quad) = (first_query + at / comptime!(dim / 4), at % comptime!(dim / 4));
+                let part = merger.of_splits(query, quad, splitting.live);
+                merger.finish(span.first_row, query, quad, &part);
+            }
+        }
+    }
+}
+
+/// The first chunk of the page that has this unit's key in a step.
+#[cube]
+fn own_page(table: &[u32], span: &Span, step: usize, head: usize, #[comptime] config: DecodeConfig) -> usize {
+    let key = (step * UNITS + UNIT_POS as usize).min(span.last_key(comptime!(config.pattern)));
+    span.page_start(table, key / PAGE, head, comptime!(config.heads), comptime!(config.pattern))
 }
 
 #[cube]
@@ -321,18 +340,19 @@ fn from_eight_lanes(value: f32, first_lane: u32) -> Eight {
     Eight::read(values.as_slice(), 0usize)
 }
 
-/// Writes the cube's partial result for each query, the first at `first_partial`.
+/// Keeps the cube's part for each query; or where it has the one `live` split, writes the output.
 #[cube]
 fn merge_teams(
     running: &Running,
-    partials: &mut Partials,
-    first_partial: usize,
+    merger: &mut Merger,
+    row: usize,
+    live: usize,
     #[comptime] config: DecodeConfig,
 ) {
     let (queries, dim, team, lane_dims) =
         comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
     let teams = comptime!(UNITS / team);
-    let mut sums = Shared::<[f32]>::new_slice(comptime!(queries * teams * dim));
+    let mut sums = Shared::<[f32]>::new_aligned_slice(comptime!(queries * teams * dim), 16usize);
     let mut maxima = Shared::<[f32]>::new_slice(comptime!(queries * teams));
     let mut totals = Shared::<[f32]>::new_slice(comptime!(queries * teams));
     let unit = UNIT_POS as usize;
@@ -350,18 +370,24 @@ fn merge_teams(
         }
     }
     sync_cube();
-    for at in range_stepped(unit, comptime!(queries * dim), UNITS) {
-        let (q, column) = (at / dim, at % dim);
-        let part = merge::merge_shared(
-            &maxima,
-            &totals,
-            &sums,
-            q * teams,
-            column,
-            teams,
-            dim,
-            comptime!(config.target.isa),
-        );
-        partials.store(first_partial + q * CUBE_COUNT_Y as usize, column, &part, dim);
+    for at in range_stepped(unit, comptime!(queries * dim / 4), UNITS) {
+        let (q, quad) = (at / comptime!(dim / 4), at % comptime!(dim / 4));
+        let mut parts = Sequence::<Part>::new();
+        #[unroll]
+        for i in 0..teams {
+            let part = q * teams + i;
+            let mut four = Floats::new(0.0f32);
+            #[unroll]
+            for e in 0..4usize {
+                four.insert(e, sums[part * dim + 4 * quad + e]);
+            }
+            parts.push(Part { largest: maxima[part], total: totals[part], sums: four });
+        }
+        let (query, part) = (CUBE_POS_X as usize * queries + q, merged(&parts, comptime!(config.target.isa)));
+        if live == 1 {
+            merger.finish(row, query, quad, &part);
+        } else {
+            merger.keep(query, quad, &part);
+        }
     }
 }

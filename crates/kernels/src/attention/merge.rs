@@ -1,16 +1,16 @@
-//! How decode attention splits a sequence's keys, and the kernel that merges the splits' results.
+//! How decode attention splits a sequence's keys, and merges the splits' results. The last cube to finish does that.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Batch, Cache, Heads, LOWEST, Pattern, Span, first_visible, sink_weight};
-use crate::gpu::{Isa, cubes, slice, units};
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, first_visible, sink_weight};
+use crate::chunk::Floats;
+use crate::gpu::slice;
+use crate::target::Isa;
 use crate::vendor::exp2;
 
 /// Units in a cube of decode attention, and so the keys that it takes in one step.
 pub const UNITS: usize = 128;
-/// Splits that a cube of `merge` reads side by side, for 32 dimensions.
-const WAYS: usize = 8;
 
 /// A graph fixes the number of splits, so each launch works out how many of them have keys.
 #[derive(CubeType)]
@@ -33,143 +33,132 @@ impl Splitting {
     }
 }
 
-/// Softmax over some keys: the largest score, and the sums, relative to it, of the weights and of one
-/// dimension of the weighted values.
+/// Softmax over some keys: the largest score, and the sums, relative to it, of the weights and of four
+/// dimensions of the weighted values.
 #[derive(CubeType)]
 pub struct Part {
-    largest: f32,
-    total: f32,
-    sum: f32,
-}
-
-/// Parts for each `[span][query head][split]`.
-#[derive(CubeLaunch, CubeType)]
-pub struct Partials {
-    weights: Box<[Vector<f32, Const<2>>]>,
-    sums: Box<[f32]>,
+    pub largest: f32,
+    pub total: f32,
+    pub sums: Floats,
 }
 
 #[cube]
-impl Partials {
-    pub fn store(&mut self, index: usize, column: usize, part: &Part, #[comptime] dim: usize) {
-        self.sums[index * dim + column] = part.sum;
-        if column == 0 {
+pub fn merged(parts: &Sequence<Part>, #[comptime] isa: Isa) -> Part {
+    let mut largest = f32::new(LOWEST);
+    #[unroll]
+    for i in 0..parts.len() {
+        largest = largest.max(parts.index(i).largest);
+    }
+    let mut total = 0.0f32;
+    let mut sums = Floats::new(0.0f32);
+    #[unroll]
+    for i in 0..parts.len() {
+        let part = parts.index(i);
+        let decay = exp2(part.largest - largest, isa);
+        total += part.total * decay;
+        sums += part.sums * Floats::new(decay);
+    }
+    Part { largest, total, sums }
+}
+
+/// Where a cube's results go.
+#[derive(CubeLaunch, CubeType)]
+pub struct Merger {
+    /// Parts for each `[span][query head][split]`.
+    weights: Box<[Vector<f32, Const<2>>]>,
+    sums: Box<[Floats]>,
+    /// For the cubes that share some queries, how many have finished. The last one sets it back to 0.
+    arrivals: Box<[Atomic<u32>]>,
+    sinks: ComptimeOption<Box<[f32]>>,
+    out: Box<[f32]>,
+    #[cube(comptime)]
+    heads: Heads,
+    #[cube(comptime)]
+    isa: Isa,
+}
+
+/// `groups` sets of cubes each have `splits`.
+pub fn merger(cache: &Cache, batch: &Batch, [groups, splits]: [usize; 2], out: &Handle) -> MergerLaunch {
+    let (gpu, heads) = (&cache.gpu, cache.heads);
+    let parts = batch.shape.spans * heads.query * splits;
+    let [weights, sums] =
+        [2 * parts, parts * heads.padded_dim()].map(|count| slice::<f32>(&gpu.floats(count), count));
+    let arrivals = slice::<u32>(&cache.arrivals, if splits > 1 { groups } else { 1 });
+    let out = slice::<f32>(out, batch.shape.rows * heads.query * heads.dim);
+    MergerLaunch::new(weights, sums, arrivals, cache.sinks_argument().into(), out, heads, gpu.target.isa)
+}
+
+#[cube]
+impl Merger {
+    /// Of a query head's first split.
+    fn first_part(&self, head: usize) -> usize {
+        (CUBE_POS_Z as usize * comptime!(self.heads.query) + head) * CUBE_COUNT_Y as usize
+    }
+
+    /// Keeps this cube's part for dimensions `4 * quad..4 * quad + 4` of a query head.
+    pub fn keep(&mut self, head: usize, quad: usize, part: &Part) {
+        let index = self.first_part(head) + CUBE_POS_Y as usize;
+        self.sums[index * comptime!(self.heads.padded_dim() / 4) + quad] = part.sums;
+        if quad == 0 {
             let mut weight = Vector::new(part.largest);
             weight.insert(1usize, part.total);
             self.weights[index] = weight;
         }
     }
-}
 
-/// The two buffers of `Partials`, each with its number of floats.
-pub type Buffers = [(Handle, usize); 2];
-
-pub fn buffers(cache: &Cache, batch: &Batch, splits: usize) -> Buffers {
-    let parts = batch.shape.spans * cache.heads.query * splits;
-    [2 * parts, parts * cache.heads.padded_dim()].map(|count| (cache.gpu.floats(count), count))
-}
-
-pub fn partials_argument(buffers: &Buffers) -> PartialsLaunch {
-    let [weights, sums] = buffers.each_ref().map(|(handle, count)| slice::<f32>(handle, *count));
-    PartialsLaunch::new(weights, sums)
-}
-
-/// Merges parts `first..first + count` of shared memory, whose sums are rows of `width`.
-#[cube]
-pub fn merge_shared(
-    maxima: &[f32],
-    totals: &[f32],
-    sums: &[f32],
-    first: usize,
-    column: usize,
-    #[comptime] count: usize,
-    #[comptime] width: usize,
-    #[comptime] isa: Isa,
-) -> Part {
-    let mut largest = maxima[first];
-    #[unroll]
-    for i in 1..count {
-        largest = largest.max(maxima[first + i]);
+    /// Whether the other `live` cubes have all kept their parts. The whole cube must make the call.
+    pub fn is_last(&mut self, live: usize) -> bool {
+        let mut earlier = Shared::<[u32]>::new_slice(1usize);
+        sync_storage();
+        if UNIT_POS == 0 {
+            let count = &self.arrivals[(CUBE_POS_Z * CUBE_COUNT_X + CUBE_POS_X) as usize];
+            let before = count.fetch_add(1u32);
+            earlier[0] = before;
+            if before as usize + 1 == live {
+                count.store(0u32);
+            }
+        }
+        sync_storage();
+        earlier[0] as usize + 1 == live
     }
-    let mut total = 0.0f32;
-    let mut sum = 0.0f32;
-    #[unroll]
-    for i in 0..count {
-        let decay = exp2(maxima[first + i] - largest, isa);
-        total += totals[first + i] * decay;
-        sum += sums[(first + i) * width + column] * decay;
-    }
-    Part { largest, total, sum }
-}
 
-pub fn launch(cache: &Cache, buffers: &Buffers, batch: &Batch, splits: usize, out: &Handle) {
-    let (gpu, heads) = (&cache.gpu, cache.heads);
-    let (grid, cube) = (cubes(heads.padded_dim() / 32, heads.query, batch.shape.spans), units(32 * WAYS));
-    let out = slice::<f32>(out, batch.shape.rows * heads.query * heads.dim);
-    let (partials, table, isa) = (partials_argument(buffers), batch.argument(), gpu.target.isa);
-    // SAFETY: `buffers` has a part for each split, and only real dimensions are written.
-    unsafe {
-        merge_splits::launch_unchecked(
-            &gpu.client,
-            grid,
-            cube,
-            partials,
-            table,
-            cache.sinks_argument().into(),
-            out,
-            cache.window,
-            splits as u32,
-            heads,
-            cache.pattern,
-            isa,
-        )
-    };
-}
+    pub fn of_splits(&self, head: usize, quad: usize, live: usize) -> Part {
+        // Splits in flight. AMD's compiler would spill with more.
+        let burst = comptime!(if self.isa == Isa::Nvidia { 8usize } else { 4 });
+        let mut largest = f32::new(LOWEST);
+        let mut total = 0.0f32;
+        let mut sums = Floats::new(0.0f32);
+        for first in range_stepped(0usize, live, burst) {
+            let mut parts = Sequence::<Part>::new();
+            parts.push(Part { largest, total, sums });
+            #[unroll]
+            for i in 0..burst {
+                let index = self.first_part(head) + (first + i).min(live - 1);
+                let weight = self.weights[index];
+                parts.push(Part {
+                    largest: select(first + i < live, weight.extract(0usize), HIDDEN),
+                    total: weight.extract(1usize),
+                    sums: self.sums[index * comptime!(self.heads.padded_dim() / 4) + quad],
+                });
+            }
+            let part = merged(&parts, comptime!(self.isa));
+            largest = part.largest;
+            total = part.total;
+            sums = part.sums;
+        }
+        Part { largest, total, sums }
+    }
 
-#[cube(launch_unchecked)]
-fn merge_splits(
-    partials: &Partials,
-    table: &[u32],
-    sinks: &ComptimeOption<Box<[f32]>>,
-    out: &mut [f32],
-    window: u32,
-    splits: u32,
-    #[comptime] heads: Heads,
-    #[comptime] pattern: Pattern,
-    #[comptime] isa: Isa,
-) {
-    let mut sums = Shared::<[f32]>::new_slice(comptime!(32 * WAYS));
-    let mut maxima = Shared::<[f32]>::new_slice(WAYS);
-    let mut totals = Shared::<[f32]>::new_slice(WAYS);
-    let span = Span::read(table, CUBE_POS_Z);
-    if span.tokens != 1 {
-        terminate!();
-    }
-    let head = CUBE_POS_Y as usize;
-    let (way, lane) = (UNIT_POS as usize / 32, UNIT_POS as usize % 32);
-    let column = CUBE_POS_X as usize * 32 + lane;
-
-    let mut largest = f32::new(LOWEST);
-    let mut total = 0.0f32;
-    let mut sum = 0.0f32;
-    for split in range_stepped(way, Splitting::new(span.cached(pattern), window, splits).live, WAYS) {
-        let index = (CUBE_POS_Z as usize * heads.query + head) * splits as usize + split;
-        let weight = partials.weights[index];
-        let merged = largest.max(weight.extract(0usize));
-        let (old, new) = (exp2(largest - merged, isa), exp2(weight.extract(0usize) - merged, isa));
-        total = total * old + weight.extract(1usize) * new;
-        sum = sum * old + partials.sums[index * comptime!(heads.padded_dim()) + column] * new;
-        largest = merged;
-    }
-    sums[UNIT_POS as usize] = sum;
-    if lane == 0 {
-        maxima[way] = largest;
-        totals[way] = total;
-    }
-    sync_cube();
-    if way == 0 && column < heads.dim {
-        let part = merge_shared(&maxima, &totals, &sums, 0, lane, WAYS, 32usize, isa);
-        let total = part.total + sink_weight(sinks, head, part.largest, isa);
-        out[(span.first_row * heads.query + head) * heads.dim + column] = part.sum / total;
+    /// Writes the output, from the part for all of the keys.
+    pub fn finish(&mut self, row: usize, head: usize, quad: usize, part: &Part) {
+        let heads = comptime!(self.heads);
+        let total = part.total + sink_weight(&self.sinks, head, part.largest, comptime!(self.isa));
+        let values = part.sums * Floats::new(1.0 / total);
+        #[unroll]
+        for e in 0..4usize {
+            if comptime!(heads.dim == heads.padded_dim()) || 4 * quad + e < heads.dim {
+                self.out[(row * heads.query + head) * heads.dim + 4 * quad + e] = values.extract(e);
+            }
+        }
     }
 }

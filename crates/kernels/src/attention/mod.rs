@@ -5,13 +5,17 @@
 //! neighbouring chunks. Heads are padded with zeros to a multiple of 32 values. In keys and queries,
 //! the two values that turn together lie side by side.
 
+mod cooperative;
 mod decode;
 mod fork;
+mod fresh;
 mod merge;
 mod pages;
 mod prefill;
 mod rotate;
+mod softmax;
 pub(crate) mod span;
+mod warpgroups;
 
 use std::f32::consts::LOG2_E;
 use std::f64::consts::TAU;
@@ -19,10 +23,11 @@ use std::f64::consts::TAU;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, Isa, slice};
+use crate::gpu::{Gpu, slice};
+use crate::target::Isa;
 use crate::vendor::exp2;
+use fresh::{Holds, fresh_argument};
 use pages::Store;
-use rotate::Holds;
 pub use span::{ABSENT, Batch, SPAN_WORDS, StepShape};
 use span::{Span, Tiling, first_visible};
 
@@ -141,6 +146,8 @@ pub struct Cache {
     window: u32,
     /// In powers of two.
     sinks: Option<Handle>,
+    /// See `Merger`.
+    arrivals: Handle,
 }
 
 impl Cache {
@@ -167,6 +174,7 @@ impl Cache {
         let sinks = sinks.map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect::<Vec<_>>());
         let cache = Self {
             sinks: sinks.map(|sinks| gpu.client.create_from_slice(bytemuck::cast_slice(&sinks))),
+            arrivals: gpu.client.create_from_slice(&vec![0; gpu.splits(1) * size_of::<u32>()]),
             gpu: gpu.clone(),
             heads,
             pattern: Pattern {
@@ -203,13 +211,21 @@ impl Cache {
     pub fn attend(&self, joined: &Handle, norms: Option<HeadNorms>, batch: &Batch) -> Handle {
         let out = self.gpu.floats(batch.shape.rows * self.heads.query * self.heads.dim);
         let holds = if self.pattern.source > 0 { Holds::Queries } else { Holds::All };
-        let fresh = || rotate::fresh_argument(self, joined, norms, batch.shape.rows, holds);
+        let fresh = || fresh_argument(self, joined, norms, batch.shape.rows, holds);
         // Each of the two passes over the other's spans.
         if batch.shape.decodes {
             decode::launch(self, fresh(), batch, &out);
         }
         if batch.shape.prefills {
-            prefill::launch(self, &rotate::launch(self, fresh(), batch, batch.shape.rows), batch, &out);
+            let queries = rotate::launch(self, fresh(), batch, batch.shape.rows);
+            if let Some(groups) = self.gpu.tuning.attention_groups.filter(|_| warpgroups::serves(self.heads))
+            {
+                warpgroups::launch(self, groups, &queries, batch, &out);
+            } else if let Some(config) = cooperative::config_for(self) {
+                cooperative::launch(self, config, &queries, batch, &out);
+            } else {
+                prefill::launch(self, &queries, batch, &out);
+            }
         }
         out
     }
@@ -220,8 +236,7 @@ impl Cache {
     /// That sequence must start at position 0.
     pub unsafe fn remember(&self, keys_and_values: &Handle, batch: &Batch) {
         assert!(self.pattern.source > 0 && batch.shape.spans == 1);
-        let fresh =
-            rotate::fresh_argument(self, keys_and_values, None, self.pattern.source, Holds::KeysAndValues);
+        let fresh = fresh_argument(self, keys_and_values, None, self.pattern.source, Holds::KeysAndValues);
         rotate::launch(self, fresh, batch, self.pattern.source);
     }
 

@@ -9,10 +9,12 @@ use cubecl::server::Handle;
 use half::f16;
 
 use super::{Heads, PAGE};
-use crate::chunk::{Chunk, Halves};
-use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use crate::chunk::{Chunk, Halves, narrow};
+use crate::gpu::{Gpu, cubes, slice, units};
 use crate::stage::Stage;
-use crate::vendor::mask_and_set;
+use crate::target::Isa;
+use crate::target::Target;
+use crate::vendor::{mask_and_set, prefetch};
 
 /// Values that share a scale. Their pairs lie with half as many neighbouring units.
 const GROUP: usize = 32;
@@ -70,8 +72,12 @@ impl Store {
             Some(scales) => WriterLaunch::new(
                 slice::<f16>(scales, self.chunks / 4),
                 Some(slice::<u8>(&self.values, 8 * self.chunks)).into(),
+                None.into(),
             ),
-            None => WriterLaunch::new(slice::<f16>(&self.values, 8 * self.chunks), None.into()),
+            None => {
+                let [halves, pairs] = [(); 2].map(|()| slice::<f16>(&self.values, 8 * self.chunks));
+                WriterLaunch::new(halves, None.into(), Some(pairs).into())
+            }
         }
     }
 }
@@ -135,6 +141,14 @@ impl Reader {
         chunk
     }
 
+    /// Does nothing to quantised pages.
+    pub fn prefetch(&self, at: usize, #[comptime] target: Target) {
+        #[comptime]
+        if let ComptimeOption::Some(halves) = &self.halves {
+            prefetch(halves, at, target);
+        }
+    }
+
     /// Makes chunk number `from` copy number `index` of `stage`. Only for f16.
     pub fn stage(
         &self,
@@ -156,13 +170,15 @@ pub struct Writer {
     /// The values; or where there are codes, their scales.
     halves: Box<[f16]>,
     codes: ComptimeOption<Box<[u8]>>,
+    /// Or else the values again, two at a time.
+    pairs: ComptimeOption<Box<[Halves]>>,
 }
 
 /// Two neighbouring values of a head, as the cache will hold them: each is its code times the scale.
 #[derive(CubeType)]
 pub struct Rounded {
-    first: f32,
-    second: f32,
+    pub first: f32,
+    pub second: f32,
     scale: f32,
 }
 
@@ -206,6 +222,19 @@ impl Writer {
         }
     }
 
+    /// Stores one of a token's values as f16.
+    pub fn store_value(
+        &mut self,
+        page: usize,
+        slot: usize,
+        dim: usize,
+        value: f32,
+        #[comptime] heads: Heads,
+    ) {
+        self.halves[8 * (page + slot / 8 * comptime!(heads.padded_dim()) + dim) + slot % 8] =
+            f16::cast_from(value);
+    }
+
     /// Stores values `dim` and `dim + 1` of a token, in the page that starts at chunk `page`.
     pub fn store(
         &mut self,
@@ -216,8 +245,16 @@ impl Writer {
         #[comptime] side: Side,
         #[comptime] heads: Heads,
     ) {
+        let is_pair = comptime!(side == Side::Keys && self.pairs.is_some());
+        #[comptime]
+        if let ComptimeOption::Some(pairs) = &mut self.pairs {
+            if is_pair {
+                pairs[4 * (page + dim / 8 * PAGE + slot) + dim % 8 / 2] =
+                    narrow(rounded.first, rounded.second);
+            }
+        }
         #[unroll]
-        for i in 0..2usize {
+        for i in 0..comptime!(if is_pair { 0usize } else { 2 }) {
             let value = if comptime!(i == 0) { rounded.first } else { rounded.second };
             let (chunk, place, scale) = match side {
                 Side::Keys => {

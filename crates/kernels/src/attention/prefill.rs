@@ -8,15 +8,16 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::pages::{Reader, Side};
-use super::{
-    Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, Tiling, capped, first_visible, sink_weight,
-};
-use crate::chunk::{Chunk, filled, pack};
-use crate::gpu::{AttentionTile, Gpu, Isa, cubes, slice, units};
+use super::softmax::{Softmax, TileRows, cap, hide};
+use super::{Batch, Cache, Heads, PAGE, Pattern, Span, Tiling};
+use crate::chunk::{Chunk, pack};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
 use crate::stage::Stage;
-use crate::team::Fold;
+use crate::target::Isa;
+use crate::target::Target;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
-use crate::vendor::exp2;
+use crate::tuning::AttentionTile;
+use crate::vendor::follow_previous;
 
 pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
@@ -28,8 +29,9 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     let (table, cube) = (batch.argument(), units(config.units()));
     // SAFETY: `Batch` vouches for its rows and pages; rows and pages past a sequence's last are clamped.
     unsafe {
-        prefill_attention::launch_unchecked(
-            &gpu.client,
+        launch!(
+            gpu,
+            prefill_attention,
             grid,
             cube,
             if heads.dim.is_multiple_of(4) { 4 } else { 2 },
@@ -42,6 +44,7 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
             batch.shape.spans as u32,
             cache.window,
             config,
+            gpu.target
         )
     };
 }
@@ -244,7 +247,7 @@ fn stage_values(
     )
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn prefill_attention<N: Size>(
     queries: &[Chunk],
     keys: &Reader,
@@ -255,40 +258,31 @@ fn prefill_attention<N: Size>(
     spans: u32,
     window: u32,
     #[comptime] config: PrefillConfig,
+    #[comptime] target: Target,
 ) {
-    let (heads, form, rows, group) =
-        comptime!((config.heads, config.form, config.tile.lane_rows, config.heads.group()));
+    follow_previous(target);
+    let (heads, form, rows, pattern) =
+        comptime!((config.heads, config.form, config.tile.lane_rows, config.pattern));
     let (key_chunks, value_chunks, query_chunks) = comptime!(config.staged());
     let mut staged_keys = Shared::<[Chunk]>::new_slice(key_chunks);
     let mut staged_values = Shared::<[Chunk]>::new_slice(value_chunks);
     let mut staged_queries = Shared::<[Chunk]>::new_slice(comptime!(query_chunks.max(1)));
 
-    // Late tiles see the most keys: start them first.
-    let (span, own_tile) =
-        Span::of_tile(table, spans, from_end(CUBE_POS_Y, CUBE_COUNT_Y), comptime!(config.tiling()));
-    let cube_row = own_tile * comptime!(config.cube_rows());
-    if span.tokens < 2 || cube_row >= span.tokens * group {
-        terminate!();
-    }
-    let last_row = span.tokens * group - 1;
-    let pattern = comptime!(config.pattern);
-    let first_position = span.last_visible(cube_row / group, pattern);
-    let last_position =
-        span.last_visible((cube_row + comptime!(config.cube_rows() - 1)).min(last_row) / group, pattern);
+    let tile = TileRows::own(table, spans, heads, pattern, comptime!(config.cube_rows()));
+    let (span, cube) = (&tile.span, tile.sight(tile.first, comptime!(config.cube_rows()), window));
     let step = comptime!(config.keys());
-    let first_step = first_visible(first_position, window) / step;
-    let first_stage = stage_keys(keys, table, &span, first_step * step, &mut staged_keys, config);
+    let first_stage = stage_keys(keys, table, span, cube.first_key / step * step, &mut staged_keys, config);
 
     let lane_row =
-        cube_row + UNIT_POS as usize / LANES * comptime!(config.plane_rows()) + tile::first_row(form);
+        tile.first + UNIT_POS as usize / LANES * comptime!(config.plane_rows()) + tile::first_row(form);
     let own_chunks = comptime!(config.query_chunks());
     let mut positions = Array::<usize>::new(rows);
     let mut held_queries = Array::<Chunk>::new(comptime!(rows * own_chunks));
     #[unroll]
     for r in 0..rows {
-        let row = (lane_row + comptime!(r * form.row_step)).min(last_row);
-        positions[r] = span.last_visible(row / group, pattern);
-        let at = head_of(&span, row, heads) * comptime!(heads.padded_dim() / 8) + tile::sum_part(form);
+        let row = lane_row + comptime!(r * form.row_step);
+        positions[r] = tile.last_visible(row);
+        let at = tile.head(row) * comptime!(heads.padded_dim() / 8) + tile::sum_part(form);
         #[unroll]
         for i in 0..own_chunks {
             let chunk = queries[at + comptime!(i * form.row_lanes)];
@@ -299,61 +293,26 @@ fn prefill_attention<N: Size>(
             }
         }
     }
-    let mut softmax = Softmax { references: filled(rows, LOWEST), totals: filled(rows, 0.0) };
+    let mut softmax = Softmax::new(rows);
     let mut sums = Sums::zeros(comptime!(config.outputs()));
     first_stage.finish(&mut staged_keys);
 
-    for i in first_step..last_position / step + 1 {
+    for i in cube.first_key / step..cube.last_key / step + 1 {
         let first_key = i * step;
-        let stage = stage_values(values, table, &span, first_key, &mut staged_values, config);
+        let stage = stage_values(values, table, span, first_key, &mut staged_values, config);
         let mut scores = score(&held_queries, &staged_queries, &staged_keys, config);
-        if first_key + step > first_position + 1 || first_key < first_visible(last_position, window) {
-            hide(&mut scores, &positions, first_key, window, config);
+        cap(&mut scores, pattern);
+        if !cube.is_whole(first_key, step) {
+            hide(&mut scores, &positions, first_key, window);
         }
-        softmax.absorb(&mut scores, &mut sums, config);
+        softmax.absorb(&mut scores, &mut sums);
         stage.finish(&mut staged_values);
 
-        let stage = stage_keys(keys, table, &span, first_key + step, &mut staged_keys, config);
+        let stage = stage_keys(keys, table, span, first_key + step, &mut staged_keys, config);
         add_values(&scores, &staged_values, &mut sums, config);
         stage.finish(&mut staged_keys);
     }
-
-    let vector = N::value().comptime();
-    let (row_sums, first_dim) = (comptime!(config.outputs().row_sums()), tile::first_column(form));
-    #[unroll]
-    for r in 0..rows {
-        let row = lane_row + comptime!(r * form.row_step);
-        let head = CUBE_POS_X as usize * group + row % group;
-        let sink = sink_weight(sinks, head, softmax.references[r], comptime!(form.isa));
-        let inverse = 1.0 / (tile::across_row(softmax.totals[r], form, Fold::Sum) + sink);
-        if row <= last_row {
-            let at = head_of(&span, row, heads) * heads.dim;
-            #[unroll]
-            for i in 0..comptime!(row_sums / vector) {
-                let dim = first_dim + comptime!(form.column_offset(i * vector));
-                let mut values = Vector::<f32, N>::new(0.0f32);
-                #[unroll]
-                for e in 0..vector {
-                    values.insert(e, sums.get(r, comptime!(i * vector + e)) * inverse);
-                }
-                if comptime!(heads.dim == heads.padded_dim()) || dim < heads.dim {
-                    out[(at + dim) / vector] = values;
-                }
-            }
-        }
-    }
-}
-
-#[cube]
-fn from_end(index: u32, count: u32) -> usize {
-    (count - 1 - index) as usize
-}
-
-/// Which of the step's `[token][query head]` a row of this cube's sequence is.
-#[cube]
-fn head_of(span: &Span, row: usize, #[comptime] heads: Heads) -> usize {
-    let group = comptime!(heads.group());
-    (span.first_row + row / group) * heads.query + CUBE_POS_X as usize * group + row % group
+    softmax.store(&sums, &tile, lane_row, sinks, out);
 }
 
 #[cube]
@@ -376,89 +335,7 @@ fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] conf
         let chunk = tile::chunk_part(form) + product * form.row_lanes;
         scores.multiply(&left, keys, chunk * shape.chunk_stride);
     }
-    #[unroll]
-    for i in 0..comptime!(config.pattern.soft_cap.map_or(0, |_| shape.rows * shape.row_sums())) {
-        let (r, index) = comptime!((i / shape.row_sums(), i % shape.row_sums()));
-        let score = capped(scores.get(r, index), comptime!(config.pattern), comptime!(form.isa));
-        scores.set(r, index, score);
-    }
     scores
-}
-
-#[cube]
-fn hide(
-    scores: &mut Sums,
-    positions: &Array<usize>,
-    first_key: usize,
-    window: u32,
-    #[comptime] config: PrefillConfig,
-) {
-    let count = comptime!(config.scores().row_sums());
-    let own_key = (first_key + tile::first_column(comptime!(config.form))) as i32;
-    #[unroll]
-    for r in 0..comptime!(config.tile.lane_rows) {
-        let (first, last) =
-            (first_visible(positions[r], window) as i32 - own_key, positions[r] as i32 - own_key);
-        #[unroll]
-        for i in 0..count {
-            let offset = comptime!(config.form.column_offset(i) as i32);
-            let score = select(first <= offset && last >= offset, scores.get(r, i), HIDDEN);
-            scores.set(r, i, score);
-        }
-    }
-}
-
-/// How far, in powers of two, a score may lead its row's reference before the sums are rescaled. With
-/// some slack that is rare, and the weights still fit f16.
-const SLACK: f32 = 8.0;
-
-/// For each row: the score that weights are relative to, and this lane's share of the weights' sum.
-#[derive(CubeType)]
-struct Softmax {
-    references: Array<f32>,
-    totals: Array<f32>,
-}
-
-#[cube]
-impl Softmax {
-    /// Turns `scores` into weights, and rescales `sums` to match.
-    fn absorb(&mut self, scores: &mut Sums, sums: &mut Sums, #[comptime] config: PrefillConfig) {
-        let (rows, count, isa) =
-            comptime!((config.tile.lane_rows, config.scores().row_sums(), config.form.isa));
-        let mut maxima = Array::<f32>::new(rows);
-        let mut lead = 0.0f32;
-        #[unroll]
-        for r in 0..rows {
-            let mut largest = self.references[r];
-            #[unroll]
-            for i in 0..count {
-                largest = largest.max(scores.get(r, i));
-            }
-            maxima[r] = tile::across_row(largest, comptime!(config.form), Fold::Max);
-            lead = lead.max(maxima[r] - self.references[r]);
-        }
-        // The lanes that share a row share all their rows, and so agree.
-        if lead > SLACK {
-            #[unroll]
-            for r in 0..rows {
-                let decay = exp2(self.references[r] - maxima[r], isa);
-                self.references[r] = maxima[r];
-                self.totals[r] *= decay;
-                #[unroll]
-                for i in 0..comptime!(config.outputs().row_sums()) {
-                    let sum = sums.get(r, i) * decay;
-                    sums.set(r, i, sum);
-                }
-            }
-        }
-        #[unroll]
-        for i in 0..comptime!(rows * count) {
-            let (r, index) = comptime!((i / count, i % count));
-            let weight = exp2(scores.get(r, index) - self.references[r], isa);
-            scores.set(r, index, weight);
-            self.totals[r] += weight;
-        }
-    }
 }
 
 #[cube]

@@ -1,272 +1,150 @@
-//! The norms and rotary positions of queries and keys, and the write to the cache. Where `n` pairs turn,
-//! value `i` of a head pairs with value `i + n`.
+//! The kernel ahead of prefill attention, which turns a step's queries and writes its keys and values to the cache.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use half::f16;
 
-use super::pages::{Rounded, Side, Writer};
-use super::{Batch, Cache, HeadNorms, Heads, PAGE, Pattern, Span};
-use crate::gpu::{cubes, slice, units};
-use crate::team::{Fold, across_team};
-
-/// Neighbouring units that work on one token.
-const TOKEN_UNITS: usize = 16;
-
-/// What a new row holds. Cross-attention gets its keys and values once, and then only queries.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub enum Holds {
-    All,
-    Queries,
-    KeysAndValues,
-}
-
-impl Holds {
-    /// The heads of queries, and those of keys or of values.
-    fn heads(self, heads: Heads) -> (usize, usize) {
-        (
-            heads.query * usize::from(self != Self::KeysAndValues),
-            heads.key_value * usize::from(self != Self::Queries),
-        )
-    }
-
-    fn width(self, heads: Heads) -> usize {
-        let (queries, keys) = self.heads(heads);
-        (queries + 2 * keys) * heads.dim
-    }
-}
-
-/// A step's new rows, and the cache that their keys and values go to.
-#[derive(CubeLaunch, CubeType)]
-pub struct Fresh {
-    joined: Box<[f32]>,
-    turns: Box<[u32]>,
-    keys: Writer,
-    values: Writer,
-    query_norm: ComptimeOption<Box<[f32]>>,
-    key_norm: ComptimeOption<Box<[f32]>>,
-    epsilon: f32,
-    rotary_factor: f32,
-    scale: f32,
-    #[cube(comptime)]
-    holds: Holds,
-    #[cube(comptime)]
-    pairs: usize,
-    /// Lanes that sum a head's squares.
-    #[cube(comptime)]
-    lanes: usize,
-}
-
-pub fn fresh_argument(
-    cache: &Cache,
-    joined: &Handle,
-    norms: Option<HeadNorms>,
-    rows: usize,
-    holds: Holds,
-) -> FreshLaunch {
-    FreshLaunch::new(
-        slice::<f32>(joined, rows * holds.width(cache.heads)),
-        slice::<u32>(&cache.turns, 2 * cache.pairs + 1),
-        cache.keys.writer(),
-        cache.values.writer(),
-        norms.map(|norms| slice::<f32>(norms.query, cache.heads.dim)).into(),
-        norms.map(|norms| slice::<f32>(norms.key, cache.heads.dim)).into(),
-        norms.map_or(0.0, |norms| norms.epsilon),
-        cache.rotary_factor,
-        cache.scale,
-        holds,
-        cache.pairs,
-        cache.gpu.target.team.min(TOKEN_UNITS),
-    )
-}
-
-/// One pair of a padded head, at one position. The padding reads as zeros.
-#[derive(CubeType)]
-pub struct Pair {
-    first: usize,
-    second: usize,
-    /// Where the two go, side by side.
-    pub place: usize,
-    cos: f32,
-    sin: f32,
-}
-
-/// Two values of the head at `values[at]`.
-#[cube]
-fn read(values: &[f32], at: usize, first: usize, second: usize, #[comptime] heads: Heads) -> (f32, f32) {
-    let is_real = first < heads.dim;
-    let (first, second) = (values[at + first.min(heads.dim - 1)], values[at + second.min(heads.dim - 1)]);
-    (select(is_real, first, 0.0), select(is_real, second, 0.0))
-}
-
-/// Whether f16 holds it, also once it is quantised. By its bits, since compilers may assume that there is no NaN.
-#[cube]
-fn fits(value: f32) -> bool {
-    (u32::reinterpret(value) & 0x7fff_ffffu32) <= comptime!(65_000f32.to_bits())
-}
-
-/// `value` or NaN. An infinity would not do: its score could be negative, and so vanish.
-#[cube]
-fn spoilt_unless(is_sound: bool, value: f32) -> f32 {
-    f32::reinterpret(select(is_sound, u32::reinterpret(value), 0x7fc0_0000u32))
-}
-
-#[cube]
-impl Fresh {
-    pub fn pair(&self, index: usize, span: &Span, position: usize) -> Pair {
-        let pairs = comptime!(self.pairs);
-        let turns = index + 1 <= pairs;
-        let turn = self.turns[select(turns, span.frequencies * pairs + index, 2 * pairs)] * position as u32;
-        let angle = f32::cast_from(i32::reinterpret(turn))
-            * comptime!((std::f64::consts::TAU / 4_294_967_296.0) as f32);
-        Pair {
-            first: select(turns, index, 2 * index),
-            second: select(turns, index + pairs, 2 * index + 1),
-            place: 2 * index,
-            cos: select(turns, angle.cos() * self.rotary_factor, 1.0),
-            sin: select(turns, angle.sin() * self.rotary_factor, 0.0),
-        }
-    }
-
-    fn inverse_rms(&self, at: usize, #[comptime] heads: Heads) -> f32 {
-        let lanes = comptime!(self.lanes);
-        let mut squares = 0.0f32;
-        #[unroll]
-        for i in 0..comptime!(heads.dim.div_ceil(lanes)) {
-            let column = i * lanes + UNIT_POS as usize % lanes;
-            let x = self.joined[at + column.min(heads.dim - 1)];
-            squares += select(column < heads.dim, x * x, 0.0);
-        }
-        (across_team(squares, lanes, Fold::Sum) * comptime!(1.0 / heads.dim as f32) + self.epsilon)
-            .inverse_sqrt()
-    }
-
-    /// `head` counts on from the queries to the keys. A norm shuffles, so whole planes must make the call.
-    fn rotated(
-        &self,
-        row: usize,
-        head: usize,
-        norm: &ComptimeOption<Box<[f32]>>,
-        pair: &Pair,
-        #[comptime] heads: Heads,
-    ) -> (f32, f32) {
-        let at = row * comptime!(self.holds.width(heads)) + head * heads.dim;
-        let (first, second) = read(&self.joined, at, pair.first, pair.second, heads);
-        let (first, second) = #[comptime]
-        match norm {
-            ComptimeOption::Some(weights) => {
-                let (first_weight, second_weight) = read(weights, 0, pair.first, pair.second, heads);
-                let inverse = self.inverse_rms(at, heads);
-                (first * inverse * first_weight, second * inverse * second_weight)
-            }
-            ComptimeOption::None => (first, second),
-        };
-        (first * pair.cos - second * pair.sin, second * pair.cos + first * pair.sin)
-    }
-
-    pub fn query(&self, row: usize, head: usize, pair: &Pair, #[comptime] heads: Heads) -> (f32, f32) {
-        let (first, second) = self.rotated(row, head, &self.query_norm, pair, heads);
-        (first * self.scale, second * self.scale)
-    }
-
-    /// A pair of the key and two neighbours of the value, rounded. The whole cube must make the call.
-    pub fn entry(
-        &self,
-        row: usize,
-        head: usize,
-        pair: &Pair,
-        #[comptime] heads: Heads,
-    ) -> (Rounded, Rounded) {
-        let head = head + comptime!(self.holds.heads(heads).0);
-        let (first_key, second_key) = self.rotated(row, head, &self.key_norm, pair, heads);
-        let at = row * comptime!(self.holds.width(heads)) + (head + heads.key_value) * heads.dim;
-        let (first_value, second_value) = read(&self.joined, at, pair.place, pair.place + 1, heads);
-        // A value that f16 cannot hold would spoil whoever has the page next. A key spoils only those who see it.
-        let is_sound = fits(first_key) && fits(second_key) && fits(first_value) && fits(second_value);
-        (
-            self.keys.round(spoilt_unless(is_sound, first_key), second_key),
-            self.values.round(select(is_sound, first_value, 0.0), select(is_sound, second_value, 0.0)),
-        )
-    }
-
-    /// Stores an entry in the page that starts at chunk `page`.
-    pub fn store(
-        &mut self,
-        page: usize,
-        slot: usize,
-        pair: &Pair,
-        key: &Rounded,
-        value: &Rounded,
-        #[comptime] heads: Heads,
-    ) {
-        self.keys.store(page, slot, pair.place, key, Side::Keys, heads);
-        self.values.store(page, slot, pair.place, value, Side::Values, heads);
-    }
-}
+use super::fresh::{Fresh, FreshLaunch, Holds, TOKEN_UNITS, fits, spoilt_unless};
+use super::pages::{Rounded, Side};
+use super::{ABSENT, Batch, Cache, Heads, PAGE, Pattern, Span};
+use crate::chunk::{Halves, narrow};
+use crate::gpu::{cubes, launch, slice, units};
+use crate::target::Target;
+use crate::vendor::follow_previous;
 
 /// Tokens in a cube: as many as share a chunk of values.
 const TOKENS: usize = 8;
+/// Of each head, in a cube.
+const DIMS: usize = 2 * TOKEN_UNITS;
+/// Query heads that share a unit's sine and cosine, and are loaded together.
+const BURST: usize = 4;
+
+/// Key-value heads in a cube.
+fn cube_heads(heads: Heads) -> usize {
+    (1..=BURST / heads.group()).rfind(|&count| heads.key_value.is_multiple_of(count)).unwrap_or(1)
+}
 
 /// Stores the keys and values of `rows` rows, and gives the queries as padded f16.
 pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, rows: usize) -> Handle {
     let (gpu, heads) = (&cache.gpu, cache.heads);
     let count = batch.shape.rows * heads.query * heads.padded_dim();
     let queries = gpu.client.empty(count * size_of::<f16>());
-    let grid = cubes(rows.div_ceil(TOKENS) * heads.padded_dim() / 32, heads.key_value, 1);
+    let grid =
+        cubes(rows.div_ceil(TOKENS) * heads.padded_dim() / DIMS, heads.key_value / cube_heads(heads), 1);
     let (table, rows, spans) = (batch.argument(), rows as u32, batch.shape.spans as u32);
     let (cube, out) = (units(TOKENS * TOKEN_UNITS), slice::<f16>(&queries, count));
     // SAFETY: `Batch` vouches for its rows and pages.
     unsafe {
-        rotate::launch_unchecked(
-            &gpu.client,
-            grid,
-            cube,
-            fresh,
-            table,
-            out,
-            rows,
-            spans,
-            heads,
-            cache.pattern,
-        )
+        launch!(gpu, rotate, grid, cube, fresh, table, out, rows, spans, heads, cache.pattern, gpu.target)
     };
     queries
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn rotate(
     fresh: &mut Fresh,
     table: &[u32],
-    queries: &mut [f16],
+    queries: &mut [Halves],
     rows: u32,
     spans: u32,
     #[comptime] heads: Heads,
     #[comptime] pattern: Pattern,
+    #[comptime] target: Target,
 ) {
-    let (dim, group, holds) = comptime!((heads.padded_dim(), heads.group(), fresh.holds));
+    follow_previous(target);
+    let (parts, count, holds) = comptime!((heads.padded_dim() / DIMS, cube_heads(heads), fresh.holds));
     let (cube, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
-    let own_row = cube / comptime!(dim / 32) * TOKENS + unit / TOKEN_UNITS;
+    let own_row = cube / parts * TOKENS + unit / TOKEN_UNITS;
     let row = own_row.min(rows as usize - 1);
     let span = Span::of_row(table, spans, row);
     let tokens = if comptime!(holds == Holds::KeysAndValues) { span.cached(pattern) } else { span.tokens };
     let is_real = own_row < span.first_row + tokens && tokens > 1;
-    let (position, head) = (span.start + row - span.first_row, CUBE_POS_Y as usize);
-    let pair = fresh.pair(cube % comptime!(dim / 32) * TOKEN_UNITS + unit % TOKEN_UNITS, &span, position);
+    let (position, first_head) = (span.start + row - span.first_row, CUBE_POS_Y as usize * count);
+    let pair = fresh.pair(cube % parts * TOKEN_UNITS + unit % TOKEN_UNITS, &span, position);
+
+    let query_heads = comptime!(if holds == Holds::KeysAndValues { 0 } else { count * heads.group() });
+    let mut turned = Sequence::<Halves>::new();
+    #[unroll]
+    for i in 0..query_heads {
+        let (first, second) = fresh.query(row, first_head * comptime!(heads.group()) + i, &pair, heads);
+        turned.push(narrow(spoilt_unless(fits(first) && fits(second), first), second));
+    }
     if comptime!(holds != Holds::Queries) {
-        let (key, value) = fresh.entry(row, head, &pair, heads);
+        let mut keys = Sequence::<Rounded>::new();
+        let mut values = Sequence::<Rounded>::new();
+        #[unroll]
+        for i in 0..count {
+            let (key, value) = fresh.entry(row, first_head + i, &pair, heads);
+            keys.push(key);
+            values.push(value);
+        }
+        let mut page = comptime!(ABSENT as usize).runtime();
         if is_real {
-            let page = span.page_start(table, position / PAGE, head, heads, pattern);
-            fresh.store(page, position % PAGE, &pair, &key, &value, heads);
+            page = span.page_start(table, position / PAGE, first_head, heads, pattern);
+            #[unroll]
+            for i in 0..count {
+                let (page, slot) = (page + comptime!(i * heads.page_chunks()), position % PAGE);
+                fresh.keys.store(page, slot, pair.place, keys.index(i), Side::Keys, heads);
+                if comptime!(heads.is_quantized) {
+                    fresh.values.store(page, slot, pair.place, values.index(i), Side::Values, heads);
+                }
+            }
+        }
+        if comptime!(!heads.is_quantized) {
+            store_values(fresh, &values, page, position % PAGE, cube % parts * DIMS, heads);
         }
     }
-    if comptime!(holds != Holds::KeysAndValues) {
-        for member in 0..group {
-            let (first, second) = fresh.query(row, head * group + member, &pair, heads);
-            let at = (row * heads.query + head * group + member) * dim;
-            if is_real {
-                queries[at + pair.place] = f16::cast_from(spoilt_unless(fits(first) && fits(second), first));
-                queries[at + pair.place + 1] = f16::cast_from(second);
-            }
+    if is_real {
+        let at =
+            (row * heads.query + first_head * comptime!(heads.group())) * comptime!(heads.padded_dim() / 2);
+        #[unroll]
+        for i in 0..query_heads {
+            queries[at + pair.place / 2 + comptime!(i * heads.padded_dim() / 2)] = *turned.index(i);
+        }
+    }
+}
+
+/// Turns the cube's values round in shared memory, since in a page neighbouring ones belong to neighbouring tokens.
+#[cube]
+fn store_values(
+    fresh: &mut Fresh,
+    values: &Sequence<Rounded>,
+    page: usize,
+    slot: usize,
+    first_dim: usize,
+    #[comptime] heads: Heads,
+) {
+    // Padded, to part the tokens' banks.
+    let (stride, count) = comptime!((DIMS + 4, cube_heads(heads)));
+    let mut shared = Shared::<[f32]>::new_slice(comptime!(count * TOKENS * stride));
+    let mut places = Shared::<[usize]>::new_slice(comptime!(2 * TOKENS));
+    let unit = UNIT_POS as usize;
+    let (token, pair) = (unit / TOKEN_UNITS, unit % TOKEN_UNITS);
+    #[unroll]
+    for i in 0..count {
+        let at = (i * TOKENS + token) * stride + 2 * pair;
+        shared[at] = values.index(i).first;
+        shared[at + 1] = values.index(i).second;
+    }
+    if pair == 0 {
+        places[2 * token] = page;
+        places[2 * token + 1] = slot;
+    }
+    sync_cube();
+    let (token, dim) = (unit % TOKENS, unit / TOKENS);
+    let (page, slot) = (places[2 * token], places[2 * token + 1]);
+    if page != comptime!(ABSENT as usize) {
+        #[unroll]
+        for i in 0..comptime!(2 * count) {
+            let (head, dim) = (comptime!(i / 2), dim + comptime!(i % 2 * TOKEN_UNITS));
+            let value = shared[(head * TOKENS + token) * stride + dim];
+            fresh.values.store_value(
+                page + comptime!(head * heads.page_chunks()),
+                slot,
+                first_dim + dim,
+                value,
+                heads,
+            );
         }
     }
 }

@@ -4,7 +4,8 @@ use cubecl::prelude::*;
 
 use super::{ExpertPool, Placed};
 use crate::chunk::Chunk;
-use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, slice, units};
+use crate::target::Isa;
 use crate::vendor::read_address;
 
 // Half a megabyte in flight fills any host link, and leaves most of the card to another stream.

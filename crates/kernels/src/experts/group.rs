@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::gpu::{Gpu, MatmulTile, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, slice, units};
 use crate::linear::gather::TILE_WORDS;
 use crate::linear::tiled::tile_for;
 
@@ -13,27 +13,19 @@ const UNITS: usize = 128;
 pub struct Groups {
     list: Handle,
     /// The size of a tile, and their number. Some are empty.
-    pub tiling: (MatmulTile, usize),
+    pub tiling: (usize, usize),
 }
 
 impl Groups {
     /// `chosen` has an expert for each of `picks`.
     pub fn of(gpu: &Gpu, chosen: &Handle, picks: usize, experts: usize) -> Self {
         let tile = tile_for(gpu, picks / experts);
-        let tiles = picks / tile.tokens + experts;
+        let tiles = picks / tile + experts;
         let groups = Self { list: gpu.floats(TILE_WORDS * tiles + picks), tiling: (tile, tiles) };
         let (grid, chosen, list) = (cubes(experts, 1, 1), slice::<u32>(chosen, picks), groups.argument());
         // SAFETY: the experts' runs of tiles and of picks lie end to end, and so fill the list exactly.
         unsafe {
-            group_picks::launch_unchecked(
-                &gpu.client,
-                grid,
-                units(UNITS),
-                chosen,
-                list,
-                picks as u32,
-                tile.tokens,
-            )
+            group_picks::launch_unchecked(&gpu.client, grid, units(UNITS), chosen, list, picks as u32, tile)
         };
         groups
     }

@@ -11,11 +11,13 @@ use cubecl::server::Handle;
 use portfire_core::Activation;
 use portfire_layout::{ExpertForm, StoredExpert};
 
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
 use crate::linear::gather::GatherLaunch;
 pub use crate::linear::gather::NO_SLOT;
 use crate::linear::output::{Destination, Output};
 use crate::linear::{MAX_PART_BYTES, Part, encode, halves, tiled, vector};
+use crate::target::Target;
+use crate::vendor::follow_previous;
 use crate::{Addends, Input, Transform};
 pub use fetch::fetch;
 pub use lru::{Demand, Lru, Placed};
@@ -95,8 +97,9 @@ impl ExpertPool {
         // SAFETY: there is a cube row for each token, units past `width` do nothing, and `Routes` and `Placed`
         // vouch for their experts.
         unsafe {
-            weigh_outputs::launch_unchecked(
-                &gpu.client,
+            launch!(
+                gpu,
+                weigh_outputs,
                 cubes(input.tokens, width.div_ceil(UNITS), 1),
                 units(UNITS),
                 slice::<f32>(&outputs, picks * width),
@@ -106,6 +109,7 @@ impl ExpertPool {
                 out.argument(),
                 width,
                 routes.routing.active,
+                gpu.target
             )
         };
         values
@@ -119,7 +123,7 @@ impl ExpertPool {
             let out = Destination { first: part.first, ..Destination::whole(&values, picks, rows) };
             let gather = |list| GatherLaunch::new(list, placed.argument(), share);
             if let Some(groups) = &routes.groups {
-                let x = halves::launch(gpu, input, 0);
+                let x = halves::launch(gpu, input, 0, halves::Order::Rows);
                 let out = Destination { factors: Some(&x.factors), ..out };
                 tiled::launch_gathered(
                     gpu,
@@ -148,7 +152,7 @@ impl ExpertPool {
 
 const UNITS: usize = 256;
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn weigh_outputs(
     outputs: &[f32],
     experts: &[u32],
@@ -157,7 +161,9 @@ fn weigh_outputs(
     out: &mut Output,
     #[comptime] width: usize,
     #[comptime] active: usize,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let (token, column) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * UNITS + UNIT_POS as usize);
     if column < width {
         let mut sum = out.addend(token, column);

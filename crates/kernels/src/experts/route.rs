@@ -4,9 +4,11 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::group::Groups;
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
 use crate::linear::vector::MAX_TOKENS;
+use crate::target::Target;
 use crate::team::{Fold, across_cube};
+use crate::vendor::follow_previous;
 
 const UNITS: usize = 128;
 
@@ -37,8 +39,9 @@ impl Routes {
         let [experts, weights] = [(); 2].map(|()| gpu.floats(picks));
         // SAFETY: a cube reads its token's logits. Their ranks are all different, so it writes each of its picks.
         unsafe {
-            choose_experts::launch_unchecked(
-                &gpu.client,
+            launch!(
+                gpu,
+                choose_experts,
                 cubes(tokens, 1, 1),
                 units(UNITS),
                 slice::<f32>(logits, tokens * routing.experts),
@@ -46,7 +49,7 @@ impl Routes {
                 slice::<f32>(&weights, picks),
                 scale,
                 routing,
-                gpu.target.team,
+                gpu.target
             )
         };
         let is_many = tokens > MAX_TOKENS && picks > routing.experts;
@@ -71,15 +74,17 @@ fn ordered(value: f32) -> i32 {
     bits ^ ((bits >> 31i32) & 0x7fff_ffffi32)
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn choose_experts(
     logits: &[f32],
     experts: &mut [u32],
     weights: &mut [f32],
     scale: f32,
     #[comptime] routing: Routing,
-    #[comptime] team: usize,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
+    let team = comptime!(target.team);
     let (count, active, each) = comptime!((routing.experts, routing.active, routing.experts.div_ceil(UNITS)));
     let (token, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
     let mut keys = Shared::<[i32]>::new_slice(comptime!(each * UNITS));

@@ -5,11 +5,13 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use half::f16;
+use portfire_core::DType;
 use portfire_core::blocks::{Scheme, SubField};
 
 use crate::chunk::{Chunk, Halves};
-use crate::gpu::{Isa, slice};
-use crate::vendor::{mask_and_set, pick_bytes};
+use crate::gpu::slice;
+use crate::target::Isa;
+use crate::vendor::{mask_and_set, pick_bytes, set_aside, stream_chunk, stream_scalar};
 use portfire_layout::{Layout, ROUND};
 
 /// One buffer of rows, seen at three widths.
@@ -20,12 +22,60 @@ pub struct Rows {
     shorts: Box<[u16]>,
     /// In each matrix.
     pub count: u32,
+    /// Whether a product takes its rows from each half of the matrix in turn, as a gate pairs them.
+    #[cube(comptime)]
+    pub is_paired: bool,
+    /// Whose instructions stream the weights.
+    #[cube(comptime)]
+    isa: Isa,
 }
 
-pub fn rows_argument(bytes: &Handle, matrices: usize, count: usize, layout: Layout) -> RowsLaunch {
+#[cube]
+impl Rows {
+    /// Copies of a chunk and of blocks that have been loaded. See `vendor::set_aside`.
+    pub fn set_chunk_aside(&self, chunk: Chunk) -> Chunk {
+        let mut copy = chunk;
+        #[unroll]
+        for word in 0..4usize {
+            copy.insert(word, set_aside(chunk.extract(word), self.count, comptime!(self.isa)));
+        }
+        copy
+    }
+
+    pub fn set_aside(
+        &self,
+        blocks: &Array<u32>,
+        #[comptime] count: usize,
+        #[comptime] layout: Layout,
+    ) -> Array<u32> {
+        let mut copy = new_blocks(count, layout);
+        #[unroll]
+        for i in 0..comptime!(count * layout.registers()) {
+            // Weights of f16 are operands as they are, so they are set aside where they are used.
+            let is_copied = comptime!(!layout.is_dense() && is_loaded(layout, i % layout.registers()));
+            copy[i] =
+                if is_copied { set_aside(blocks[i], self.count, comptime!(self.isa)) } else { blocks[i] };
+        }
+        copy
+    }
+
+    /// Where a product's row number `row` lies. Those past the last repeat it.
+    pub fn place(&self, row: usize) -> usize {
+        let (row, count) = (row.min(self.count as usize - 1), self.count as usize);
+        if comptime!(self.is_paired) { row / 2 + row % 2 * (count / 2) } else { row }
+    }
+}
+
+pub fn rows_argument(
+    bytes: &Handle,
+    [matrices, count]: [usize; 2],
+    layout: Layout,
+    is_paired: bool,
+    isa: Isa,
+) -> RowsLaunch {
     let size = matrices * count * layout.row_bytes();
     let [chunks, words] = [(); 2].map(|()| slice::<u32>(bytes, size / 4));
-    RowsLaunch::new(chunks, words, slice::<u16>(bytes, size / 2), count as u32)
+    RowsLaunch::new(chunks, words, slice::<u16>(bytes, size / 2), count as u32, is_paired, isa)
 }
 
 #[cube]
@@ -33,18 +83,21 @@ pub fn new_blocks(#[comptime] count: usize, #[comptime] layout: Layout) -> Array
     Array::<u32>::new(comptime!(count * layout.registers()))
 }
 
+/// Of the row that lies `below` rows after `row`.
 #[cube]
 pub fn load_chunk(
     rows: &Rows,
     row: usize,
+    #[comptime] below: usize,
     block: usize,
     #[comptime] chunk: usize,
     blocks: &mut Array<u32>,
     #[comptime] slot: usize,
     #[comptime] layout: Layout,
 ) {
-    let in_row = block / ROUND * comptime!(layout.chunks * ROUND) + block % ROUND;
-    let codes = rows.chunks[row * comptime!(layout.row_bytes() / 16) + in_row + comptime!(chunk * ROUND)];
+    let (row_chunks, isa) = comptime!((layout.row_bytes() / 16, rows.isa));
+    let at = row * row_chunks + block / ROUND * comptime!(layout.chunks * ROUND) + block % ROUND;
+    let codes = stream_chunk(&rows.chunks, at, comptime!(below * row_chunks + chunk * ROUND), isa);
     #[unroll]
     for word in 0..4usize {
         blocks[comptime!(slot * layout.registers() + 4 * chunk + word)] = codes.extract(word);
@@ -60,27 +113,58 @@ pub fn load_block(
     #[comptime] slot: usize,
     #[comptime] layout: Layout,
 ) {
+    load_block_below(rows, row, 0usize, block, blocks, slot, layout);
+}
+
+#[cube]
+pub fn load_block_below(
+    rows: &Rows,
+    row: usize,
+    #[comptime] below: usize,
+    block: usize,
+    blocks: &mut Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] layout: Layout,
+) {
     #[unroll]
     for chunk in 0..comptime!(layout.chunks) {
-        load_chunk(rows, row, block, chunk, blocks, slot, layout);
+        load_chunk(rows, row, below, block, chunk, blocks, slot, layout);
     }
     let first_word = row * comptime!(layout.row_bytes() / 4);
-    let end = comptime!((slot + 1) * layout.registers());
+    let (end, bytes, isa) =
+        comptime!(((slot + 1) * layout.registers(), below * layout.row_bytes(), rows.isa));
     #[unroll]
     for word in 0..comptime!(layout.high_words) {
-        let at = first_word + block * layout.high_words + comptime!(layout.high_at() / 4 + word);
-        blocks[comptime!(end - 2 - layout.high_words + word)] = rows.words[at];
+        let (at, skip) =
+            (first_word + block * layout.high_words, comptime!((bytes + layout.high_at()) / 4 + word));
+        blocks[comptime!(end - 2 - layout.high_words + word)] =
+            stream_scalar::<u32>(&rows.words, at, skip, 32usize, isa);
     }
     blocks[end - 2] = if comptime!(layout.has_short) {
-        u32::cast_from(rows.shorts[2 * first_word + block + comptime!(layout.shorts_at() / 2)])
+        let skip = comptime!((bytes + layout.shorts_at()) / 2);
+        stream_scalar::<u16>(&rows.shorts, 2 * first_word + block, skip, 16usize, isa)
     } else {
         0u32.runtime()
     };
     blocks[end - 1] = if comptime!(layout.pair_blocks > 0) {
-        rows.words[first_word + block / layout.pair_blocks + comptime!(layout.pairs_at() / 4)]
+        let skip = comptime!((bytes + layout.pairs_at()) / 4);
+        stream_scalar::<u32>(&rows.words, first_word + block / layout.pair_blocks, skip, 32usize, isa)
     } else {
         0u32.runtime()
     };
+}
+
+fn is_loaded(layout: Layout, register: usize) -> bool {
+    match layout.registers() - register {
+        1 => layout.pair_blocks > 0,
+        2 => layout.has_short,
+        _ => true,
+    }
+}
+
+/// The registers that a block's loads fill.
+pub fn loaded_words(layout: Layout) -> usize {
+    (0..layout.registers()).filter(|&register| is_loaded(layout, register)).count()
 }
 
 pub fn scheme(layout: Layout) -> Scheme {
@@ -183,6 +267,31 @@ pub fn minimum(
     }
 }
 
+/// Both as f16, and each twice over.
+#[cube]
+fn scale_and_minimum(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] half: usize,
+    #[comptime] layout: Layout,
+    #[comptime] isa: Isa,
+) -> (Halves, Halves) {
+    if comptime!(matches!(layout.dtype, DType::Q4K | DType::Q5K)) {
+        // The short's two bytes become f16 as codes do, and one product scales both.
+        let end = comptime!((slot + 1) * layout.registers());
+        let raised = Halves::reinterpret(pick_bytes(blocks[end - 2], 0x64u32, 0x0401_0400u32, isa));
+        let both = (raised - Halves::new(f16::new(1024.0))) * Halves::reinterpret(blocks[end - 1]);
+        (Halves::new(both.extract(0usize)), -Halves::new(both.extract(1usize)))
+    } else {
+        let offset = if comptime!(layout.has_minimum()) {
+            minimum(blocks, slot, half, layout)
+        } else {
+            0.0f32.runtime()
+        };
+        (Halves::new(f16::cast_from(scale(blocks, slot, half, layout))), Halves::new(f16::cast_from(offset)))
+    }
+}
+
 #[cube]
 pub fn f16_at(word: u32, #[comptime] half: usize) -> f32 {
     f32::cast_from(Halves::reinterpret(word).extract(half))
@@ -205,7 +314,23 @@ pub fn dense_chunk(
     chunk
 }
 
-/// Weights `8 * index..8 * index + 8` of a quantised block, as f16.
+/// Weights `8 * index..8 * index + 8` of any block, as f16.
+#[cube]
+pub fn as_halves(
+    blocks: &Array<u32>,
+    #[comptime] slot: usize,
+    #[comptime] index: usize,
+    #[comptime] layout: Layout,
+    #[comptime] isa: Isa,
+) -> Chunk {
+    if comptime!(layout.is_dense()) {
+        dense_chunk(blocks, slot, index, layout)
+    } else {
+        dequantize(blocks, slot, index, layout, isa)
+    }
+}
+
+/// Those of a quantised block.
 ///
 /// 0x6400 is 1024 as an f16, whose lowest bit is worth 1: a code needs no conversion, only those bits set.
 /// In 0x5400, which is 64, the same holds of a code four bits up, which saves a shift.
@@ -217,11 +342,7 @@ pub fn dequantize(
     #[comptime] layout: Layout,
     #[comptime] isa: Isa,
 ) -> Chunk {
-    let scale = Halves::new(f16::cast_from(scale(blocks, slot, comptime!(index / 2), layout)));
-    let mut offset = Halves::new(f16::new(0.0));
-    if comptime!(layout.has_minimum()) {
-        offset = Halves::new(f16::cast_from(minimum(blocks, slot, comptime!(index / 2), layout)));
-    }
+    let (scale, offset) = scale_and_minimum(blocks, slot, comptime!(index / 2), layout, isa);
     let is_nibbles = comptime!(scheme(layout).bits == 4 && !has_byte_codes(layout));
     let mut chunk = Chunk::new(0u32);
     #[unroll]

@@ -6,8 +6,9 @@ use portfire_layout::{QUAD_ORDER, ROUND, padded_blocks};
 
 use super::input::{Input, Source, UNITS, own_chunk, read};
 use crate::chunk::{Chunk, Eight};
-use crate::gpu::{Gpu, cubes, slice, units};
-use crate::team::{Fold, across_team};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::{Isa, Target};
+use crate::vendor::{dot4, follow_previous};
 
 /// Rows padded with zeros to whole rounds.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -34,39 +35,51 @@ pub fn launch(gpu: &Gpu, input: Input, encoding: Encoding, room: usize) -> Handl
     let out = gpu.floats(words);
     let (vector, source) = input.source();
     let (grid, cube) = (cubes(input.tokens, (4 * blocks).div_ceil(UNITS), 1), units(UNITS));
-    let (chunks, team) = (slice::<u32>(&out, words), gpu.target.team);
+    let chunks = slice::<u32>(&out, words);
     // SAFETY: reads stop at the end of each row, and writes at its last block.
-    unsafe { encode::launch_unchecked(&gpu.client, grid, cube, vector, source, chunks, encoding, team) };
+    unsafe { launch!(gpu, encode, grid, cube, vector, source, chunks, encoding, gpu.target) };
     out
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn encode<N: Size>(
     source: &Source<N>,
     out: &mut [Chunk],
     #[comptime] encoding: Encoding,
-    #[comptime] team: usize,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let blocks = comptime!(padded_blocks(source.width));
     let row = CUBE_POS_X as usize * comptime!(blocks * encoding.chunks_per_block());
-    let values = read(source, own_chunk(), team);
-    let (block, quarter) = (own_chunk() / 4, own_chunk() % 4);
+    let values = read(source, own_chunk(), comptime!(target.team));
     match encoding {
         Encoding::Floats => {
             let (eight, at) = (Eight::read(values.as_slice(), 0usize), row + chunk_place(own_chunk()));
-            if block < blocks {
+            if own_chunk() < 4 * blocks {
                 out[at] = Chunk::reinterpret(eight.low);
                 out[at + 4 * blocks] = Chunk::reinterpret(eight.high);
             }
         }
-        Encoding::Bytes => {
-            let (codes, scales) = quantize(&values);
-            if block < blocks && quarter != 3 {
-                // Lanes 0 and 2 of the block hold its halves.
-                let is_half = quarter % 2 == 0;
-                out[row + select(is_half, quarter / 2, 2) * blocks + block] = select(is_half, codes, scales);
-            }
-        }
+        Encoding::Bytes => store_bytes(&values, own_chunk(), out, row, blocks, comptime!(target.isa)),
+    }
+}
+
+/// Encodes chunk number `chunk` of the row at `out[row]`, if it has one. Whole teams must make the call.
+#[cube]
+pub fn store_bytes(
+    values: &Array<f32>,
+    chunk: usize,
+    out: &mut [Chunk],
+    row: usize,
+    #[comptime] blocks: usize,
+    #[comptime] isa: Isa,
+) {
+    let (codes, scales) = quantize(values, isa);
+    let (block, quarter) = (chunk / 4, chunk % 4);
+    if block < blocks && quarter != 3 {
+        // Lanes 0 and 2 of the block hold its halves.
+        let is_half = quarter % 2 == 0;
+        out[row + select(is_half, quarter / 2, 2) * blocks + block] = select(is_half, codes, scales);
     }
 }
 
@@ -77,39 +90,42 @@ pub fn chunk_place(chunk: usize) -> usize {
     block / ROUND * comptime!(4 * ROUND) + quarter * ROUND + block % ROUND
 }
 
+/// An f32 this large has no fraction, and its lowest byte is that of the integer that was added to it.
+const ROUNDER: f32 = 12_582_912.0;
+
 /// Four lanes quantise a block. Each gets its own quads followed by its neighbour's, and the block's
 /// scale followed by the sums of the two halves.
 #[cube]
-fn quantize(values: &Array<f32>) -> (Chunk, Chunk) {
-    let mut largest = 0.0f32;
-    let mut poison = 0.0f32;
+fn quantize(values: &Array<f32>, #[comptime] isa: Isa) -> (Chunk, Chunk) {
+    // As bits, so that a NaN is the largest and gets into the scale.
+    let mut largest = 0u32;
     #[unroll]
     for i in 0..8usize {
-        largest = largest.max(values[i].abs());
-        poison += values[i];
+        largest = largest.max(u32::reinterpret(values[i]) & 0x7fff_ffffu32);
     }
-    let largest = across_team(largest, 4usize, Fold::Max);
-    // `max` and the cast to a code would both hide a NaN: let it into the scale.
-    let poison = across_team(poison, 4usize, Fold::Sum);
-    let is_nan = (u32::reinterpret(poison) & 0x7fff_ffffu32) > 0x7f80_0000u32;
-    let scale = select(is_nan, poison, largest * comptime!(1.0f32 / 127.0));
-    let inverse = 127.0 / largest.max(1e-30);
+    largest = largest.max(plane_shuffle_xor(largest, 1u32));
+    let largest = f32::reinterpret(largest.max(plane_shuffle_xor(largest, 2u32)));
+    let (scale, inverse) = (largest * comptime!(1.0f32 / 127.0), 127.0 / largest.max(1e-30));
 
     let mut codes = Chunk::new(0u32);
-    let mut sum = 0.0f32;
+    let mut sum = 0i32;
     #[unroll]
     for index in 0..2usize {
         let mut quad = 0u32;
         #[unroll]
         for byte in 0..4usize {
-            let code = (values[comptime!(4 * index + QUAD_ORDER[byte])] * inverse).round();
-            sum += code;
-            quad |= (u32::reinterpret(i32::cast_from(code)) & 255u32) << comptime!(8 * byte as u32);
+            let code = u32::reinterpret(fma(
+                values[comptime!(4 * index + QUAD_ORDER[byte])],
+                inverse,
+                f32::new(ROUNDER),
+            ));
+            quad |= (code & 255u32) << comptime!(8 * byte as u32);
         }
+        sum = dot4(quad, 0x0101_0101u32, sum, isa);
         codes.insert(index, quad);
         codes.insert(comptime!(index + 2), plane_shuffle_xor(quad, 1u32));
     }
-    let half_sum = across_team(sum, 2usize, Fold::Sum) * scale;
+    let half_sum = f32::cast_from(sum + plane_shuffle_xor(sum, 1u32)) * scale;
     let mut scales = Chunk::new(u32::reinterpret(scale));
     scales.insert(1usize, u32::reinterpret(half_sum));
     scales.insert(2usize, u32::reinterpret(plane_shuffle_xor(half_sum, 2u32)));

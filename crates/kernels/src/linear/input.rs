@@ -1,15 +1,16 @@
 //! What happens to activations on their way into a product: a norm, an activation or a gate.
 
-use std::f32::consts::{FRAC_1_SQRT_2, PI};
-
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use portfire_core::Activation;
 
+use super::activate::activate;
 use super::output::{Addends, Destination, Output};
 use crate::chunk::filled;
-use crate::gpu::{Gpu, cubes, slice, units};
-use crate::team::{Fold, across_cube};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
+use crate::team::{Fold, across_cube_once};
+use crate::vendor::follow_previous;
 
 pub const UNITS: usize = 256;
 
@@ -48,7 +49,7 @@ impl Input<'_> {
         let (vector, source) = self.source();
         let (grid, cube) = (cubes(self.tokens, self.width.div_ceil(8 * UNITS), 1), units(UNITS));
         // SAFETY: reads and writes stop at the end of each row, and the slices hold every row.
-        unsafe { transform::launch_unchecked(&gpu.client, grid, cube, vector, source, out, gpu.target.team) };
+        unsafe { launch!(gpu, transform, grid, cube, vector, source, out, gpu.target) };
         values
     }
 
@@ -85,56 +86,74 @@ pub struct Source<N: Size> {
     pub width: usize,
 }
 
-#[cube]
-fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
-    let one = Vector::new(1.0f32);
-    match activation {
-        Activation::Silu => x / (one + (-x).exp()),
-        // (1 + tanh(y)) / 2 is the sigmoid of 2y.
-        Activation::GeluTanh => {
-            let slope = Vector::new(comptime!(-2.0 * (2.0 / PI).sqrt()));
-            x / (one + (slope * x * (one + Vector::new(0.044_715f32) * x * x)).exp())
-        }
-        Activation::Gelu => Vector::new(0.5f32) * x * (one + (x * Vector::new(FRAC_1_SQRT_2)).erf()),
-        _ => unreachable!("every activation has a kernel"),
-    }
-}
-
 /// What a norm takes off a row, and then multiplies it by.
 #[derive(CubeType)]
 pub struct Moments {
-    mean: f32,
-    scale: f32,
+    pub mean: f32,
+    pub scale: f32,
 }
 
-/// Of this cube's token. All its `units` must make the call.
+/// All of the cube's `units` must make the call.
 #[cube]
-pub fn moments<N: Size>(source: &Source<N>, #[comptime] units: usize, #[comptime] team: usize) -> Moments {
+pub fn moments<N: Size>(
+    source: &Source<N>,
+    token: usize,
+    #[comptime] units: usize,
+    #[comptime] team: usize,
+) -> Moments {
     let mut mean = 0.0f32;
     let mut scale = 1.0f32;
     if comptime!(source.norm_bias.is_some()) {
-        mean = row_mean(source, mean, false, units, team);
+        mean = row_mean(source, token, mean, false, units, team);
     }
     if comptime!(source.norm_weight.is_some()) {
-        scale = (row_mean(source, mean, true, units, team) + source.epsilon).inverse_sqrt();
+        scale = (row_mean(source, token, mean, true, units, team) + source.epsilon).inverse_sqrt();
     }
     Moments { mean, scale }
+}
+
+/// An RMSNorm only scales its row. So one who reads the whole row can leave that until after the product.
+#[cube]
+impl<N: Size> Source<N> {
+    pub fn only_scales(&self) -> comptime_type!(bool) {
+        comptime!(self.norm_weight.is_some() && self.norm_bias.is_none())
+    }
+
+    /// Of a chunk that `load` gave.
+    pub fn squares(&self, chunk: usize, loaded: &Sequence<Vector<f32, N>>) -> f32 {
+        let vector = N::value().comptime();
+        let mut sum = 0.0f32;
+        #[unroll]
+        for i in 0..comptime!(8 / vector) {
+            let x = *loaded.index(comptime!(2 * i));
+            sum += select(
+                chunk * comptime!(8 / vector) + i < comptime!(self.width / vector),
+                (x * x).vector_sum(),
+                0.0,
+            );
+        }
+        sum
+    }
+
+    pub fn scale(&self, squares: f32) -> f32 {
+        (squares * comptime!(1.0 / self.width as f32) + self.epsilon).inverse_sqrt()
+    }
 }
 
 /// Values `8 * chunk..8 * chunk + 8` of this cube's token, with zeros past the end of the row.
 #[cube]
 pub fn read<N: Size>(source: &Source<N>, chunk: usize, #[comptime] team: usize) -> Array<f32> {
     // Asked for ahead of a norm's barriers.
-    let loaded = load(source, chunk);
-    transformed(source, chunk, &loaded, &moments(source, UNITS, team))
+    let (token, loaded) = (CUBE_POS_X as usize, load(source, CUBE_POS_X as usize, chunk));
+    transformed(source, chunk, &loaded, &moments(source, token, UNITS, team))
 }
 
 /// For each vector of a chunk, its input and then its factor.
 #[cube]
-pub fn load<N: Size>(source: &Source<N>, chunk: usize) -> Sequence<Vector<f32, N>> {
+pub fn load<N: Size>(source: &Source<N>, token: usize, chunk: usize) -> Sequence<Vector<f32, N>> {
     let vector = N::value().comptime();
     let (length, count) = comptime!((source.width / vector, 8 / vector));
-    let row = CUBE_POS_X as usize * comptime!(if source.gated { 2 * length } else { length });
+    let row = token * comptime!(if source.gated { 2 * length } else { length });
     let mut loaded = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for i in 0..count {
@@ -194,6 +213,7 @@ fn factor<N: Size>(source: &Source<N>, ups: usize, at: usize) -> Vector<f32, N> 
 #[cube]
 fn row_mean<N: Size>(
     source: &Source<N>,
+    token: usize,
     centre: f32,
     #[comptime] squares: bool,
     #[comptime] units: usize,
@@ -205,14 +225,14 @@ fn row_mean<N: Size>(
     #[unroll]
     for i in 0..comptime!(length.div_ceil(units)) {
         let at = i * units + UNIT_POS as usize;
-        let x = source.values[CUBE_POS_X as usize * length + at.min(length - 1)] - Vector::new(centre);
+        let x = source.values[token * length + at.min(length - 1)] - Vector::new(centre);
         let x = if squares { x * x } else { x };
         #[unroll]
         for e in 0..vector {
             sum += select(at < length, x.extract(e), 0.0);
         }
     }
-    across_cube(sum, units, team, Fold::Sum) * comptime!(1.0 / source.width as f32)
+    across_cube_once(sum, units, team, Fold::Sum) * comptime!(1.0 / source.width as f32)
 }
 
 #[cube]
@@ -220,15 +240,16 @@ pub fn own_chunk() -> usize {
     CUBE_POS_Y as usize * UNITS + UNIT_POS as usize
 }
 
-#[cube(launch_unchecked)]
-fn transform<N: Size>(source: &Source<N>, out: &mut Output, #[comptime] team: usize) {
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn transform<N: Size>(source: &Source<N>, out: &mut Output, #[comptime] target: Target) {
+    follow_previous(target);
     let (token, first) = (CUBE_POS_X as usize, own_chunk() * 8);
     let mut addends = Array::<f32>::new(8usize);
     #[unroll]
     for i in 0..8usize {
         addends[i] = out.addend(token, (first + i).min(source.width - 1));
     }
-    let values = read(source, own_chunk(), team);
+    let values = read(source, own_chunk(), comptime!(target.team));
     #[unroll]
     for i in 0..8usize {
         if first + i < source.width {

@@ -3,9 +3,10 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::Part;
 use super::block::{Rows, f16_at, load_block, minimum, new_blocks, quad, scale, zero_code};
-use crate::gpu::{Gpu, Isa, cubes, slice, units};
+use super::part::Part;
+use crate::gpu::{Gpu, cubes, slice, units};
+use crate::target::Isa;
 use portfire_layout::{BLOCK, Layout, QUAD_ORDER};
 
 const UNITS: usize = 64;
@@ -21,7 +22,7 @@ pub fn launch(gpu: &Gpu, part: &Part, ids: &Handle, tokens: usize, columns: usiz
             &gpu.client,
             grid,
             cube,
-            part.argument(),
+            part.argument(false),
             ids,
             out,
             first,

@@ -1,25 +1,35 @@
 //! Weight matrices on the card, and their products with activations.
 
+mod activate;
 mod block;
+mod cooperative;
+mod dot;
 pub(crate) mod encode;
+mod few;
 pub(crate) mod gather;
 pub(crate) mod halves;
 mod input;
 mod lookup;
 pub(crate) mod output;
+mod part;
+mod resident;
+mod slab;
 pub(crate) mod tiled;
 pub(crate) mod vector;
+mod warpgroups;
 
 use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
-use portfire_core::{DType, RawTensor};
+use portfire_core::{Activation, DType, RawTensor};
 
 use crate::gpu::Gpu;
-use block::{RowsLaunch, rows_argument};
+use halves::Order;
 pub use input::{Input, Transform};
 pub use output::Addends;
 use output::Destination;
+pub(crate) use part::Part;
 use portfire_layout::Layout;
+use warpgroups::Partition;
 
 /// Bounds the host memory that repacking takes, and keeps every index within 32 bits.
 pub(crate) const MAX_PART_BYTES: usize = 256 << 20;
@@ -30,22 +40,6 @@ pub struct Matrix {
     parts: Vec<Part>,
     rows: usize,
     columns: usize,
-}
-
-/// Rows `first..first + rows`, of one type and in one buffer.
-pub(crate) struct Part {
-    pub bytes: Handle,
-    pub layout: Layout,
-    pub first: usize,
-    pub rows: usize,
-    /// That have those rows there, one after another.
-    pub matrices: usize,
-}
-
-impl Part {
-    fn argument(&self) -> RowsLaunch {
-        rows_argument(&self.bytes, self.matrices, self.rows, self.layout)
-    }
 }
 
 impl Matrix {
@@ -100,26 +94,75 @@ impl Matrix {
 
     /// `input × selfᵀ + addends`: a row of f32 for each token.
     pub fn matmul(&self, input: Input, addends: Addends) -> Handle {
-        assert_eq!(input.width, self.columns, "the input's width differs from the matrix's");
-        let (gpu, tokens) = (&self.gpu, input.tokens);
-        let values = gpu.floats(tokens * self.rows);
-        let out = Destination { addends, ..Destination::whole(&values, tokens, self.rows) };
-        if tokens > vector::MAX_TOKENS {
-            let x = halves::launch(gpu, input, tokens.next_multiple_of(tiled::tile_for(gpu, tokens).tokens));
-            for part in &self.parts {
-                let out = Destination { first: part.first, factors: Some(&x.factors), ..out };
-                tiled::launch(gpu, part, &x.values, out);
-            }
-            return values;
-        }
-        let encoding = |part: &Part| vector::encoding(part.layout);
-        for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
-            let x = encode::launch(gpu, input, encoding(&parts[0]), tokens.next_power_of_two());
-            for part in parts {
-                vector::launch(gpu, part, &x, Destination { first: part.first, ..out });
-            }
-        }
+        let values = self.gpu.floats(input.tokens * self.rows);
+        self.multiply(input, Destination { addends, ..Destination::whole(&values, input.tokens, self.rows) });
         values
+    }
+
+    /// Whether `gated` can be called: a gate's two rows must lie in one buffer.
+    pub fn can_gate(&self) -> bool {
+        self.parts.len() == 1 && self.rows.is_multiple_of(2)
+    }
+
+    /// `activation(gate) * up`, where `[gate, up]` is `input × selfᵀ`.
+    pub fn gated(&self, input: Input, activation: Activation) -> Handle {
+        assert!(self.can_gate());
+        let values = self.gpu.floats(input.tokens * self.rows / 2);
+        let out = Destination::whole(&values, input.tokens, self.rows / 2);
+        self.multiply(input, Destination { gate: Some(activation), ..out });
+        values
+    }
+
+    fn multiply(&self, input: Input, out: Destination) {
+        assert_eq!(input.width, self.columns, "the input's width differs from the matrix's");
+        if input.tokens <= self.gpu.tuning.vector_tokens.min(vector::MAX_TOKENS) {
+            self.by_vectors(input, out);
+        } else {
+            self.by_tiles(input, out);
+        }
+    }
+
+    fn by_vectors(&self, input: Input, out: Destination) {
+        let (gpu, encoding) = (&self.gpu, |part: &Part| vector::encoding(part.layout));
+        for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
+            if let Some(tile) = resident::tile_for(gpu, parts[0].layout, input.tokens) {
+                parts
+                    .iter()
+                    .for_each(|part| resident::launch(gpu, tile, part, input, out.starting_at(part.first)));
+            } else {
+                let x = encode::launch(gpu, input, encoding(&parts[0]), input.tokens.next_power_of_two());
+                parts.iter().for_each(|part| vector::launch(gpu, part, &x, out.starting_at(part.first)));
+            }
+        }
+    }
+
+    fn by_tiles(&self, input: Input, out: Destination) {
+        let (gpu, tokens) = (&self.gpu, input.tokens);
+        let each_part = |room, order, launch: &dyn Fn(usize, &Part, &Handle, Destination)| {
+            let x = halves::launch(gpu, input, room, order);
+            for (index, part) in self.parts.iter().enumerate() {
+                launch(
+                    index,
+                    part,
+                    &x.values,
+                    Destination { factors: Some(&x.factors), ..out.starting_at(part.first) },
+                );
+            }
+        };
+        if let Some(tile) = few::tile_for(gpu, &self.parts, tokens) {
+            return each_part(tokens, Order::Strips, &|_, part, x, out| few::launch(gpu, tile, part, x, out));
+        }
+        let partitions: Vec<_> =
+            self.parts.iter().filter_map(|part| Partition::quickest(gpu, part, tokens)).collect();
+        match partitions.iter().map(|partition| tokens.next_multiple_of(partition.tile_tokens())).max() {
+            Some(room) => each_part(room, Order::Swizzled, &|index, part, x, out| {
+                warpgroups::launch(gpu, partitions[index], part, x, room, out)
+            }),
+            None => {
+                let room = tokens.next_multiple_of(tiled::tile_for(gpu, tokens));
+                each_part(room, Order::Rows, &|_, part, x, out| tiled::launch(gpu, part, x, out));
+            }
+        }
     }
 
     /// The rows that `tokens` 32-bit `ids` name, as f32. An id past the last row leaves its row unwritten.

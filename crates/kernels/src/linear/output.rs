@@ -2,8 +2,12 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+use portfire_core::Activation;
 
-use crate::gpu::{Gpu, cubes, slice, units};
+use super::activate::activate;
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
+use crate::vendor::follow_previous;
 
 /// `bias` is one row of the result's width; `residual` has the result's shape.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +23,8 @@ pub struct Destination<'a> {
     pub addends: Addends<'a>,
     /// For each row of the input, what its sums are multiplied by.
     pub factors: Option<&'a Handle>,
+    /// Makes one column of each two rows of weights: the first one's activation times the second. It has no addends.
+    pub gate: Option<Activation>,
     pub tokens: usize,
     pub width: usize,
     pub first: usize,
@@ -26,7 +32,16 @@ pub struct Destination<'a> {
 
 impl<'a> Destination<'a> {
     pub fn whole(values: &'a Handle, tokens: usize, width: usize) -> Self {
-        Self { values, addends: Addends::default(), factors: None, tokens, width, first: 0 }
+        Self { values, addends: Addends::default(), factors: None, gate: None, tokens, width, first: 0 }
+    }
+
+    pub fn starting_at(self, first: usize) -> Self {
+        Self { first, ..self }
+    }
+
+    /// Rows of weights for each column.
+    pub fn arity(&self) -> usize {
+        arity(self.gate)
     }
 
     pub fn argument(&self) -> OutputLaunch {
@@ -42,29 +57,32 @@ impl<'a> Destination<'a> {
             factors.into(),
             self.width as u32,
             self.first as u32,
+            self.gate,
             present,
         )
     }
 
-    /// Stores the sum of `splits` partial results, each of `rows` values for a token.
-    pub fn store_sum(&self, gpu: &Gpu, parts: &Handle, splits: usize, rows: usize) {
+    /// `multiply` gives `splits` partial results, in layers of `rows` values for each token. This stores their sum.
+    pub fn in_splits(self, gpu: &Gpu, splits: usize, rows: usize, multiply: impl FnOnce(Destination)) {
         const UNITS: usize = 256;
-        assert!(self.first + rows <= self.width);
-        let parts = slice::<f32>(parts, splits * self.tokens * rows);
-        let (grid, cube) = (cubes(rows.div_ceil(UNITS), self.tokens, 1), units(UNITS));
-        // SAFETY: there is a cube row for each token, and units past `rows` do nothing.
+        if splits == 1 {
+            return multiply(self);
+        }
+        let (columns, count) = (rows / self.arity(), splits * self.tokens * rows);
+        assert!(self.first + columns <= self.width);
+        let parts = gpu.floats(count);
+        multiply(Destination::whole(&parts, splits * self.tokens, rows));
+        let (grid, cube) = (cubes(columns.div_ceil(UNITS), self.tokens, 1), units(UNITS));
+        let (parts, out) = (slice::<f32>(&parts, count), self.argument());
+        // SAFETY: there is a cube row for each token, and units past the last column do nothing.
         unsafe {
-            sum_splits::launch_unchecked(
-                &gpu.client,
-                grid,
-                cube,
-                parts,
-                self.argument(),
-                splits as u32,
-                rows as u32,
-            )
+            launch!(gpu, sum_splits, grid, cube, parts, out, splits as u32, columns as u32, gpu.target)
         };
     }
+}
+
+pub fn arity(gate: Option<Activation>) -> usize {
+    1 + usize::from(gate.is_some())
 }
 
 #[derive(CubeLaunch, CubeType)]
@@ -75,6 +93,8 @@ pub struct Output {
     factors: ComptimeOption<Box<[f32]>>,
     width: u32,
     first: u32,
+    #[cube(comptime)]
+    pub gate: Option<Activation>,
     /// CubeCL's hash of an option leaves out which variant it is. Without this, its disk cache takes the
     /// kernel that adds a bias for the one that adds a residual.
     #[cube(comptime)]
@@ -109,21 +129,36 @@ impl Output {
         }
     }
 
+    /// A column's value, from the sums of its first row of weights and of its last.
+    pub fn joined(&self, first: f32, last: f32) -> f32 {
+        if comptime!(self.gate.is_some()) {
+            activate(Vector::<f32, Const<1>>::new(first), comptime!(self.gate.unwrap())).extract(0usize)
+                * last
+        } else {
+            first
+        }
+    }
+
     pub fn store(&mut self, token: usize, row: usize, value: f32) {
         let at = self.at(token, row);
         self.values[at] = value;
     }
 }
 
-#[cube(launch_unchecked)]
-fn sum_splits(parts: &[f32], out: &mut Output, splits: u32, rows: u32) {
-    let (token, row) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
-    if row < rows as usize {
-        let (factor, addend) = (out.factor(token), out.addend(token, row));
-        let mut sum = 0.0f32;
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn sum_splits(parts: &[f32], out: &mut Output, splits: u32, columns: u32, #[comptime] target: Target) {
+    follow_previous(target);
+    let (token, column, columns) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize, columns as usize);
+    let arity = comptime!(arity(out.gate));
+    if column < columns {
+        let (factor, addend) = (out.factor(token), out.addend(token, column));
+        let mut first = 0.0f32;
+        let mut last = 0.0f32;
         for split in 0..splits as usize {
-            sum += parts[(split * CUBE_COUNT_Y as usize + token) * rows as usize + row];
+            let at = (split * CUBE_COUNT_Y as usize + token) * arity * columns + column;
+            first += parts[at];
+            last += parts[at + comptime!(arity - 1) * columns];
         }
-        out.store(token, row, sum * factor + addend);
+        out.store(token, column, out.joined(first * factor, last * factor) + addend);
     }
 }

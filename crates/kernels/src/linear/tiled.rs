@@ -6,71 +6,95 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::Part;
 use super::block::{Rows, dense_chunk, dequantize, load_block, load_chunk, new_blocks};
+use super::cooperative::{self, CooperativeConfig, cooperative_matrix};
 use super::gather::{Gather, GatherLaunch, Job, NO_SLOT, input_row};
 use super::output::{Destination, Output};
-use crate::chunk::{Chunk, Floats};
-use crate::gpu::{Gpu, MatmulTile, cubes, slice, units};
+use super::part::Part;
+use super::slab::{Slab, write_slab};
+use crate::chunk::Chunk;
+use crate::gpu::{Gpu, cubes, launch, slice, units};
 use crate::stage::Stage;
+use crate::target::Target;
 use crate::tile::{self, COLUMNS, Form, LANES, Shape, Sums};
+use crate::tuning::{MatmulTile, Tuning};
+use crate::vendor::follow_previous;
 use portfire_layout::{Layout, ROUND};
 
 /// A token's chunks in one round.
 const ROUND_CHUNKS: usize = 4 * ROUND;
-/// Tokens whose residuals a unit asks for at once.
-const BURST: usize = 16;
 /// A split is worth its partial sums only if it has this many rounds.
 const MIN_SPLIT_ROUNDS: usize = 4;
 
-pub fn tile_for(gpu: &Gpu, tokens: usize) -> MatmulTile {
-    let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow);
+/// Tokens in the tile that suits a product of so many.
+pub fn tile_for(gpu: &Gpu, tokens: usize) -> usize {
+    let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow.tokens);
     let fits = TiledConfig::shared_chunks(Form::of(gpu.target.isa), wide) * 16 <= gpu.shared_memory();
-    if fits && tokens > 2 * narrow.tokens { wide } else { narrow }
+    match gpu.tuning.fragments {
+        _ if tokens <= 2 * narrow => narrow,
+        Some(fragments) => cooperative::widest(gpu, fragments),
+        None if fits => wide.tokens,
+        None => narrow,
+    }
+}
+
+/// The two kernels have the same arguments and the same kind of grid.
+#[derive(Clone, Copy)]
+enum Kernel {
+    Registers(TiledConfig),
+    Cooperative(CooperativeConfig),
+}
+
+impl Kernel {
+    fn new(gpu: &Gpu, layout: Layout, tokens: usize, is_gathered: bool) -> Self {
+        let Tuning { wide, narrow, fragments, .. } = gpu.tuning;
+        let (form, tile) = (Form::of(gpu.target.isa), if tokens == narrow.tokens { narrow } else { wide });
+        match fragments {
+            Some(fragments) => {
+                Self::Cooperative(CooperativeConfig { layout, fragments, tokens, is_gathered })
+            }
+            None => Self::Registers(TiledConfig { layout, form, tile, is_gathered }),
+        }
+    }
+
+    /// A cube's rows and planes.
+    fn cube(self) -> (usize, usize) {
+        match self {
+            Self::Registers(config) => (config.cube_rows(), config.tile.planes),
+            Self::Cooperative(config) => (config.cube_rows(), config.planes()),
+        }
+    }
 }
 
 /// `x` holds f16 rows, with room for whole tiles of tokens.
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
-    let (layout, tokens) = (part.layout, out.tokens);
-    let config = TiledConfig {
-        layout,
-        form: Form::of(gpu.target.isa),
-        tile: tile_for(gpu, tokens),
-        is_gathered: false,
-    };
-    let (across, down) = (tokens.div_ceil(config.tile.tokens), part.rows.div_ceil(config.cube_rows()));
-    let rounds = layout.blocks / ROUND;
+    let (layout, tile) = (part.layout, tile_for(gpu, out.tokens));
+    let kernel = Kernel::new(gpu, layout, tile, false);
+    let (across, (cube_rows, planes), rounds) =
+        (out.tokens.div_ceil(tile), kernel.cube(), layout.blocks / ROUND);
     // A wide tile takes twice the registers, so half as many planes fill the card.
-    let planes = across * down * config.tile.planes * (config.tile.tokens / COLUMNS).min(2);
+    let planes = across * part.rows.div_ceil(cube_rows) * planes * (tile / COLUMNS).min(2);
     let split_rounds = rounds.div_ceil(gpu.splits(planes)).max(MIN_SPLIT_ROUNDS);
-    let splits = rounds.div_ceil(split_rounds);
 
-    let multiply = |out: Destination| {
-        let x = slice::<u32>(x, across * config.tile.tokens * layout.blocks * 16);
-        multiply(gpu, part, x, None, out, across, split_rounds, config);
-    };
-    if splits == 1 {
-        return multiply(out);
-    }
-    let (layers, width) = (splits * tokens, part.rows);
-    let parts = gpu.floats(layers * width);
-    multiply(Destination::whole(&parts, layers, width));
-    out.store_sum(gpu, &parts, splits, width);
+    out.in_splits(gpu, rounds.div_ceil(split_rounds), part.rows, |out| {
+        let x = slice::<u32>(x, across * tile * layout.blocks * 16);
+        multiply(gpu, part, x, None, out, across, split_rounds, kernel);
+    });
 }
 
-/// `x` has `inputs` rows of f16, and `out` one for each pick. The picks are grouped in `tiles` of `tile`.
+/// `x` has `inputs` rows of f16, and `out` one for each pick. The picks are grouped in `tiles`, of `tile` each.
 pub fn launch_gathered(
     gpu: &Gpu,
     part: &Part,
     x: &Handle,
     inputs: usize,
     gather: GatherLaunch,
-    (tile, tiles): (MatmulTile, usize),
+    (tile, tiles): (usize, usize),
     out: Destination,
 ) {
-    let config = TiledConfig { layout: part.layout, form: Form::of(gpu.target.isa), tile, is_gathered: true };
-    let x = slice::<u32>(x, inputs * part.layout.blocks * 16);
-    multiply(gpu, part, x, Some(gather), out, tiles, part.layout.blocks / ROUND, config);
+    let (x, kernel) =
+        (slice::<u32>(x, inputs * part.layout.blocks * 16), Kernel::new(gpu, part.layout, tile, true));
+    multiply(gpu, part, x, Some(gather), out, tiles, part.layout.blocks / ROUND, kernel);
 }
 
 fn multiply(
@@ -81,28 +105,52 @@ fn multiply(
     out: Destination,
     tiles: usize,
     split_rounds: usize,
-    config: TiledConfig,
+    kernel: Kernel,
 ) {
     let splits = (part.layout.blocks / ROUND).div_ceil(split_rounds);
-    let (grid, cube) = (cubes(tiles, part.rows.div_ceil(config.cube_rows()), splits), units(config.units()));
+    let grid = cubes(tiles, part.rows.div_ceil(kernel.cube().0), splits);
     let (tokens, rounds) = ((out.tokens / splits) as u32, split_rounds as u32);
-    let (weights, gather, out) = (part.argument(), gather.into(), out.argument());
+    let (weights, gather, out) = (part.argument(out.gate.is_some()), gather.into(), out.argument());
     // SAFETY: rows and blocks are clamped for reading, `x` holds whole tiles, and only real rows and tokens
     // are written, in a layer of `out` for each split. `ExpertPool` vouches for a gather's experts and slots.
     unsafe {
-        matrix_matrix::launch_unchecked(
-            &gpu.client,
-            grid,
-            cube,
-            weights,
-            x,
-            gather,
-            out,
-            tokens,
-            rounds,
-            config,
-        )
-    };
+        match kernel {
+            Kernel::Registers(config) => {
+                let cube = units(config.units());
+                launch!(
+                    gpu,
+                    matrix_matrix,
+                    grid,
+                    cube,
+                    weights,
+                    x,
+                    gather,
+                    out,
+                    tokens,
+                    rounds,
+                    config,
+                    gpu.target
+                );
+            }
+            Kernel::Cooperative(config) => {
+                let cube = units(config.units());
+                launch!(
+                    gpu,
+                    cooperative_matrix,
+                    grid,
+                    cube,
+                    weights,
+                    x,
+                    gather,
+                    out,
+                    tokens,
+                    rounds,
+                    config,
+                    gpu.target
+                );
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -179,7 +227,7 @@ fn row_in_cube(#[comptime] config: TiledConfig) -> usize {
     UNIT_POS as usize / LANES * comptime!(config.plane_rows()) + tile::first_row(comptime!(config.form))
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn matrix_matrix(
     weights: &Rows,
     x: &[Chunk],
@@ -188,7 +236,9 @@ fn matrix_matrix(
     tokens: u32,
     split_rounds: u32,
     #[comptime] config: TiledConfig,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let (layout, form, shape) = comptime!((config.layout, config.form, config.shape()));
     let half_size = comptime!(TiledConfig::staged_chunks(form, config.tile));
     let mut staged = Shared::<[Chunk]>::new_slice(comptime!(TiledConfig::shared_chunks(form, config.tile)));
@@ -210,7 +260,7 @@ fn matrix_matrix(
     let mut sums = Sums::zeros(shape);
     #[unroll]
     for r in 0..comptime!(shape.rows) {
-        rows[r] = matrix + (first_row + comptime!(r * form.row_step)).min(weights.count as usize - 1);
+        rows[r] = matrix + weights.place(first_row + comptime!(r * form.row_step));
         load_block(weights, rows[r], first_round * ROUND + tile::chunk_part(form), &mut blocks, r, layout);
     }
     first_stage.finish(&mut staged);
@@ -274,36 +324,8 @@ fn store(
         }
     }
     sync_cube();
-    for i in range_stepped(
-        UNIT_POS as usize,
-        comptime!(cube_rows * config.tile.tokens / BURST),
-        comptime!(config.units()),
-    ) {
-        let (own_row, own_token) = (i % cube_rows, i / cube_rows * BURST);
-        let row = CUBE_POS_Y as usize * cube_rows + own_row;
-        if row < rows && own_token < job.count {
-            let mut values = Sequence::<f32>::new();
-            #[unroll]
-            for quad in 0..comptime!(BURST / 4) {
-                let four = Floats::reinterpret(shared[own_row * (quads + 1) + own_token / 4 + quad]);
-                #[unroll]
-                for e in 0..4usize {
-                    let token =
-                        job.output_row(gather, (own_token + comptime!(4 * quad + e)).min(job.count - 1));
-                    values.push(
-                        four.extract(e) * out.factor(input_row(gather, token)) + out.addend(token, row),
-                    );
-                }
-            }
-            #[unroll]
-            for e in 0..BURST {
-                if own_token + e < job.count {
-                    let token = job.output_row(gather, own_token + e);
-                    out.store(CUBE_POS_Z as usize * tokens + token, row, *values.index(e));
-                }
-            }
-        }
-    }
+    let slab = comptime!(Slab { rows: cube_rows, tokens: config.tile.tokens, units: config.units() });
+    write_slab(&*shared, 0usize, gather, job, out, tokens, rows, slab);
 }
 
 /// Multiplies each row's block by the tokens at `staged[at]`, while its next one takes its place.
@@ -320,12 +342,8 @@ fn add_block(
 ) {
     let (layout, depth, shape) = comptime!((config.layout, config.form.depth, config.shape()));
     let next = (block + comptime!(config.form.share)).min(layout.blocks - 1);
-    let mut current = new_blocks(comptime!(shape.rows), layout);
+    let current = weights.set_aside(&*blocks, comptime!(shape.rows), layout);
     if comptime!(!layout.is_dense()) {
-        #[unroll]
-        for i in 0..comptime!(shape.rows * layout.registers()) {
-            current[i] = blocks[i];
-        }
         #[unroll]
         for r in 0..comptime!(shape.rows) {
             load_block(weights, rows[r], next, blocks, r, layout);
@@ -339,7 +357,7 @@ fn add_block(
             #[unroll]
             for i in 0..comptime!(2 * shape.rows) {
                 let (r, chunk) = comptime!((i / 2, 2 - step * depth + i % 2));
-                load_chunk(weights, rows[r], wanted, chunk, blocks, r, layout);
+                load_chunk(weights, rows[r], 0usize, wanted, chunk, blocks, r, layout);
             }
         }
         let mut left = Sequence::<Chunk>::new();

@@ -4,15 +4,17 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::Part;
-use super::block::{self, Rows, dense_chunk, load_block, minimum, new_blocks, quad, scale};
+use super::block::{Rows, dense_chunk, load_block, new_blocks};
+use super::dot::quantized_dot;
 use super::encode::Encoding;
 use super::gather::{Gather, GatherLaunch, Job, NO_SLOT, input_row};
-use super::output::{Destination, Output};
+use super::output::{Destination, Output, arity};
+use super::part::Part;
 use crate::chunk::{Chunk, Eight, Floats, filled, unpack};
-use crate::gpu::{Gpu, Target, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
 use crate::team::{Fold, across_team};
-use crate::vendor::dot4;
+use crate::vendor::follow_previous;
 use portfire_layout::Layout;
 
 pub const MAX_TOKENS: usize = 4;
@@ -32,7 +34,8 @@ pub fn most_rows(gpu: &Gpu) -> usize {
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let tokens = out.tokens.next_power_of_two();
     // More tokens mean more activations to read for each weight: spread that over more rows.
-    let config = VectorConfig::new(gpu, part.layout, tokens, gpu.tuning.vector_rows * tokens.min(2));
+    let rows = (gpu.tuning.vector_rows * tokens.min(2)).next_multiple_of(out.arity());
+    let config = VectorConfig::new(gpu, part.layout, tokens, rows);
     multiply(gpu, part, slice::<u32>(x, tokens * config.x_chunks * 4), None, out, config);
 }
 
@@ -63,15 +66,27 @@ fn multiply(
     let (cube_rows, picks) =
         (UNITS / config.lanes() * config.rows, if config.is_gathered { out.tokens } else { 1 });
     let (grid, cube) = (cubes(part.rows.div_ceil(cube_rows), picks, 1), units(UNITS));
-    let kernel = if config.layout.is_dense() {
-        dense_vector::launch_unchecked
-    } else {
-        quantized_vector::launch_unchecked
-    };
-    let (weights, tokens) = (part.argument(), out.tokens as u32);
+    let (weights, tokens) = (part.argument(out.gate.is_some()), out.tokens as u32);
     // SAFETY: rows and blocks are clamped for reading, and only real rows and tokens are written. `ExpertPool`
     // vouches for a gather's experts and slots.
-    unsafe { kernel(&gpu.client, grid, cube, weights, x, gather.into(), out.argument(), tokens, config) };
+    unsafe {
+        if config.layout.is_dense() {
+            launch!(gpu, dense_vector, grid, cube, weights, x, gather.into(), out.argument(), tokens, config);
+        } else {
+            launch!(
+                gpu,
+                quantized_vector,
+                grid,
+                cube,
+                weights,
+                x,
+                gather.into(),
+                out.argument(),
+                tokens,
+                config
+            );
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -111,7 +126,7 @@ impl VectorConfig {
 }
 
 // Two names, so that a profile, and the check of AMD's machine code, can tell them apart.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn dense_vector(
     weights: &Rows,
     x: &[Chunk],
@@ -123,7 +138,7 @@ fn dense_vector(
     matrix_vector(weights, x, gather, out, tokens, config);
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn quantized_vector(
     weights: &Rows,
     x: &[Chunk],
@@ -153,6 +168,7 @@ fn matrix_vector(
     tokens: u32,
     #[comptime] config: VectorConfig,
 ) {
+    follow_previous(comptime!(config.target));
     let job = Job::of_vector(gather, tokens);
     if comptime!(config.is_gathered) {
         if job.slot == NO_SLOT {
@@ -187,12 +203,14 @@ fn matrix_vector(
     add_blocks(weights, x, &origin, done + lane, &mut sums, comptime!(config.layout.blocks - done), config);
 
     add_lanes(&mut sums, config);
+    let arity = comptime!(arity(out.gate));
     #[unroll]
-    for i in 0..count {
-        let sum = sums[i] + addends[i];
+    for column in 0..comptime!(count / arity) {
+        let i = comptime!(column * arity);
+        let value = out.joined(sums[i], sums[comptime!(i + arity - 1)]) + addends[i];
         let (token, row) = (comptime!(i / config.rows), origin.row + comptime!(i % config.rows));
         if lane == 0 && row <= last_row && job.count > token {
-            out.store(job.start + token, row, sum);
+            out.store(job.start + token, row / arity, value);
         }
     }
 }
@@ -241,8 +259,7 @@ fn add_blocks(
     let mut blocks = new_blocks(comptime!(steps.max(1) * config.rows), layout);
     #[unroll]
     for slot in 0..comptime!(steps * config.rows) {
-        let row =
-            origin.matrix + (origin.row + comptime!(slot % config.rows)).min(weights.count as usize - 1);
+        let row = origin.matrix + weights.place(origin.row + comptime!(slot % config.rows));
         let block = (first_block + comptime!(slot / config.rows * lanes)).min(layout.blocks - 1);
         load_block(weights, row, block, &mut blocks, slot, layout);
     }
@@ -258,7 +275,7 @@ fn add_blocks(
                 let product = if comptime!(layout.is_dense()) {
                     dense_matmul(&blocks, slot, x, at, layout)
                 } else {
-                    quantized_matmul(&blocks, slot, x, at, config)
+                    quantized_dot(&blocks, slot, x, at, layout, comptime!(config.target.isa))
                 };
                 let is_whole = comptime!((step + 1) * lanes <= span);
                 sums[comptime!(token * config.rows + row)] +=
@@ -278,66 +295,4 @@ fn dense_matmul(
 ) -> f32 {
     let (low, high) = (Floats::reinterpret(x[at]), Floats::reinterpret(x[at + layout.blocks]));
     unpack(dense_chunk(blocks, slot, 0usize, layout)).dot(&Eight { low, high })
-}
-
-#[cube]
-fn quantized_matmul(
-    blocks: &Array<u32>,
-    #[comptime] slot: usize,
-    x: &[Chunk],
-    at: usize,
-    #[comptime] config: VectorConfig,
-) -> f32 {
-    let layout = comptime!(config.layout);
-    let scales = Floats::reinterpret(x[at + comptime!(2 * layout.blocks)]);
-    // Codes of eight bits become signed; smaller ones already fit, and their zero is taken off below.
-    let (flip, isa) =
-        comptime!((if block::has_byte_codes(layout) { 0x8080_8080u32 } else { 0 }, config.target.isa));
-    let mut dots = Array::<i32>::new(2usize);
-    #[unroll]
-    for half in 0..2usize {
-        let codes = x[at + comptime!(half * layout.blocks)];
-        let mut dot = 0i32;
-        #[unroll]
-        for i in 0..4usize {
-            let weights = quad(blocks, slot, comptime!(4 * half + i), layout, isa) ^ flip;
-            dot = dot4(weights, codes.extract(i), dot, isa);
-        }
-        dots[half] = dot;
-    }
-    let (x_scale, first_sum, second_sum) =
-        (scales.extract(0usize), scales.extract(1usize), scales.extract(2usize));
-    if comptime!(block::scheme(layout).spans() == 2) {
-        scaled(blocks, slot, 0usize, x_scale * f32::cast_from(dots[0]), first_sum, layout)
-            + scaled(blocks, slot, 1usize, x_scale * f32::cast_from(dots[1]), second_sum, layout)
-    } else {
-        scaled(
-            blocks,
-            slot,
-            0usize,
-            x_scale * f32::cast_from(dots[0] + dots[1]),
-            first_sum + second_sum,
-            layout,
-        )
-    }
-}
-
-/// Activations times weights, given their `dot` product with the codes and their own `sum`.
-#[cube]
-fn scaled(
-    blocks: &Array<u32>,
-    #[comptime] slot: usize,
-    #[comptime] half: usize,
-    dot: f32,
-    sum: f32,
-    #[comptime] layout: Layout,
-) -> f32 {
-    let scale = scale(blocks, slot, half, layout);
-    if comptime!(layout.has_minimum()) {
-        scale * dot + minimum(blocks, slot, half, layout) * sum
-    } else if comptime!(block::has_byte_codes(layout)) {
-        scale * dot
-    } else {
-        scale * (dot - sum * comptime!(layout.zero as f32))
-    }
 }

@@ -5,7 +5,7 @@ use portfire_formats::{Role, TRANSPOSED_SUFFIX};
 
 use crate::device_map::LayerDevice;
 use crate::ops::{self, Before, Matrix};
-use crate::{Error, Norm, Result, Weights, trace};
+use crate::{Activation, Error, Norm, Result, Weights, trace};
 
 /// `x × weightᵀ + bias`.
 pub struct Linear {
@@ -83,18 +83,12 @@ impl Linear {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.layer_device.visit(x, |x| self.fused(x, Before::Nothing, None))
+        self.after(x, None)
     }
 
     /// `self.forward(norm.forward(x))`, in less time.
     pub fn forward_normed(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
-        if norm.layer_device != self.layer_device {
-            return self.forward(norm.forward(x));
-        }
-        self.layer_device.visit(x, |x| {
-            norm.trace(&x);
-            self.fused(x, norm.before(), None)
-        })
+        self.after(x, Some(norm))
     }
 
     /// `self.forward(x) + residual`, in less time.
@@ -104,25 +98,60 @@ impl Linear {
     }
 
     pub(super) fn after(&self, x: Tensor<2>, norm: Option<&Norm>) -> Tensor<2> {
-        if let Some(norm) = norm { self.forward_normed(x, norm) } else { self.forward(x) }
+        self.with_input(x, norm, |x, before| self.fused(x, before, None))
+    }
+
+    pub(super) fn can_gate(&self) -> bool {
+        self.bias.is_none() && self.matrix.can_gate()
+    }
+
+    /// The activation of the first half of the outputs, times the second half.
+    pub(super) fn gated_after(&self, x: Tensor<2>, norm: Option<&Norm>, activation: Activation) -> Tensor<2> {
+        self.with_input(x, norm, |x, before| {
+            self.admit(&x, before);
+            ops::gated(x, before, &self.matrix, activation)
+        })
+    }
+
+    fn with_input(
+        &self,
+        x: Tensor<2>,
+        norm: Option<&Norm>,
+        run: impl FnOnce(Tensor<2>, Before) -> Tensor<2>,
+    ) -> Tensor<2> {
+        match norm {
+            Some(norm) if norm.layer_device != self.layer_device => {
+                self.with_input(norm.forward(x), None, run)
+            }
+            Some(norm) => self.layer_device.visit(x, |x| {
+                norm.trace(&x);
+                run(x, norm.before())
+            }),
+            None => self.layer_device.visit(x, |x| run(x, Before::Nothing)),
+        }
     }
 
     pub(super) fn fused(&self, x: Tensor<2>, before: Before, residual: Option<Tensor<2>>) -> Tensor<2> {
-        let [rows, width] = before.output_shape(x.dims());
-        assert_eq!(width, self.inputs, "`{}` was given rows of another width", self.modules[0].0);
-        let fits = |residual: &Tensor<2>| residual.dims() == [rows, self.outputs()];
+        self.admit(&x, before);
+        let fits = |residual: &Tensor<2>| residual.dims() == [x.dims()[0], self.outputs()];
         assert!(
             residual.as_ref().is_none_or(fits),
             "`{}` is added to rows of another width",
             self.modules[0].0
         );
-        let matmul = |x, residual| ops::matmul(x, before, &self.matrix, self.bias.clone(), residual);
+        ops::matmul(x, before, &self.matrix, self.bias.clone(), residual)
+    }
+
+    /// Checks an input's width, and traces each stacked layer's output for it.
+    fn admit(&self, x: &Tensor<2>, before: Before) {
+        let [_, width] = before.output_shape(x.dims());
+        assert_eq!(width, self.inputs, "`{}` was given rows of another width", self.modules[0].0);
         let mut first = 0;
         for (module, outputs) in &self.modules {
-            trace::note(module, || matmul(x.clone(), None).narrow(1, first, *outputs));
+            let whole = || ops::matmul(x.clone(), before, &self.matrix, self.bias.clone(), None);
+            trace::note(module, || whole().narrow(1, first, *outputs));
             first += outputs;
         }
-        matmul(x, residual)
     }
 
     pub(super) fn outputs(&self) -> usize {

@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use crate::ops::Before;
 use crate::{Activation, Linear, Norm, Result, Weights, split};
 
-/// Made from an [`Activation`], which is fused into the next product, or from any function of a tensor.
+/// Made from an [`Activation`], which is fused into a product, or from any function of a tensor.
 pub struct ActivationFn(Form);
 
 enum Form {
@@ -64,23 +64,26 @@ impl Mlp {
 
     /// `mlp(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.layer_device.visit(x, |x| self.finish(self.up.after(x, norm.into()), None))
+        self.down.layer_device.visit(x, |x| self.run(x, norm.into(), None))
     }
 
     /// `x + mlp(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>) -> Tensor<2> {
-        self.down.layer_device.carry(x, |x| self.finish(self.up.after(x.clone(), norm.into()), Some(x)))
+        self.down.layer_device.carry(x, |x| self.run(x.clone(), norm.into(), Some(x)))
     }
 
-    fn finish(&self, inner: Tensor<2>, residual: Option<Tensor<2>>) -> Tensor<2> {
+    fn run(&self, x: Tensor<2>, norm: Option<&Norm>, residual: Option<Tensor<2>>) -> Tensor<2> {
         let (inner, before) = match (&self.activation, self.is_gated) {
-            (&Form::Fused(activation), true) => (inner, Before::Gate(activation)),
-            (&Form::Fused(activation), false) => (inner, Before::Activate(activation)),
+            (&Form::Fused(activation), true) if self.up.can_gate() => {
+                (self.up.gated_after(x, norm, activation), Before::Nothing)
+            }
+            (&Form::Fused(activation), true) => (self.up.after(x, norm), Before::Gate(activation)),
+            (&Form::Fused(activation), false) => (self.up.after(x, norm), Before::Activate(activation)),
             (Form::Other(activate), true) => {
-                let [gate, up] = split(inner);
+                let [gate, up] = split(self.up.after(x, norm));
                 (activate(gate) * up, Before::Nothing)
             }
-            (Form::Other(activate), false) => (activate(inner), Before::Nothing),
+            (Form::Other(activate), false) => (activate(self.up.after(x, norm)), Before::Nothing),
         };
         self.down.fused(inner, before, residual)
     }

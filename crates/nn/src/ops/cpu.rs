@@ -7,7 +7,7 @@ use portfire_cpu::{AttendOptions, HeadNorms, Sequence};
 
 use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::cache::{Layer, Storage};
-use crate::{ExpertsShape, Step};
+use crate::{Activation, ExpertsShape, Step};
 
 type Floats = FloatTensor<Flex>;
 
@@ -49,6 +49,16 @@ impl Fused for Flex {
             add_to_rows(bias, out);
             matrix.add_matmul(values(&x), out);
         })
+    }
+
+    fn gated(
+        x: FloatTensor<Self>,
+        transform: Transform<Self>,
+        matrix: &Matrix,
+        activation: Activation,
+    ) -> FloatTensor<Self> {
+        let joined = Self::matmul(x, transform, matrix, Addend::Absent, Addend::Absent);
+        Self::transform(joined, Transform::Gate { activation }, Addend::Absent)
     }
 
     fn mix(

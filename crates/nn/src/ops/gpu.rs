@@ -10,7 +10,7 @@ use portfire_kernels::{self as kernels, Addends, Gpu, HeadNorms, Input, NormedRu
 use super::{Addend, ExpertWeights, Fused, Matrix, Mixture, Norms, Transform};
 use crate::buffer::{contiguous, primitive};
 use crate::cache::{Layer, Storage};
-use crate::{ExpertsShape, Step};
+use crate::{Activation, ExpertsShape, Step};
 
 impl Fused for CubeBackend {
     fn transform(x: CubeTensor, transform: Transform<Self>, residual: Addend<Self>) -> CubeTensor {
@@ -32,6 +32,16 @@ impl Fused for CubeBackend {
             [bias, residual].map(|addend| addend.into_option().map(|tensor| floats(&tensor)));
         let addends = Addends { bias: bias.as_ref(), residual: residual.as_ref() };
         with_input(&x, transform, |input| rows_beside(&x, matrix.rows(), matrix.matmul(input, addends)))
+    }
+
+    fn gated(
+        x: CubeTensor,
+        transform: Transform<Self>,
+        matrix: &Matrix,
+        activation: Activation,
+    ) -> CubeTensor {
+        let matrix = on_card(matrix);
+        with_input(&x, transform, |input| rows_beside(&x, matrix.rows() / 2, matrix.gated(input, activation)))
     }
 
     fn mix(

@@ -43,6 +43,15 @@ impl Matrix {
         Self::Scaled(self.into(), Tensor::from_data(TensorData::new(factors, shape), &placement.device))
     }
 
+    /// Whether a gate is quicker at the end of this matrix's product than at the start of the next.
+    pub fn can_gate(&self) -> bool {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu(matrix) => matrix.can_gate(),
+            _ => false,
+        }
+    }
+
     pub fn bytes(placement: &Placement, dtype: DType, rows: usize, columns: usize) -> usize {
         match placement.runs {
             Runs::Plain => rows * columns * size_of::<f32>(),

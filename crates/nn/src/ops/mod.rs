@@ -80,6 +80,14 @@ pub trait Fused: Backend {
         #[extension_type] residual: Addend<Self>,
     ) -> FloatTensor<Self>;
 
+    /// `activation(gate) * up`, where `[gate, up]` is `transform(x) × matrixᵀ`.
+    fn gated(
+        x: FloatTensor<Self>,
+        #[extension_type] transform: Transform<Self>,
+        matrix: &Matrix,
+        activation: Activation,
+    ) -> FloatTensor<Self>;
+
     /// `residual` plus the outputs for `transform(x)` of the experts with the highest `logits`, weighted.
     fn mix(
         x: FloatTensor<Self>,
@@ -156,6 +164,11 @@ pub fn matmul(
         addend(bias),
         addend(residual),
     ))
+}
+
+/// Only for a matrix that [can gate](Matrix::can_gate).
+pub fn gated(x: Tensor<2>, before: Before, matrix: &Matrix, activation: Activation) -> Tensor<2> {
+    Tensor::from_dispatch(Dispatch::gated(x.into_dispatch(), before.into(), matrix, activation))
 }
 
 pub(crate) fn mix(

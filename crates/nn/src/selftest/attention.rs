@@ -75,7 +75,8 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{words}");
         let shape = extras.iter().fold(usual_shape(query_heads, key_value_heads, dim), with_extra);
         let tolerance = if extras.contains(&Q8Cache) { QUANTIZED_TOLERANCE } else { TOLERANCE };
-        Case::new(name, tolerance, move |placement| worst_step(placement, &shape, extras, steps))
+        let run = move |placement: &Placement| worst_step(placement, &shape, extras, steps);
+        Case::new(name, tolerance, run).tiled(dim <= 128 && !extras.contains(&Q8Cache))
     };
     // Plain kernels have no quantised cache, and a software adapter takes minutes to compile one's long heads.
     let quantizes = |dim| placement.kernels() == Kernels::Fused && (dim <= 64 || card.kind != Kind::Software);

@@ -5,8 +5,8 @@ use portfire_formats::{DType, RawTensor};
 
 use super::input::{Fusion, Input};
 use super::{Case, dot, error, noise, tensor, widen};
-use crate::Placement;
 use crate::ops::{self, Matrix};
+use crate::{Activation, Kernels, Placement};
 
 /// Activations of 8 bits are off by about 0.5% each; the worst of many sums, by five times that.
 pub const INT8: f64 = 0.04;
@@ -19,13 +19,12 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
     let mut matmul = |parts: &[(DType, usize)], columns: usize, tokens: usize, fusion| {
-        let is_int8 = parts.iter().any(|part| part.0.is_quantized()) && !(is_on_card && tokens > 4);
         let types: Vec<String> =
             parts.iter().map(|(dtype, rows)| format!("{dtype} {rows}×{columns}")).collect();
         let name = format!("product, {}, {tokens} tokens, {fusion:?}", types.join(" + "));
-        let parts = parts.to_vec();
+        let (tolerance, parts) = (tolerance(placement, parts, tokens), parts.to_vec());
         let run = move |placement: &Placement| matmul_case_error(placement, &parts, columns, tokens, fusion);
-        cases.push(Case::new(name, if is_int8 { INT8 } else { HALF }, run));
+        cases.push(Case::new(name, tolerance, run).tiled(tokens > 16));
     };
     // An output layer with more rows than one launch covers, where grids are short.
     #[cfg(feature = "gpu")]
@@ -43,16 +42,27 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         _ => 768,
     };
     for dtype in types.clone() {
-        for (tokens, fusion) in [(1, NormAndBias), (3, GateAndResidual), (37, Bare), (150, GateAndResidual)] {
+        for (tokens, fusion) in
+            [(1, NormAndBias), (2, GateAndResidual), (11, Bare), (37, Bare), (150, GateAndResidual)]
+        {
             matmul(&[(dtype, 141)], ragged(dtype), tokens, fusion);
         }
     }
-    for (dtype, tokens) in
-        [(DType::Q4_0, 1), (DType::Q6K, 2), (DType::F16, 1), (DType::Q4_0, 9), (DType::F16, 70)]
-    {
+    for (dtype, tokens) in [
+        (DType::Q4_0, 1),
+        (DType::Q6K, 2),
+        (DType::Q6K, 3),
+        (DType::F16, 1),
+        (DType::Q4_0, 9),
+        (DType::F16, 70),
+    ] {
         matmul(&[(dtype, 37)], 5376, tokens, NormAndBias);
     }
-    for tokens in [1, 37] {
+    // More rows than a grid of resident cubes takes at once, and more tokens than any one tile.
+    for (rows, columns, tokens) in [(40_003, 32, 1), (17_003, 32, 7), (203, 1024, 300)] {
+        matmul(&[(DType::Q4_0, rows)], columns, tokens, GeluAndResidual);
+    }
+    for tokens in [1, 6, 37] {
         matmul(
             &[(DType::Q4K, 40), (DType::Q4K, 9), (DType::Q6K, 21), (DType::F16, 6)],
             768,
@@ -68,6 +78,18 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         (DType::Q4_0, 416, 37, Tiny),
     ] {
         matmul(&[(dtype, 37)], columns, tokens, fusion);
+    }
+    if placement.kernels() == Kernels::Fused {
+        let shapes = [(DType::Q4K, 768, 1), (DType::F16, 203, 1), (DType::Q4K, 768, 3), (DType::Q4K, 768, 9)];
+        for (dtype, columns, tokens) in
+            shapes.into_iter().chain([(DType::Q4_0, 256, 37), (DType::Q4_0, 5376, 37)])
+        {
+            let name = format!("gated product, {dtype} {}×{columns}, {tokens} tokens", 2 * INNER);
+            let run = move |placement: &Placement| gated_error(placement, dtype, columns, tokens);
+            cases.push(
+                Case::new(name, tolerance(placement, &[(dtype, INNER)], tokens), run).tiled(tokens > 16),
+            );
+        }
     }
     for dtype in types {
         cases.push(Case::new(format!("embedding, {dtype}"), SINGLE, move |placement| {
@@ -86,6 +108,37 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     cases.push(Case::new("RMSNorm of runs of columns".into(), SINGLE, runs_error));
     cases.push(Case::new("Burn's own product of f32".into(), SINGLE, matmul_error));
     cases
+}
+
+fn tolerance(placement: &Placement, parts: &[(DType, usize)], tokens: usize) -> f64 {
+    #[cfg(feature = "gpu")]
+    if placement.gpu().is_some_and(|gpu| tokens > gpu.tuning.vector_tokens) {
+        return HALF;
+    }
+    let _ = (placement, tokens);
+    if parts.iter().any(|part| part.0.is_quantized()) { INT8 } else { HALF }
+}
+
+/// Of a gated product.
+const INNER: usize = 75;
+
+/// In units of the error of one product: a gate multiplies the error of each of two by the other.
+fn gated_error(placement: &Placement, dtype: DType, columns: usize, tokens: usize) -> f64 {
+    let matrix = RawTensor::random(dtype, 2 * INNER, columns, 10);
+    let (weights, input) =
+        (widen(&matrix.to_f32()), Input::new(placement, tokens, columns, Fusion::NormAndBias));
+    let products = |token| weights.chunks(columns).map(move |row| dot(token, row));
+    let joined: Vec<f64> = input.transformed.chunks(columns).flat_map(products).collect();
+    let pairs = joined.chunks(2 * INNER).flat_map(|row| row[..INNER].iter().zip(&row[INNER..]));
+    let got =
+        ops::gated(input.x.clone(), input.before(), &Matrix::new(placement, &[matrix]), Activation::Silu);
+    assert_eq!(got.dims(), [tokens, INNER]);
+    let size = (dot(&joined, &joined) / joined.len() as f64).sqrt();
+    let difference = |(got, (gate, up)): (f32, (&f64, &f64))| {
+        let difference = (f64::from(got) - gate / (1.0 + (-gate).exp()) * up).abs();
+        if got.is_nan() { f64::INFINITY } else { difference / (size * (gate.abs() + up.abs())) }
+    };
+    got.into_data().iter().zip(pairs).map(difference).fold(0.0, f64::max)
 }
 
 fn runs_error(placement: &Placement) -> f64 {

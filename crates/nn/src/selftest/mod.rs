@@ -9,6 +9,8 @@ mod matmuls;
 mod sampling;
 mod slots;
 
+use std::rc::Rc;
+
 use burn::tensor::{Tensor, TensorData};
 use portfire_devices::Card;
 use portfire_formats::{DType, RawTensor};
@@ -20,12 +22,26 @@ pub struct Case {
     pub name: String,
     /// The largest error that passes.
     pub tolerance: f64,
-    run: Box<dyn Fn(&Placement) -> f64>,
+    /// Whether it runs on matrix cores that only some cards have.
+    is_tiled: bool,
+    run: Rc<dyn Fn(&Placement) -> f64>,
 }
 
 impl Case {
     fn new(name: String, tolerance: f64, run: impl Fn(&Placement) -> f64 + 'static) -> Self {
-        Self { name, tolerance, run: Box::new(run) }
+        Self { name, tolerance, is_tiled: false, run: Rc::new(run) }
+    }
+
+    fn tiled(self, is_tiled: bool) -> Self {
+        Self { is_tiled, ..self }
+    }
+
+    /// The same case on the kernels that other cards take in place of Hopper's or of Vulkan's matrix cores.
+    #[cfg(feature = "gpu")]
+    fn held_back(&self, placement: &Placement) -> Option<Self> {
+        let tuning = placement.gpu().filter(|_| self.is_tiled)?.tuning.held_back()?;
+        let (name, run) = (format!("{}, held back", self.name), self.run.clone());
+        Some(Self::new(name, self.tolerance, move |placement| run(&placement.tuned(tuning))))
     }
 
     /// Runs the case. The error is infinite where an output is NaN.
@@ -43,6 +59,8 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     cases.extend(slots::cases());
     #[cfg(feature = "gpu")]
     cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());
+    #[cfg(feature = "gpu")]
+    cases.extend(cases.iter().filter_map(|case| case.held_back(placement)).collect::<Vec<_>>());
     cases
 }
 
