@@ -9,6 +9,7 @@
 mod api;
 mod card;
 mod compile;
+mod dump;
 mod error;
 mod execute;
 mod memory;

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use crate::card::Card;
+use crate::dump::Dump;
 use crate::error::{Code, Result};
 use crate::execute::{Fault, Launch};
 use crate::memory::Buffer;
@@ -193,6 +194,7 @@ impl Runtime {
                 Code::IllegalAddress.because(format!("argument {index} of kernel {name} {cause}"))
             })?;
         }
+        let dump = Dump::begin(launch, self.allocations.values().map(|it| &it.buffer))?;
         launch.run()?.map_err(|(place, fault)| {
             let (code, cause) = match fault {
                 Fault::Access(address) => {
@@ -205,7 +207,8 @@ impl Runtime {
                 Fault::Other(cause) => (Code::LaunchFailure, format!("failed: {cause}")),
             };
             code.because(format!("kernel {name}, {place}, {cause}"))
-        })
+        })?;
+        dump.map_or(Ok(()), Dump::finish)
     }
 
     unsafe fn copy(&self, card: usize, &Transfer { to, from, width, rows }: &Transfer) -> Result {

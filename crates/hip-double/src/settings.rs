@@ -16,11 +16,16 @@ pub struct Simulation {
     pub clang: PathBuf,
     pub cache: PathBuf,
     pub record: Option<PathBuf>,
+    pub dump: Option<PathBuf>,
+    /// How the names of the kernels to dump start, with commas between. Empty for all kernels.
+    pub dump_only: String,
     /// Allocations fail once a card would hold more than this, whatever it reports as free.
     pub allocation_limit: usize,
     /// Host memory of just this size cannot be pinned. CubeCL must still get its own.
     pub refused_pin: Option<usize>,
     pub version: i32,
+    /// A replay leaves out some launches and reports success, as if ROCm's graphs were faulty.
+    pub has_broken_graphs: bool,
 }
 
 pub fn settings() -> Result<&'static Simulation> {
@@ -31,9 +36,12 @@ pub fn settings() -> Result<&'static Simulation> {
             clang: required("HIP_DOUBLE_CLANG", parse_path)?,
             cache: required("HIP_DOUBLE_CACHE", parse_path)?,
             record: optional("HIP_DOUBLE_RECORD", parse_path)?,
+            dump: optional("HIP_DOUBLE_DUMP", parse_path)?,
+            dump_only: optional("HIP_DOUBLE_DUMP_ONLY", |text| Some(text.into()))?.unwrap_or_default(),
             allocation_limit: optional("HIP_DOUBLE_ALLOCATION_LIMIT", parse_size)?.unwrap_or(usize::MAX),
             refused_pin: optional("HIP_DOUBLE_REFUSED_PIN", parse_size)?,
             version: optional("HIP_DOUBLE_VERSION", |text| text.parse().ok())?.unwrap_or(ROCM_6_3_3),
+            has_broken_graphs: optional("HIP_DOUBLE_BROKEN_GRAPHS", parse_switch)?.unwrap_or(false),
         })
     });
     SETTINGS.as_ref().map_err(Clone::clone)
@@ -60,6 +68,10 @@ fn required<T>(name: &str, parse: fn(&str) -> Option<T>) -> Result<T> {
 
 fn parse_path(text: &str) -> Option<PathBuf> {
     std::path::absolute(text).ok()
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    matches!(text, "0" | "1").then(|| text == "1")
 }
 
 /// Reads `gfx1103,gfx1201:2GiB`, or `none`.

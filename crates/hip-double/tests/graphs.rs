@@ -44,6 +44,32 @@ fn a_replay_keeps_arguments_and_reads_memory_afresh() {
 }
 
 #[test]
+fn a_broken_graph_silently_skips_every_third_launch() {
+    let messages = on_amd_with("gfx1201", &[("HIP_DOUBLE_BROKEN_GRAPHS", "1")], || {
+        let (kernel, counts) = (Kernel::new(1, "int *counts, int at", "counts[at]++;"), upload(&[0; 7]));
+        let (stream, mut graph, mut executable) = (begin_capture(), 0usize, 0usize);
+        let launch_all = || {
+            for at in 0..7 {
+                assert_eq!(Kernel { stream, ..kernel }.launch(&[counts, at]), 0);
+            }
+        };
+        launch_all();
+        assert_eq!(hip!(hipStreamEndCapture(stream, &raw mut graph)), 0);
+        assert_eq!(hip!(hipGraphInstantiate(&raw mut executable, graph, 0, 0, 0)), 0);
+        for _ in 0..2 {
+            assert_eq!(hip!(hipGraphLaunch(executable, stream)), 0);
+        }
+        assert_eq!(download::<i32>(counts, 7), [2, 2, 0, 2, 2, 0, 2]);
+
+        // Outside a graph, every launch runs.
+        launch_all();
+        assert_eq!(hip!(hipStreamSynchronize(stream)), 0);
+        assert_eq!(download::<i32>(counts, 7), [3, 3, 1, 3, 3, 1, 3]);
+    });
+    assert!(!messages.contains("hip-double:"), "{messages}");
+}
+
+#[test]
 fn waiting_or_allocating_spoils_a_capture() {
     on_amd("gfx1201", || {
         let (mut graph, mut address) = (0usize, 0usize);

@@ -1,4 +1,4 @@
-//! `scripts/on-amd` and `scripts/check-amd-code`.
+//! `scripts/on-amd` and `scripts/check-amd-code`, and the dumps that `scripts/emulate-amd-code` reads.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -54,6 +54,30 @@ fn a_launched_kernel_is_tabled_for_its_whole_generation() {
     assert_mentions(&errors, "on gfx1200 has no v_wmma");
     assert!(!check(&folder, &["--expect", "misspelt=v_dot4"]).0);
     assert!(!check(&folder, &["--only", "misspelt"]).0);
+}
+
+#[test]
+fn a_chosen_launch_is_dumped_with_its_memory() {
+    let folder = folder("dump");
+    for (only, launches) in [("other", 0), ("other,te", 1)] {
+        let settings = [("HIP_DOUBLE_DUMP", folder.to_str().unwrap()), ("HIP_DOUBLE_DUMP_ONLY", only)];
+        on_amd_with("gfx1201", &settings, || {
+            let (_unreached, bytes) = (upload(&[9u8]), upload(&[1u8, 2, 3]));
+            let kernel = Kernel::new(1, "char *x, int term", "*x += term;");
+            assert_eq!(Kernel { blocks: 2, shared: 8, ..kernel }.run(&[bytes + 1, 5]), 0);
+        });
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), launches);
+    }
+    let launch = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+    let read_all = |extension: &str| -> Vec<_> {
+        let paths = fs::read_dir(&launch).unwrap().map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.extension().unwrap() == extension).map(|it| fs::read(it).unwrap()).collect()
+    };
+    assert_eq!((read_all("before"), read_all("after")), (vec![vec![1, 2, 3]], vec![vec![1, 12, 3]]));
+    let description = fs::read_to_string(launch.join("launch.json")).unwrap();
+    for wanted in [r#""grid": [2, 1, 1]"#, r#""shared": 8"#, "[5, 0, 0, 0]]"] {
+        assert_mentions(&description, wanted);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use super::{Out, answer, status};
 use crate::error::Code;
 use crate::runtime::{StreamId, Work, runtime};
+use crate::settings::settings;
 
 /// Both a `hipGraph_t` and a `hipGraphExec_t`.
 #[derive(Clone)]
@@ -13,6 +14,9 @@ struct Graph(Vec<Work>);
 // The values of `hipGraphNodeType`.
 const KERNEL_NODE: c_uint = 0;
 const COPY_NODE: c_uint = 1;
+
+/// A broken graph skips one launch in this many.
+const SKIP_PERIOD: usize = 3;
 
 #[unsafe(no_mangle)]
 extern "C" fn hipStreamBeginCapture(stream: StreamId, _mode: c_uint) -> c_int {
@@ -76,9 +80,19 @@ extern "C" fn hipGraphUpload(executable: Option<&Graph>, stream: StreamId) -> c_
 unsafe extern "C" fn hipGraphLaunch(executable: Option<&Graph>, stream: StreamId) -> c_int {
     status(|| {
         let Graph(work) = executable.ok_or(Code::InvalidValue)?;
+        let (is_broken, mut launches) = (settings()?.has_broken_graphs, 0);
         let mut runtime = runtime();
-        // SAFETY: the caller keeps the host memory of captured copies valid, as HIP requires.
-        work.iter().try_for_each(|work| unsafe { runtime.submit(stream, work) })
+        for work in work {
+            if let Work::Launch(_) = work {
+                launches += 1;
+                if is_broken && launches % SKIP_PERIOD == 0 {
+                    continue;
+                }
+            }
+            // SAFETY: the caller keeps the host memory of captured copies valid, as HIP requires.
+            unsafe { runtime.submit(stream, work) }?;
+        }
+        Ok(())
     })
 }
 

@@ -63,7 +63,7 @@ pub struct Launch {
     pub block: [u32; 3],
     pub shared_bytes: usize,
     /// Copies, since a graph keeps the values that its arguments had at capture.
-    arguments: Vec<Vec<u8>>,
+    pub arguments: Vec<Vec<u8>>,
 }
 
 impl Launch {
