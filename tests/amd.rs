@@ -9,11 +9,11 @@ use serde_json::json;
 
 use crate::agreement::{assert_selftest_passes, tiny_llama3_and_mistral};
 use crate::custom::{agrees_as, load};
-use crate::support::{On, Ran, data, exactly, expected, repository, run, with_setting};
+use crate::support::{On, PORTFIRE, Ran, data, exactly, expected, repository, run, with_setting};
 
 /// The self-test launches every kind of kernel, and the models add their own variants. Each is compiled for
-/// every target of `target`'s generation.
-fn selftest_and_machine_code(target: &'static str) {
+/// those targets of `target`'s generation that match `others`.
+fn selftest_and_machine_code(target: &'static str, others: &str) {
     let (on, record) = (On::Amd(target), tempfile::tempdir().unwrap());
     assert_selftest_passes(on.portfire("selftest").env("HIP_DOUBLE_RECORD", record.path()));
     for model in
@@ -36,23 +36,53 @@ fn selftest_and_machine_code(target: &'static str) {
     ] {
         check.args(["--expect", kernel]);
     }
-    print!("{}", run(check.arg(record.path()), "").ok());
+    print!("{}", run(check.args(["--targets", others]).arg(record.path()), "").ok());
 }
 
 #[test]
 fn rdna3_selftest_and_machine_code() {
-    selftest_and_machine_code("gfx1100");
+    selftest_and_machine_code("gfx1100", "gfx1100");
 }
 
 #[test]
 fn rdna4_selftest_and_machine_code() {
-    selftest_and_machine_code("gfx1201");
+    selftest_and_machine_code("gfx1201", "gfx1201");
+}
+
+#[test]
+#[ignore = "slow"]
+fn machine_code_of_the_other_rdna3_targets() {
+    selftest_and_machine_code("gfx1100", "gfx110[123]|gfx115");
+}
+
+#[test]
+#[ignore = "slow"]
+fn machine_code_of_the_other_rdna4_target() {
+    selftest_and_machine_code("gfx1201", "gfx1200");
+}
+
+#[test]
+fn hot_loops_keep_to_their_budgets_and_to_the_docs() {
+    let mut count = On::Cpu.command(repository().join("scripts/count-amd-loops"));
+    let table = run(count.arg(PORTFIRE), "").ok();
+    let page = std::fs::read_to_string(repository().join("docs/amd.md")).unwrap();
+    assert!(table.lines().count() > 15 && page.contains(&table), "docs/amd.md should have:\n{table}");
+}
+
+#[test]
+fn wrong_graphs_are_found_out() {
+    let reply = |environment| generate("gfx1201", "--logprobs 1", "tiny-mistral", environment);
+    let (sound, broken) = (reply(&[]), reply(&[("HIP_DOUBLE_BROKEN_GRAPHS", "1")]));
+    broken.says(&["a replayed graph gave other logits"]);
+    assert!(!sound.err.contains("graph"), "{}", sound.err);
+    assert!(sound.json()["logprobs"].is_array());
+    assert_eq!(broken.json()["logprobs"], sound.json()["logprobs"]);
 }
 
 #[test]
 #[ignore = "slow"]
 fn selftest_on_other_targets() {
-    for target in ["gfx1103", "gfx1030", "gfx942"] {
+    for target in ["gfx1151", "gfx1030", "gfx942"] {
         assert_selftest_passes(&mut On::Amd(target).portfire("selftest"));
     }
 }

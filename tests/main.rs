@@ -26,4 +26,5 @@ mod scripts;
 mod server;
 mod split;
 mod support;
+mod tuning;
 mod whisper;

@@ -4,9 +4,7 @@ use std::rc::Rc;
 
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{DType, Device, module};
-use portfire_nn::{
-    AttentionShape, AttentionTile, Cache, Capacity, DeviceMap, Placement, Rows, StateShapes, Tuning, ops,
-};
+use portfire_nn::{AttentionShape, Cache, Capacity, DeviceMap, HotKernel, Placement, Rows, StateShapes, ops};
 use portfire_sched::{Batch, PAGE, Span, Token};
 
 use crate::{Calls, Workload, noise};
@@ -100,17 +98,7 @@ impl Workload for Attention {
         })
     }
 
-    fn variants(&self, tuning: Tuning) -> Vec<(String, Tuning)> {
-        let split =
-            |planes_per_core| (format!("{planes_per_core} a core"), Tuning { planes_per_core, ..tuning });
-        let tiled = |(lane_rows, planes, pages)| {
-            let attention = AttentionTile { lane_rows, planes, pages };
-            (format!("{attention:?}"), Tuning { attention, ..tuning })
-        };
-        if self.tokens == 1 {
-            [8, 16, 32].map(split).into()
-        } else {
-            [(4, 4, 1), (4, 4, 2)].map(tiled).into()
-        }
+    fn kernel(&self) -> HotKernel {
+        if self.tokens == 1 { HotKernel::DecodeAttention } else { HotKernel::PrefillAttention }
     }
 }

@@ -3,7 +3,7 @@
 //!
 //!     cargo bench --bench kernels -- [DEVICE] [--only TEXT] [--sweep]
 //!
-//! `--sweep` times other tile sizes in place of the reference and the built-in: that is how `Tuning` is chosen.
+//! `--sweep` times each candidate shape, in place of the reference and the built-in.
 
 mod attention;
 mod matmuls;
@@ -13,7 +13,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::tensor::{Device, Tensor, TensorData, capture};
 use portfire_formats::{DType, RawTensor};
-use portfire_nn::{Kernels, Placement, Tuning, copy_bandwidth};
+use portfire_nn::{HotKernel, Kernels, Placement, copy_bandwidth};
 
 /// Runs one call for each of its copies of the data, and gives the first one's output.
 type Calls = Box<dyn FnMut() -> Tensor<2>>;
@@ -25,8 +25,7 @@ trait Workload {
     fn prepare(&self, placement: &Placement, copies: usize) -> Calls;
     /// The nearest operation of Burn's own, in f16.
     fn built_in(&self, device: &Device) -> Calls;
-    /// The tunings to sweep, each with its label.
-    fn variants(&self, tuning: Tuning) -> Vec<(String, Tuning)>;
+    fn kernel(&self) -> HotKernel;
 }
 
 fn main() -> Result<()> {
@@ -44,7 +43,7 @@ fn main() -> Result<()> {
     println!("{}, {}: a copy moves {:.0} GB/s\n", card.description(), card.runtime, bandwidth / 1e9);
     println!(
         "| Work | µs | GB/s | Of the copy | TFLOP/s | {} |",
-        if sweeps { "Tuning" } else { "Reference, µs | Burn, µs" }
+        if sweeps { "Shape" } else { "Reference, µs | Burn, µs" }
     );
     println!("|{}", " --- |".repeat(if sweeps { 6 } else { 7 }));
 
@@ -58,8 +57,9 @@ fn main() -> Result<()> {
         let mut reference = work.prepare(&plain, 1);
         let want = reference();
         if sweeps {
-            for (label, tuning) in work.variants(gpu.tuning) {
-                println!("{} {label} |", row(time_fused(&*work, &fused.tuned(tuning), &want)?));
+            for shape in gpu.candidates(work.kernel()) {
+                let placement = fused.map_gpu(|gpu| gpu.with_shape(shape));
+                println!("{} {shape} |", row(time_fused(&*work, &placement, &want)?));
             }
         } else {
             let [reference, built_in] = [reference, work.built_in(&fused.device)]

@@ -3,7 +3,7 @@
 use burn::tensor::{self, Device};
 use portfire_formats::{DType, RawTensor};
 use portfire_nn::ops::{self, Before, Matrix};
-use portfire_nn::{MatmulTile, Placement, Tuning};
+use portfire_nn::{HotKernel, Placement};
 
 use crate::{Calls, Workload, noise};
 
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Box<dyn Workload>> {
             .iter()
             .map(move |&(dtype, (rows, columns))| Box::new(Matmul { dtype, rows, columns, tokens }) as _)
     };
-    [1, 32, 512].into_iter().flat_map(at).collect()
+    [1, 8, 32, 512].into_iter().flat_map(at).collect()
 }
 
 impl Workload for Matmul {
@@ -59,24 +59,11 @@ impl Workload for Matmul {
         Box::new(move || x.clone().matmul(weights.clone().transpose()))
     }
 
-    fn variants(&self, tuning: Tuning) -> Vec<(String, Tuning)> {
-        let vector = |(vector_rows, vector_chunks)| {
-            (
-                format!("{vector_rows} rows, {vector_chunks} chunks"),
-                Tuning { vector_rows, vector_chunks, ..tuning },
-            )
-        };
-        let tiled = |(lane_rows, planes, tokens, planes_per_core)| {
-            let tile = MatmulTile { lane_rows, planes, tokens };
-            (
-                format!("{tile:?}, {planes_per_core} a core"),
-                Tuning { wide: tile, narrow: tile, planes_per_core, ..tuning },
-            )
-        };
+    fn kernel(&self) -> HotKernel {
         match self.tokens {
-            1 => [(1, 2), (1, 4), (2, 4), (2, 8)].map(vector).into(),
-            32 => [(2, 8, 32, 16), (4, 4, 32, 16), (4, 8, 32, 16)].map(tiled).into(),
-            _ => [(4, 4, 128, 16), (4, 8, 128, 16)].map(tiled).into(),
+            1 => HotKernel::Decode,
+            2..=16 => HotKernel::SmallBatch,
+            _ => HotKernel::Prefill,
         }
     }
 }

@@ -15,10 +15,14 @@ mod logging;
 mod perplexity;
 mod progress;
 mod quantize;
+mod report;
+mod restart;
+mod save;
 mod selftest;
 mod serve;
 mod signals;
 mod transcribe;
+mod tune;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -26,7 +30,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clap::{Parser, Subcommand};
 
-pub use bench::restart_with;
+pub use restart::restart_with;
 
 #[derive(Parser)]
 #[command(
@@ -77,6 +81,12 @@ enum Command {
     /// Check every kernel against its reference on one device
     #[command(after_help = examples(&["selftest", "selftest --device vulkan --only attention"]))]
     Selftest(selftest::Arguments),
+    /// Time each hot kernel's shapes with a model, and keep the quickest for this card
+    #[command(after_help = examples(&["tune -m HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_0"]))]
+    Tune(tune::Arguments),
+    /// Run doctor, selftest and a short bench into one file, to attach to an issue
+    #[command(after_help = examples(&["report", "report --device vulkan --output vulkan.json"]))]
+    Report(report::Arguments),
     /// Print a script with which a shell completes commands and options
     #[command(after_help = examples(&["completions fish > ~/.config/fish/completions/portfire.fish"]))]
     Completions(completions::Arguments),
@@ -117,6 +127,8 @@ fn dispatch(arguments: Vec<OsString>) -> u8 {
         Command::BenchWorker { job } => bench::work(&job),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Selftest(arguments) => selftest::run(arguments),
+        Command::Tune(arguments) => tune::run(arguments),
+        Command::Report(arguments) => report::run(arguments),
         Command::Completions(arguments) => completions::run(arguments),
     }));
     match outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("internal fault: {}", logging::last_panic()))) {

@@ -59,6 +59,11 @@ impl Card {
         Request::Named { backend: self.backend, index: (self.backend != Backend::Cpu).then_some(self.index) }
     }
 
+    /// False where a simulator or a software adapter does the work, whose times mean nothing.
+    pub fn has_real_speed(&self) -> bool {
+        !self.simulated && self.kind != Kind::Software
+    }
+
     /// `Radeon RX 9070 XT (gfx1201, discrete, 15.9 GiB)`.
     pub fn description(&self) -> String {
         let gibibytes = self.memory as f64 / f64::from(1 << 30);

@@ -35,6 +35,11 @@ impl Card {
         memory::usable(self, free, vram, host)
     }
 
+    /// Under Vulkan, where CubeCL does not ask for them, and only if the driver says.
+    pub fn multiprocessors(&self) -> Option<usize> {
+        (self.backend == Backend::Vulkan).then(|| vulkan::multiprocessors(self.index))?
+    }
+
     /// The instructions that the fused kernels get here, in words.
     pub fn kernels(&self) -> &'static str {
         let special = match self.backend {

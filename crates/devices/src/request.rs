@@ -53,7 +53,10 @@ impl FromStr for Request {
 }
 
 fn parse(text: &str) -> Option<Request> {
-    let named = |name| Backend::ALL.into_iter().find(|backend| backend.name() == name);
+    let named = |name| match name {
+        "rocm" => Some(Backend::Hip),
+        _ => Backend::ALL.into_iter().find(|backend| backend.name() == name),
+    };
     match text.split_once(':') {
         None if text == "auto" => Some(Request::Auto),
         None => Some(Request::Named { backend: named(text)?, index: None }),

@@ -54,18 +54,33 @@ pub fn free_memory(index: usize) -> Option<u64> {
     vulkan.memory(*vulkan.devices.get(index)?).1
 }
 
-pub fn pci_address(index: usize) -> Option<String> {
+/// What `extension` adds to the properties of a device that has it.
+fn extended<T: vk::ExtendsPhysicalDeviceProperties2 + Default>(index: usize, extension: &CStr) -> Option<T> {
     let vulkan = VULKAN.get()?.as_ref().ok()?;
     let device = *vulkan.devices.get(index)?;
-    let is_told = vulkan.properties(device).api_version >= vk::API_VERSION_1_1
-        && vulkan.supports(device, ash::ext::pci_bus_info::NAME);
+    let is_told =
+        vulkan.properties(device).api_version >= vk::API_VERSION_1_1 && vulkan.supports(device, extension);
     is_told.then(|| {
-        let mut bus = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
-        let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut bus);
+        let mut own = T::default();
+        let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut own);
         // SAFETY: the device is of this instance, and knows the call and the structure.
         unsafe { vulkan.instance.get_physical_device_properties2(device, &mut all) };
-        format!("{:04x}:{:02x}:{:02x}.{:x}", bus.pci_domain, bus.pci_bus, bus.pci_device, bus.pci_function)
+        own
     })
+}
+
+pub fn pci_address(index: usize) -> Option<String> {
+    let bus: vk::PhysicalDevicePCIBusInfoPropertiesEXT = extended(index, ash::ext::pci_bus_info::NAME)?;
+    Some(format!("{:04x}:{:02x}:{:02x}.{:x}", bus.pci_domain, bus.pci_bus, bus.pci_device, bus.pci_function))
+}
+
+/// On AMD's cards, pairs of compute units, as HIP counts them.
+pub fn multiprocessors(index: usize) -> Option<usize> {
+    let nvidia = extended(index, ash::nv::shader_sm_builtins::NAME)
+        .map(|it: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV| it.shader_sm_count);
+    let amd = extended(index, ash::amd::shader_core_properties2::NAME)
+        .map(|it: vk::PhysicalDeviceShaderCoreProperties2AMD| it.active_compute_unit_count / 2);
+    nvidia.or(amd).filter(|&count| count > 0).map(|count| count as usize)
 }
 
 /// `None` unless the driver multiplies square matrices of f16, with sums in f32.

@@ -9,6 +9,7 @@ fn names_parse() {
     assert_eq!("cpu".parse(), named(Backend::Cpu, None));
     assert_eq!("cuda".parse(), named(Backend::Cuda, None));
     assert_eq!("hip:1".parse(), named(Backend::Hip, Some(1)));
+    assert_eq!("ROCm:1".parse(), named(Backend::Hip, Some(1)));
     assert_eq!(" Vulkan:12\r\n".parse(), named(Backend::Vulkan, Some(12)));
 }
 

@@ -93,18 +93,45 @@ pub fn cards(engine: &Engine) -> &[Card] {
     &engine.facts.cards
 }
 
+/// A card's rounding of activations moves the log-probabilities of quantised weights by up to about 0.35. A fault
+/// moves them by several units.
+pub const AGREEMENT: f64 = 0.5;
+
+/// For each of some positions, the most likely tokens with their log-probabilities, best first.
+pub type LogProbs = Vec<Vec<(u32, f32)>>;
+
+/// The largest, among the tokens that `reference` ranks first.
+pub fn difference(ours: &LogProbs, reference: &LogProbs) -> f64 {
+    const COMPARED: usize = 10;
+    let mut worst = 0f32;
+    for (ours, theirs) in ours.iter().zip(reference) {
+        for (token, want) in theirs.iter().take(COMPARED) {
+            let got = ours.iter().find(|(ours, _)| ours == token).map_or(f32::MIN, |&(_, logprob)| logprob);
+            worst = worst.max((got - want).abs());
+        }
+    }
+    worst.into()
+}
+
 /// The context that [`probe`] needs.
 pub const PROBE_CONTEXT: usize = 42;
 
 /// The log-probabilities of the most likely tokens after a fixed prompt, and after one token more: a
 /// prefill step and a decode step, to compare with another device's. The CPU is the reference, so its rounding,
 /// which a deep model amplifies, must not count against the others.
-pub fn probe(engine: &Engine) -> Result<Vec<Vec<(u32, f32)>>> {
-    let prompt = prompt(engine, 0, PROBE_CONTEXT - 1);
+pub fn probe(engine: &Engine) -> Result<LogProbs> {
+    probe_at(engine, vec![PROBE_CONTEXT - 2, PROBE_CONTEXT - 1])
+}
+
+/// The same after each of these lengths of the prompt.
+pub(crate) fn probe_at(engine: &Engine, lengths: Vec<usize>) -> Result<LogProbs> {
+    let prompt = prompt(engine, 0, lengths.iter().copied().max().unwrap_or(0));
+    if prompt.len() >= engine.context() {
+        return Err(Error::Input(format!("a context of {} tokens is too short to check", engine.context())));
+    }
     engine.with_runner(move |runner| {
         let mut positions = Ok(Vec::new());
         portfire_nn::with_fine_rounding(&mut || {
-            let lengths = [prompt.len() - 1, prompt.len()];
             positions = lengths.iter().map(|&length| most_likely(runner, &prompt[..length])).collect();
         });
         positions

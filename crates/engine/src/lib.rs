@@ -27,6 +27,8 @@ pub mod selftest;
 pub mod serving;
 mod settings;
 pub mod speech;
+#[cfg(feature = "gpu")]
+pub mod tuning;
 pub mod worker;
 
 pub use chat::Chat;

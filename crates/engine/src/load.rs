@@ -30,6 +30,9 @@ impl<'a> Loader<'a> {
         let mut others = device::choose(&options.device)?;
         let card = others.remove(0);
         let placement = device::open(&card, options.kernels)?;
+        #[cfg(feature = "gpu")]
+        let placement =
+            placement.map_gpu(|gpu| options.shapes.iter().fold(gpu, |gpu, &it| gpu.with_shape(it)));
         let checkpoint = fetch::open(name, accept)?;
         Ok(Self { _turn: device::take_turn(&placement), card, placement, others, checkpoint, options })
     }

@@ -75,6 +75,9 @@ pub struct Options {
     pub step_tokens: usize,
     /// Whether to record each shape of step once and replay it. Without, each kernel is launched on its own.
     pub graphs: bool,
+    /// In place of the first card's own, while it is tuned.
+    #[cfg(feature = "gpu")]
+    pub(crate) shapes: Vec<portfire_nn::KernelShape>,
 }
 
 impl Default for Options {
@@ -95,6 +98,8 @@ impl Default for Options {
             cache_tokens: None,
             step_tokens: 512,
             graphs: true,
+            #[cfg(feature = "gpu")]
+            shapes: Vec::new(),
         }
     }
 }

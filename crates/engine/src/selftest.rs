@@ -1,7 +1,7 @@
 //! Running the kernels' self-test on a chosen device.
 
 use portfire_devices::Card;
-use portfire_nn::selftest::cases;
+use portfire_nn::selftest::{Case, cases};
 use portfire_nn::{Kernels, Placement};
 
 use crate::error::guarded;
@@ -37,11 +37,19 @@ impl SelfTest {
 
     /// Runs the cases whose names contain `filter`, each as the iterator reaches it.
     pub fn run(&self, filter: &str) -> impl Iterator<Item = Verdict> {
-        cases(&self.placement, &self.card).into_iter().filter(move |case| case.name.contains(filter)).map(
-            |case| {
-                let error = guarded(|| Ok(case.error(&self.placement)));
-                Verdict { name: case.name, tolerance: case.tolerance, error }
-            },
-        )
+        let mut cases = cases(&self.placement, &self.card);
+        cases.retain(|case| case.name.contains(filter));
+        #[cfg(feature = "gpu")]
+        if let Some(gpu) = self.placement.gpu() {
+            let _waiting = crate::progress::begin("compiling kernels");
+            let rehearse = |case: &Case| drop(guarded(|| Ok(case.error(&self.placement))));
+            portfire_nn::compile_ahead(&gpu.client, || {
+                cases.iter().filter(|case| !case.reads_back).for_each(rehearse)
+            });
+        }
+        cases.into_iter().map(|case: Case| {
+            let error = guarded(|| Ok(case.error(&self.placement)));
+            Verdict { name: case.name, tolerance: case.tolerance, error }
+        })
     }
 }

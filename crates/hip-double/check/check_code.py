@@ -4,20 +4,19 @@ A kernel recorded on an RDNA3 or RDNA4 card is compiled for every target of that
 """
 
 import argparse
-import json
-import math
 import os
 import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-GENERATIONS = (("gfx1100", "gfx1101", "gfx1102", "gfx1103"), ("gfx1200", "gfx1201"))
-LARGE_REGISTER_FILE = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
-MAX_SHARED = 64 * 1024
-SIMDS = 4  # in an RDNA workgroup processor, and in a CDNA compute unit
+from machine_code import MAX_SHARED, Code, Kernel, compile_kernel, occupancy, read_record
+
+GENERATIONS = (
+    ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
+    ("gfx1200", "gfx1201"),
+)
 COUNTED = ("v_wmma", "v_dot4")
 COLUMNS = (
     "kernel",
@@ -31,30 +30,6 @@ COLUMNS = (
     "shared",
     "waves",
 )
-
-
-@dataclass(frozen=True, order=True)
-class Kernel:
-    name: str
-    variant: str
-    target: str
-    threads: int
-    dynamic_shared: int
-    path: Path
-
-
-@dataclass(frozen=True)
-class Code:
-    vgprs: int
-    sgprs: int
-    spills: int
-    scratch: int
-    shared: int
-    wave_size: int
-    instructions: list[str]
-
-    def count(self, prefix: str) -> int:
-        return sum(instruction.startswith(prefix) for instruction in self.instructions)
 
 
 @dataclass(frozen=True)
@@ -77,65 +52,9 @@ def expectation(text: str) -> Expectation:
     return Expectation(pattern(kernels), instruction)
 
 
-def read_record(path: Path) -> list[Kernel]:
-    try:
-        launch = json.loads(path.read_text().partition("\n")[0].removeprefix("//"))
-        name, recorded, threads, shared = (
-            launch[key] for key in ("name", "target", "threads", "shared")
-        )
-    except (ValueError, KeyError, TypeError):
-        sys.exit(f"check-amd-code: {path} is not a recorded kernel; move it away")
-    targets = next(
-        (generation for generation in GENERATIONS if recorded in generation), (recorded,)
-    )
-    variant = path.stem.rpartition("-")[2][:8]
-    return [Kernel(name, variant, target, threads, shared, path) for target in targets]
-
-
-def run_llvm(tool: str, option: str, code_object: bytes) -> str:
-    program = Path(os.environ["HIP_DOUBLE_CLANG"]).with_name(tool)
-    result = subprocess.run(
-        [program, option, "-"], input=code_object, stdout=subprocess.PIPE, check=True
-    )
-    return result.stdout.decode()
-
-
-def compile_kernel(kernel: Kernel) -> Code | str:
-    """Gives the code, or the compiler's complaint."""
-    source = kernel.path.read_bytes().partition(b"\n")[2]
-    command = [sys.executable, str(Path(__file__).with_name("compile_kernel.py")), kernel.target]
-    result = subprocess.run(command, input=source, capture_output=True, check=False)
-    if result.returncode != 0:
-        return result.stderr.decode(errors="replace").strip() or "the compiler crashed"
-
-    entries = re.split(r"(?m)^  - ", run_llvm("llvm-readelf", "--notes", result.stdout))
-    notes = next(
-        entry for entry in entries if re.search(rf"(?m)^    \.name: +{kernel.name}$", entry)
-    )
-    number = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)\n", notes)}
-    return Code(
-        vgprs=number["vgpr_count"],
-        sgprs=number["sgpr_count"],
-        spills=number["vgpr_spill_count"] + number["sgpr_spill_count"],
-        scratch=number["private_segment_fixed_size"],
-        shared=number["group_segment_fixed_size"] + kernel.dynamic_shared,
-        wave_size=number["wavefront_size"],
-        instructions=re.findall(r"(?m)^\t(\w+)", run_llvm("llvm-objdump", "-d", result.stdout)),
-    )
-
-
-def occupancy(kernel: Kernel, code: Code) -> str:
-    """Waves on a SIMD, out of its most, with as many whole blocks as there is room for."""
-    if code.wave_size == 64:
-        most, registers, granule, shared = 8, 512, 8, MAX_SHARED
-    elif kernel.target in LARGE_REGISTER_FILE:
-        most, registers, granule, shared = 16, 1536, 24, 2 * MAX_SHARED
-    else:
-        most, registers, granule, shared = 16, 1024, 16, 2 * MAX_SHARED
-    by_registers = min(most, registers // granule // math.ceil(max(code.vgprs, 1) / granule))
-    waves_in_block = math.ceil(kernel.threads / code.wave_size)
-    blocks = min(SIMDS * by_registers // waves_in_block, shared // max(code.shared, 1))
-    return f"{blocks * waves_in_block / SIMDS:g}/{most}"
+def on_each_target(kernel: Kernel, wanted: re.Pattern[str]) -> list[Kernel]:
+    targets = next((it for it in GENERATIONS if kernel.target in it), (kernel.target,))
+    return [replace(kernel, target=target) for target in targets if wanted.search(target)]
 
 
 def problems(kernel: Kernel, code: Code | str, expectations: list[Expectation]) -> list[str]:
@@ -176,6 +95,9 @@ def main() -> None:
         "--only", type=pattern, default="", metavar="REGEX", help="check only these kernels"
     )
     parser.add_argument(
+        "--targets", type=pattern, default="", metavar="REGEX", help="compile only for these"
+    )
+    parser.add_argument(
         "--expect",
         type=expectation,
         action="append",
@@ -186,7 +108,9 @@ def main() -> None:
     options = parser.parse_args()
 
     recorded = [
-        kernel for path in sorted(options.folder.glob("*.hip")) for kernel in read_record(path)
+        kernel
+        for path in sorted(options.folder.glob("*.hip"))
+        for kernel in on_each_target(read_record(path), options.targets)
     ]
     distinct = {(it.variant, it.target): it for it in recorded if options.only.search(it.name)}
     kernels = sorted(distinct.values())

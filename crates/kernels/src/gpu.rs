@@ -23,29 +23,58 @@ macro_rules! launch {
 }
 pub(crate) use launch;
 
+/// The means of a smaller card, to hold a larger one to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limits {
+    GeForce,
+    Radeon,
+}
+
 /// A card, ready for this crate's kernels.
 #[derive(Clone)]
 pub struct Gpu {
     pub client: Client,
     pub tuning: Tuning,
-    pub(crate) target: Target,
     /// Multiprocessors.
-    pub(crate) cores: usize,
+    pub cores: usize,
+    pub(crate) target: Target,
+    /// Bytes in a cube.
+    pub(crate) shared_memory: usize,
+    pub(crate) has_warpgroups: bool,
+    pub(crate) fragments: Option<Fragments>,
 }
 
 impl Gpu {
     pub fn new(client: Client) -> Self {
-        let target = Target::of(&client);
-        let tuning =
-            if capability(&client) == Some(HOPPER) { Tuning::of_hopper() } else { Tuning::of(target.isa) };
-        let tuning = Tuning { fragments: Fragments::of(&client), ..tuning };
-        // Vulkan does not say: assume a card of the middle class.
-        let cores = client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize;
-        Self { client, tuning, target, cores }
+        let (target, hardware) = (Target::of(&client), &client.properties().hardware);
+        let gpu = Self {
+            tuning: Tuning::least(target.isa),
+            // CubeCL does not ask Vulkan: assume a card of the middle class.
+            cores: hardware.num_streaming_multiprocessors.unwrap_or(64) as usize,
+            target,
+            shared_memory: hardware.max_shared_memory_size,
+            has_warpgroups: capability(&client) == Some(HOPPER),
+            fragments: Fragments::of(&client),
+            client,
+        };
+        gpu.with_default_shapes()
+    }
+
+    /// With no instruction of Hopper's, no more shared memory than such a card has, and that card's default shapes.
+    pub fn held_to(self, limits: Limits) -> Self {
+        let shared_memory =
+            self.shared_memory.min(if limits == Limits::GeForce { 99 << 10 } else { 64 << 10 });
+        let target = Target { overlaps: false, ..self.target };
+        Self { shared_memory, target, has_warpgroups: false, ..self }.with_default_shapes()
+    }
+
+    /// Whether it uses instructions that a GeForce may lack.
+    pub fn exceeds_geforce(&self) -> bool {
+        self.has_warpgroups || self.target.overlaps
     }
 
     pub(crate) fn overlapping(&self, launch: impl FnOnce(&Client)) {
-        if self.target.overlaps && self.tuning.overlaps && self.client.is_capturing() {
+        if self.target.overlaps && self.client.is_capturing() {
             overlap::record(&self.client, launch);
         } else {
             launch(&self.client);
@@ -73,9 +102,9 @@ impl Gpu {
         self.target.isa != Isa::Portable
     }
 
-    /// Into how many parts to split `planes` planes of work, so as to fill the card.
-    pub(crate) fn splits(&self, planes: usize) -> usize {
-        (self.cores * self.tuning.planes_per_core / planes).max(1)
+    /// Into how many parts to split `planes` planes of work, so that each multiprocessor has `per_core`.
+    pub(crate) fn splits(&self, planes: usize, per_core: usize) -> usize {
+        (self.cores * per_core / planes).max(1)
     }
 
     /// The largest buffer to ask for.
@@ -88,8 +117,11 @@ impl Gpu {
         1 << self.client.properties().hardware.max_units_per_cube.min(1024).ilog2()
     }
 
-    pub(crate) fn shared_memory(&self) -> usize {
-        self.client.properties().hardware.max_shared_memory_size
+    /// A grid of just `count` cubes, numbered along X and then Y: Vulkan's may be only 65,535 long.
+    pub(crate) fn folded(&self, count: usize) -> CubeCount {
+        let longest = self.client.properties().hardware.max_cube_count.0 as usize;
+        let rows = (count.div_ceil(longest)..count).find(|&rows| count.is_multiple_of(rows)).unwrap_or(1);
+        cubes(count / rows, rows, 1)
     }
 
     pub(crate) fn floats(&self, count: usize) -> Handle {

@@ -19,6 +19,7 @@ mod norm;
 mod overlap;
 mod precision;
 mod sample;
+mod shapes;
 mod slots;
 mod stage;
 mod strip;
@@ -32,10 +33,13 @@ pub use ahead::compile_ahead;
 pub use attention::{ABSENT, AttentionParams, Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, StepShape};
 pub use bandwidth::copy_bandwidth;
 pub use experts::{Demand, ExpertPool, Lru, NO_SLOT, Placed, Routes, Routing, fetch};
-pub use gpu::Gpu;
+pub use gpu::{Gpu, Limits};
 pub use linear::{Addends, Input, Matrix, Transform};
 pub use norm::{NormedRun, norm_runs};
 pub use precision::open_without_tf32;
 pub use sample::{NON_FINITE, feed, sample};
+pub use shapes::{HotKernel, Shape};
 pub use slots::Slots;
-pub use tuning::{AttentionTile, MatmulTile, ResidentTile, StripTile, Tuning, WarpgroupTile};
+
+/// Changes with any kernel.
+pub const VERSION: &str = env!("KERNELS_DIGEST");

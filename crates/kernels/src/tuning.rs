@@ -1,14 +1,10 @@
-//! Which kernels serve each kind of card, and their tile sizes.
+//! Which kernels a card runs, and their tile sizes. `shapes.rs` has the choices.
 
-use crate::fragment::Fragments;
 use crate::target::Isa;
 
 /// The cubes of the product for a token or two, which stay on the card from its first row to its last.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct ResidentTile {
-    /// The most that it serves.
-    pub tokens: usize,
-    pub columns: usize,
     /// Between them they should take all of a multiprocessor's registers. Or else a kernel that starts early puts
     /// two shares of its cubes on some, and none on others.
     pub units: usize,
@@ -20,8 +16,6 @@ pub struct ResidentTile {
 /// The cubes of the product for a few tokens, whose planes split each row.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct StripTile {
-    /// The most that it serves.
-    pub tokens: usize,
     pub lane_rows: usize,
     pub planes: usize,
     /// For one strip of tokens.
@@ -53,6 +47,14 @@ pub struct MatmulTile {
     pub tokens: usize,
 }
 
+/// The same on Vulkan's matrix cores, in fragments.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct CooperativeTile {
+    pub tokens: usize,
+    pub plane_rows: usize,
+    pub plane_tokens: usize,
+}
+
 /// The share of prefill attention that one cube computes.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct AttentionTile {
@@ -65,40 +67,26 @@ pub struct AttentionTile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// A product takes the first that serves it.
-    pub resident: &'static [ResidentTile],
-    /// The most tokens for the matrix-vector product, and its weight rows for each team.
+    /// For one token, and for two. Without, the matrix-vector product follows a kernel that encodes them.
+    pub(crate) resident: [Option<ResidentTile>; 2],
+    /// The most tokens for the matrix-vector product.
     pub vector_tokens: usize,
-    pub vector_rows: usize,
-    /// Chunks of weights that each of its lanes has in flight.
-    pub vector_chunks: usize,
     /// Needs matrix cores.
-    pub strip: Option<StripTile>,
+    pub(crate) strip: Option<StripTile>,
     /// For batches that fill its tokens, and for smaller ones.
     pub wide: MatmulTile,
-    pub narrow: MatmulTile,
+    pub(crate) narrow: MatmulTile,
     /// Hopper's, in place of those two. Each product takes the one that should be quickest.
-    pub warpgroups: &'static [WarpgroupTile],
-    /// Vulkan's matrix cores, for products and for prefill attention.
-    pub fragments: Option<Fragments>,
+    pub(crate) warpgroups: &'static [WarpgroupTile],
+    /// Vulkan's, in place of `wide`.
+    pub(crate) cooperative: Option<CooperativeTile>,
     /// For heads of up to 128 values.
-    pub attention: AttentionTile,
+    pub(crate) attention: AttentionTile,
     /// Hopper's warpgroups in a cube of prefill attention, in place of that.
-    pub attention_groups: Option<usize>,
-    /// Work is split further until each multiprocessor has this many planes of it.
-    pub planes_per_core: usize,
-    /// Whether a graph's kernels overlap, where the card can do that.
-    pub overlaps: bool,
-}
-
-const fn resident(
-    tokens: usize,
-    columns: usize,
-    units: usize,
-    cubes_per_core: usize,
-    words: usize,
-) -> ResidentTile {
-    ResidentTile { tokens, columns, units, cubes_per_core, words }
+    pub(crate) attention_groups: Option<usize>,
+    pub(crate) has_cooperative_attention: bool,
+    /// Decode attention splits its keys until each multiprocessor has this many planes.
+    pub(crate) attention_planes: usize,
 }
 
 const fn warpgroup(tokens: usize, groups: usize, stages: usize, words: usize) -> WarpgroupTile {
@@ -106,7 +94,7 @@ const fn warpgroup(tokens: usize, groups: usize, stages: usize, words: usize) ->
 }
 
 /// Each takes over half of a multiprocessor's registers, for the same reason as a `ResidentTile`.
-const WARPGROUPS: [WarpgroupTile; 7] = [
+pub const WARPGROUPS: [WarpgroupTile; 7] = [
     warpgroup(32, 4, 6, 32),
     warpgroup(64, 3, 5, 36),
     warpgroup(64, 4, 5, 16),
@@ -117,55 +105,22 @@ const WARPGROUPS: [WarpgroupTile; 7] = [
 ];
 
 impl Tuning {
-    pub(crate) fn of(isa: Isa) -> Self {
-        let strip = |lane_rows, planes, planes_per_core, words| {
-            Some(StripTile { tokens: 16, lane_rows, planes, planes_per_core, words })
-        };
-        let matmul = |lane_rows, planes, tokens| MatmulTile { lane_rows, planes, tokens };
-        let attention = |lane_rows, planes, pages| AttentionTile { lane_rows, planes, pages };
-        let portable = Self {
-            resident: const { &[resident(2, 16_384, 256, 4, 24)] },
-            vector_tokens: 4,
-            vector_rows: 1,
-            vector_chunks: 4,
+    /// What any card can run, before its shapes are applied.
+    pub(crate) fn least(isa: Isa) -> Self {
+        let (lane_rows, planes) = if isa == Isa::Nvidia { (2, 8) } else { (1, 4) };
+        let narrow = MatmulTile { lane_rows, planes, tokens: 32 };
+        Self {
+            resident: [None; 2],
+            vector_tokens: if isa == Isa::Nvidia { 2 } else { 4 },
             strip: None,
-            wide: matmul(2, 2, 32),
-            narrow: matmul(1, 4, 32),
+            wide: narrow,
+            narrow,
             warpgroups: &[],
-            fragments: None,
-            attention: attention(1, 2, 1),
+            cooperative: None,
+            attention: AttentionTile { lane_rows, planes: 2, pages: 1 },
             attention_groups: None,
-            planes_per_core: 16,
-            overlaps: true,
-        };
-        match isa {
-            Isa::Nvidia => Self {
-                resident: const { &[resident(2, 32_768, 512, 1, 80)] },
-                vector_tokens: 2,
-                strip: strip(4, 8, 16, 40),
-                wide: matmul(4, 8, 128),
-                narrow: matmul(2, 8, 32),
-                attention: attention(4, 4, 2),
-                ..portable
-            },
-            Isa::Rdna3 | Isa::Rdna4 => Self {
-                resident: const { &[resident(2, 32_768, 512, 2, 40)] },
-                strip: strip(2, 8, 8, 64),
-                wide: matmul(2, 4, 64),
-                attention: attention(1, 8, 1),
-                ..portable
-            },
-            Isa::AmdDot | Isa::Portable => portable,
+            has_cooperative_attention: false,
+            attention_planes: 16,
         }
-    }
-
-    pub(crate) fn of_hopper() -> Self {
-        Self { warpgroups: &WARPGROUPS, attention_groups: Some(3), ..Self::of(Isa::Nvidia) }
-    }
-
-    /// With neither Hopper's warpgroups nor Vulkan's matrices, as on a GeForce or an older card. `None` if it has none.
-    pub fn held_back(self) -> Option<Self> {
-        let tuning = Self { warpgroups: &[], attention_groups: None, fragments: None, ..self };
-        (tuning != self).then_some(tuning)
     }
 }

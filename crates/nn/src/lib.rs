@@ -47,7 +47,7 @@ pub use portfire_cpu::with_fine_rounding;
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]
 pub use portfire_kernels::{
-    AttentionTile, Gpu, MatmulTile, NON_FINITE, ResidentTile, StepShape, StripTile, Tuning, WarpgroupTile,
+    Gpu, HotKernel, Limits, NON_FINITE, Shape as KernelShape, StepShape, VERSION as KERNELS_VERSION,
     compile_ahead, copy_bandwidth, open_without_tf32,
 };
 pub use shape::{AttentionShape, ExpertsShape};

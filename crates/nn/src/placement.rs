@@ -55,14 +55,11 @@ impl Placement {
         if let Runs::Gpu(gpu) = &self.runs { Some(gpu) } else { None }
     }
 
-    /// The same card with other tile sizes.
+    /// With its card, if it has one, as `change` gives it back.
     #[cfg(feature = "gpu")]
-    pub fn tuned(&self, tuning: portfire_kernels::Tuning) -> Self {
-        let mut placement = self.clone();
-        if let Runs::Gpu(gpu) = &mut placement.runs {
-            gpu.tuning = tuning;
-        }
-        placement
+    pub fn map_gpu(&self, change: impl FnOnce(portfire_kernels::Gpu) -> portfire_kernels::Gpu) -> Self {
+        let runs = self.gpu().cloned().map_or(self.runs.clone(), |gpu| Runs::Gpu(change(gpu)));
+        Self { device: self.device.clone(), runs }
     }
 
     /// Runs `allocate` so that each buffer gets memory of just its size, which goes back when it is dropped.

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::text::printable;
-use crate::{Error, Result, Row};
+use crate::{Error, Report, Result, Row};
 
 const MAX_MEBIBYTES: u64 = 4;
 const MAX_NAME_CHARACTERS: usize = 1024;
@@ -16,7 +16,7 @@ pub fn json(rows: &[Row]) -> String {
     serde_json::to_string_pretty(rows).expect("a row's keys are strings") + "\n"
 }
 
-/// Reads what [`json`] wrote: up to 4 MiB, which is some 7,000 rows.
+/// Reads what [`json`] wrote, or a [`Report`]'s results: up to 4 MiB, which is some 7,000 rows.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<Row>> {
     let path = path.as_ref();
     let (limit, mut bytes) = (MAX_MEBIBYTES << 20, Vec::new());
@@ -35,9 +35,17 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<Row>> {
     };
     let not_results = |cause: String| {
         let problem = format!("does not hold benchmark results: {}", printable(&cause));
-        Error::file(path, problem + "\n  save the output of `portfire bench --json`")
+        Error::file(
+            path,
+            problem + "\n  save the output of `portfire bench --json`, or run `portfire report`",
+        )
     };
-    let rows: Vec<Row> = serde_json::from_slice(text).map_err(|cause| not_results(cause.to_string()))?;
+    let rows = if text.trim_ascii_start().starts_with(b"{") {
+        serde_json::from_slice(text).map(|report: Report| report.results)
+    } else {
+        serde_json::from_slice(text)
+    };
+    let rows: Vec<Row> = rows.map_err(|cause| not_results(cause.to_string()))?;
     for (number, row) in (1..).zip(&rows) {
         if let Some(fault) = fault(row) {
             return Err(not_results(format!("in row {number}, {fault}")));

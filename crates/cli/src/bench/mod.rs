@@ -7,19 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
+use portfire_engine::bench::{AGREEMENT, difference};
 use portfire_engine::speech::bench::is_speech;
 use portfire_engine::{DeviceChoice, Quant, fetch, progress};
-use portfire_formats::{Draft, synthetic};
+use portfire_formats::synthetic;
 use portfire_report::{self as report, Row, peer};
 
 use crate::flags::{KernelsFlag, MemoryFlags, parse_size};
-use crate::signals;
+use crate::{save, signals};
 use worker::Job;
-pub use worker::{restart_with, serve as work};
-
-/// A card's rounding of activations moves the log-probabilities of quantised weights by up to about 0.35. A fault
-/// moves them by several units.
-const AGREEMENT: f64 = 0.5;
+pub use worker::serve as work;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").args(["model", "synthetic", "merge"]).required(true).multiple(true))]
@@ -103,17 +100,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
             if arguments.json { report::json(&rows) } else { report::markdown(&rows) }
         )?;
         if let Some(path) = &arguments.plot {
-            save(path, &report::svg(&rows)).with_context(|| path.display().to_string())?;
+            save::begin(path)?(&report::svg(&rows))?;
         }
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n  "));
     Ok(())
-}
-
-fn save(path: &Path, text: &str) -> io::Result<()> {
-    let draft = Draft::beside(path)?;
-    draft.file().write_all(text.as_bytes())?;
-    draft.replace()
 }
 
 /// What fails on one device goes to `failures`, so that the others' results are not lost.
@@ -157,7 +148,7 @@ fn measure(arguments: &Arguments, model: &str, label: &str, failures: &mut Vec<S
         } else if !arguments.no_check
             && let Some(cpu) = reference.get_or_insert_with(|| on_cpu(&job))
         {
-            let difference = results.difference_from(cpu);
+            let difference = difference(&results.logprobs, &cpu.logprobs);
             for row in &mut results.rows {
                 (row.logit_difference, row.agrees_with_cpu) =
                     (Some(difference), Some(difference <= AGREEMENT));

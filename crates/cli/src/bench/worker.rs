@@ -1,13 +1,11 @@
 //! One device's share of a benchmark, in a process of its own: CubeCL cannot mix generations of AMD
 //! cards in one, and a process's peak memory is then that device's alone.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::process::Stdio;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use portfire_devices::{Card, Kind};
+use portfire_devices::Card;
 use portfire_engine::bench::{self, Work};
 use portfire_engine::{Engine, Options, speech};
 use portfire_nn::{Kernels, KvCache};
@@ -15,9 +13,7 @@ use portfire_report::{Row, Test};
 use serde::{Deserialize, Serialize};
 
 use crate::flags::MemoryFlags;
-
-/// The most likely tokens at each position, whose log-probabilities are compared.
-const COMPARED: usize = 10;
+use crate::restart;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
@@ -35,25 +31,12 @@ pub struct Job {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Results {
     pub rows: Vec<Row>,
-    /// For each position of a fixed prompt that is checked: every token with its log-probability, best first.
-    logprobs: Vec<Vec<(u32, f32)>>,
-}
-
-static RESTART: OnceLock<Vec<OsString>> = OnceLock::new();
-
-/// Gives the program and the arguments that start this command again, where it runs inside an interpreter.
-pub fn restart_with(words: Vec<OsString>) {
-    RESTART.get_or_init(|| words);
+    pub logprobs: bench::LogProbs,
 }
 
 impl Job {
     pub fn run(&self) -> Result<Results> {
-        let restart = RESTART.get().and_then(|words| words.split_first());
-        let mut command = Command::new(match restart {
-            Some((program, _)) => program.into(),
-            None => std::env::current_exe()?,
-        });
-        command.args(restart.into_iter().flat_map(|(_, arguments)| arguments));
+        let mut command = restart::command()?;
         let worker = command.arg("bench-worker").arg(serde_json::to_string(self)?).stderr(Stdio::inherit());
         let output = worker.output().context("cannot start the benchmark's process")?;
         ensure!(output.status.success(), "the benchmark's process ended with {}", output.status);
@@ -79,7 +62,7 @@ impl Job {
             rates.push(bench::time(&engine, work(row), row.runs)?);
         }
         let (cards, peak_memory) = (bench::cards(&engine), bench::peak_memory(&engine));
-        let simulated = cards.iter().any(is_simulated);
+        let simulated = !cards.iter().all(Card::has_real_speed);
         let has_decode = self.rows.iter().any(|row| row.test == Test::Decode);
         let bandwidth = if has_decode && !simulated { bench::bandwidth(&engine)? } else { None };
 
@@ -123,10 +106,6 @@ impl Job {
     }
 }
 
-fn is_simulated(card: &Card) -> bool {
-    card.simulated || card.kind == Kind::Software
-}
-
 fn timed(
     planned: &Row,
     cards: &[Card],
@@ -142,26 +121,12 @@ fn timed(
         device: list(Card::to_string, ","),
         card: list(|card| card.name.clone(), " and "),
         runtime: list(|card| card.runtime.clone(), " and "),
-        simulated: cards.iter().any(is_simulated),
+        simulated: !cards.iter().all(Card::has_real_speed),
         kernels: Some(kernels.into()),
         tokens_per_second: Some(speed),
         spread,
         peak_memory_bytes,
         ..planned.clone()
-    }
-}
-
-impl Results {
-    pub fn difference_from(&self, reference: &Self) -> f64 {
-        let mut worst = 0f32;
-        for (ours, theirs) in self.logprobs.iter().zip(&reference.logprobs) {
-            for (token, want) in theirs.iter().take(COMPARED) {
-                let got =
-                    ours.iter().find(|(ours, _)| ours == token).map_or(f32::MIN, |&(_, logprob)| logprob);
-                worst = worst.max((got - want).abs());
-            }
-        }
-        worst.into()
     }
 }
 

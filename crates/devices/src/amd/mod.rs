@@ -19,8 +19,9 @@ use crate::{Backend, Card, Kind, Problem};
 /// instruction that it does not know.
 const OLDEST: [u32; 2] = [6, 3];
 
-const INSTALL: &str = "install ROCm 6.3 or later (its HIP runtime and hiprtc are enough), or set \
-    ROCM_PATH to where it is; ROCm adds the WMMA and v_dot4 kernels, which Vulkan does not get";
+const INSTALL: &str = "install ROCm 6.3 or later, or set ROCM_PATH to where it is. Its HIP runtime and hiprtc \
+    are enough: `rocm-hip-runtime` from AMD's repository or on Arch, `rocm-hip` on Fedora, the HIP SDK on Windows. \
+    See https://rocm.docs.amd.com";
 
 /// Each family of targets that CubeCL can open, by the start of its name, with the width of its waves and the
 /// kernels that it gets. CubeCL would take any gfx11 or gfx12, but a later family may have another WMMA.

@@ -2,12 +2,13 @@
 //! and reads results. A step is one replay of the graph for its shape.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 
 use burn::tensor::{Graph, capture};
 use cubecl::client::Client;
 use cubecl::server::Handle;
 use portfire_nn::{Gpu, NON_FINITE, Rows, StepBuffer, StepShape, buffer_of, compile_ahead, shape_of};
-use portfire_sched::{Batch, Span};
+use portfire_sched::{Batch, Span, Token};
 
 use super::graphs::Graphs;
 use super::{Executor, Outcome, Parts, Pending};
@@ -29,6 +30,8 @@ pub struct OnCard {
     sampled: Option<Handle>,
     /// `None` where graphs are not to be used.
     graphs: Option<Graphs<Recorded>>,
+    /// Whether a replay has been seen to be wrong.
+    misreplays: bool,
 }
 
 impl OnCard {
@@ -41,14 +44,14 @@ impl OnCard {
         let room = if host_leads_prompts { 0 } else { graph_room };
         let graphs = wants_graphs.then(|| Graphs::new(cache.capacity, gpu.tuning.wide.tokens, room));
         let reader = Box::leak(Box::new(gpu.client.clone()));
-        let mut card = Self { sampled: None, parts, gpu, reader, graphs };
+        let mut card = Self { sampled: None, parts, gpu, reader, graphs, misreplays: false };
         // Now, so that no kernel compiles in the middle of a reply, and a failure to load shows as one.
         let waiting = progress::begin("compiling kernels");
         let batch = Batch { spans: vec![card.filler()] };
         card.prepare(&batch)?;
         card.start(&batch, false)?()?;
         drop(waiting);
-        if wants_graphs && card.graphs.is_none() {
+        if wants_graphs && card.graphs.is_none() && !card.misreplays {
             log::warn!(
                 "this model's steps run eagerly, and so decode more slowly: the device cannot record them as a graph\n  \
                  a `forward` that reads a tensor back has this effect, and on Vulkan one that uploads data"
@@ -101,20 +104,55 @@ impl OnCard {
         // Recording runs the step a few times, for no sequence, and so overwrites the sampled tokens.
         let sampled = self.sampled();
         let tokens = self.gpu.client.read_one(sampled.clone()).map_err(device_failure)?;
-        let ((buffer, work), mut has_failed) =
-            (self.work(&self.padded(&Batch::default(), shape), shape), false);
+        let (buffer, work) = self.work(&self.padded(&Batch::default(), shape), shape);
+        let (eager, mut has_failed) = (Rc::new(work), false);
+        let work = eager.clone();
         // A panic must not get past `capture`, which would leave the device recording.
         let attempt = move || {
-            let logits = (!has_failed).then(|| catch_unwind(AssertUnwindSafe(&work)).ok()).flatten();
+            let logits = (!has_failed).then(|| catch_unwind(AssertUnwindSafe(&*work)).ok()).flatten();
             has_failed = logits.is_none();
             logits
         };
-        let recorded = Recorded { buffer, graph: capture(&self.parts.placement.device, Box::new(attempt)) };
+        let mut recorded =
+            Recorded { buffer, graph: capture(&self.parts.placement.device, Box::new(attempt)) };
         if !recorded.graph.is_hardware() || recorded.graph.output().is_none() {
+            return Ok(None);
+        }
+        self.misreplays = !self.replays_rightly(&mut recorded, shape, &*eager)?;
+        if self.misreplays {
+            log::warn!(
+                "a replayed graph gave other logits than the same step run eagerly, so steps now run eagerly, and \
+                 decode more slowly\n  some drivers have this fault: try a newer one"
+            );
             return Ok(None);
         }
         self.gpu.client.write(&sampled, tokens);
         Ok(Some(recorded))
+    }
+
+    /// On other tokens than it was recorded with, so that nothing left over from then can pass.
+    fn replays_rightly(
+        &self,
+        recorded: &mut Recorded,
+        shape: StepShape,
+        eager: &dyn Fn() -> Handle,
+    ) -> Result<bool> {
+        let vocabulary = self.parts.model.vocabulary();
+        let tokens = vec![Token::Known(vocabulary as u32 / 2); if shape.prefills { 2 } else { 1 }];
+        let spans = vec![Span { tokens, ..self.filler() }; if shape.prefills { 1 } else { shape.spans }];
+        recorded.buffer.write(&Batch { spans });
+        let first_row = |logits: Handle| -> Result<Vec<f32>> {
+            let others = logits.size_in_used() - (vocabulary * size_of::<f32>()) as u64;
+            let bytes = self.gpu.client.read_one(logits.offset_end(others)).map_err(device_failure)?;
+            Ok(bytemuck::pod_collect_to_vec(&bytes))
+        };
+        // SAFETY: as in `replay`.
+        let Some(logits) = unsafe { recorded.graph.replay() }.clone() else { return Ok(false) };
+        let (got, want) = (first_row(logits)?, first_row(eager())?);
+        // A model's own operations may sum in any order.
+        let largest =
+            want.iter().filter(|logit| logit.is_finite()).fold(0f32, |most, logit| most.max(logit.abs()));
+        Ok(got.iter().zip(want).all(|(got, want)| !want.is_finite() || (got - want).abs() <= 0.02 * largest))
     }
 
     fn reserved(&self) -> u64 {
@@ -152,7 +190,7 @@ impl Executor for OnCard {
                 graphs.insert(bucket, recorded, bytes);
                 return Ok(true);
             }
-            (None, Some(graphs)) if bucket.prefills => graphs.room = 0,
+            (None, Some(graphs)) if bucket.prefills && !self.misreplays => graphs.room = 0,
             _ => self.graphs = None,
         }
         // A failed recording can leave every buffer that it wrote unreadable.

@@ -26,9 +26,10 @@ const HALVES_STRIDE: usize = PAGE / 8 + 1;
 /// `None` where the card has no fragments, or too little shared memory for these heads.
 pub fn config_for(cache: &Cache) -> Option<CooperativeConfig> {
     let (gpu, heads, pattern) = (&cache.gpu, cache.heads, cache.pattern);
-    let config = CooperativeConfig { heads, pattern, target: gpu.target, fragments: gpu.tuning.fragments? };
+    let fragments = gpu.fragments.filter(|_| gpu.tuning.has_cooperative_attention)?;
+    let config = CooperativeConfig { heads, pattern, target: gpu.target, fragments };
     let chunks = config.staged_chunks() + config.cube_rows() * (FLOATS_STRIDE + HALVES_STRIDE) + 1;
-    (16 * chunks <= gpu.shared_memory()).then_some(config)
+    (16 * chunks <= gpu.shared_memory).then_some(config)
 }
 
 pub fn launch(cache: &Cache, config: CooperativeConfig, queries: &Handle, batch: &Batch, out: &Handle) {

@@ -28,7 +28,7 @@ pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
     let config = DecodeConfig { heads, pattern: cache.pattern, target: gpu.target, queries };
     let groups = batch.shape.spans * heads.query / queries;
-    let splits = gpu.splits(groups * UNITS / LANES).min(MAX_SPLITS);
+    let splits = gpu.splits(groups * UNITS / LANES, gpu.tuning.attention_planes).min(MAX_SPLITS);
 
     let (grid, cube) = (cubes(heads.query / queries, splits, batch.shape.spans), units(UNITS));
     let [keys, values] = [cache.keys.reader(), cache.values.reader()];

@@ -28,6 +28,7 @@ use crate::target::Isa;
 use crate::vendor::exp2;
 use fresh::{Holds, fresh_argument};
 use pages::Store;
+pub(crate) use prefill::shared_bytes;
 pub use span::{ABSENT, Batch, SPAN_WORDS, StepShape};
 use span::{Span, Tiling, first_visible};
 
@@ -97,7 +98,7 @@ pub struct HeadNorms<'a> {
 }
 
 /// The part of `AttentionParams` that kernels are specialised on.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
 struct Pattern {
     is_causal: bool,
     /// The bits of an f32.
@@ -174,7 +175,11 @@ impl Cache {
         let sinks = sinks.map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect::<Vec<_>>());
         let cache = Self {
             sinks: sinks.map(|sinks| gpu.client.create_from_slice(bytemuck::cast_slice(&sinks))),
-            arrivals: gpu.client.create_from_slice(&vec![0; gpu.splits(1) * size_of::<u32>()]),
+            arrivals: gpu.client.create_from_slice(&vec![
+                0;
+                gpu.splits(1, gpu.tuning.attention_planes)
+                    * size_of::<u32>()
+            ]),
             gpu: gpu.clone(),
             heads,
             pattern: Pattern {

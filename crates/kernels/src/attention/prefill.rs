@@ -49,6 +49,12 @@ pub fn launch(cache: &Cache, queries: &Handle, batch: &Batch, out: &Handle) {
     };
 }
 
+/// That `tile` needs for the longest heads that it serves.
+pub fn shared_bytes(gpu: &Gpu, tile: AttentionTile) -> usize {
+    let heads = Heads { query: 1, key_value: 1, dim: 128, is_quantized: false };
+    PrefillConfig { heads, pattern: Pattern::default(), form: Form::of(gpu.target.isa), tile }.shared_bytes()
+}
+
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 struct PrefillConfig {
     heads: Heads,
@@ -61,12 +67,14 @@ impl PrefillConfig {
     fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
         let mut config = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
         // Quantised pages take the small tile, since no larger one has been run with them.
-        if heads.padded_dim() > 128 || heads.is_quantized || config.shared_bytes() > gpu.shared_memory() {
+        if heads.padded_dim() > 128 || heads.is_quantized {
             config.tile = AttentionTile { lane_rows: config.fewest_rows(), pages: 1, ..config.tile };
         }
-        // RDNA3's operands take twice the registers. More units make up for it: each stages less.
-        if heads.padded_dim() > 128 && config.form.isa == Isa::Rdna3 {
-            config.tile.planes *= 2;
+        // The more units, the less each stages, which leaves registers for long heads. RDNA3's operands take twice as many.
+        match config.form.isa {
+            Isa::Rdna3 if heads.padded_dim() > 128 => config.tile.planes = 16,
+            Isa::Rdna4 if heads.padded_dim() > 128 => config.tile.planes = 8,
+            _ => {}
         }
         config
     }

@@ -14,26 +14,29 @@ use crate::chunk::Chunk;
 use crate::fragment::{self, Fragments};
 use crate::gpu::Gpu;
 use crate::target::Target;
+use crate::tuning::CooperativeTile;
 use crate::vendor::follow_previous;
 
 /// A row's or a token's chunks in half a round, and their distance, which is odd so as to part their banks.
 const HALF: usize = 2 * ROUND;
 const STRIDE: usize = HALF + 1;
-/// Down a cube's rows, and across a plane's tokens.
+/// Down a cube's rows.
 const ROW_FRAGMENTS: usize = 8;
-const TOKEN_FRAGMENTS: usize = 2;
 
-/// The most tokens that a tile can have.
-pub fn widest(gpu: &Gpu, fragments: Fragments) -> usize {
-    let rows = ROW_FRAGMENTS * fragments.size;
-    if 2 * rows * STRIDE * 16 <= gpu.shared_memory() { rows } else { rows / 2 }
+pub fn fits(gpu: &Gpu, tile: CooperativeTile) -> bool {
+    gpu.fragments.is_some_and(|it| (ROW_FRAGMENTS + tile.tokens) * it.size * STRIDE * 16 <= gpu.shared_memory)
+}
+
+/// The tile for so few tokens.
+pub fn narrow(tokens: usize, fragments: Fragments) -> CooperativeTile {
+    CooperativeTile { tokens: tokens / fragments.size, plane_rows: 2, plane_tokens: 2 }
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct CooperativeConfig {
     pub layout: Layout,
     pub fragments: Fragments,
-    pub tokens: usize,
+    pub tile: CooperativeTile,
     pub is_gathered: bool,
 }
 
@@ -42,17 +45,16 @@ impl CooperativeConfig {
         ROW_FRAGMENTS * self.fragments.size
     }
 
-    fn token_planes(self) -> usize {
-        self.tokens / (TOKEN_FRAGMENTS * self.fragments.size)
+    fn tokens(self) -> usize {
+        self.tile.tokens * self.fragments.size
     }
 
-    /// A plane's fragments of rows.
-    fn plane_fragments(self) -> usize {
-        if self.token_planes() > 2 { 4 } else { 2 }
+    fn token_planes(self) -> usize {
+        self.tile.tokens / self.tile.plane_tokens
     }
 
     pub fn planes(self) -> usize {
-        self.token_planes() * ROW_FRAGMENTS / self.plane_fragments()
+        self.token_planes() * ROW_FRAGMENTS / self.tile.plane_rows
     }
 
     pub fn units(self) -> usize {
@@ -61,12 +63,12 @@ impl CooperativeConfig {
 
     /// The blocks of a round, and the tokens' chunks of half a round, that each unit stages.
     fn staged(self) -> (usize, usize) {
-        (self.cube_rows() * ROUND / self.units(), self.tokens * HALF / self.units())
+        (self.cube_rows() * ROUND / self.units(), self.tokens() * HALF / self.units())
     }
 
     /// One of each plane's fragments of tokens.
     fn slab(self) -> Slab {
-        Slab { rows: self.cube_rows(), tokens: self.tokens / TOKEN_FRAGMENTS, units: self.units() }
+        Slab { rows: self.cube_rows(), tokens: self.tokens() / self.tile.plane_tokens, units: self.units() }
     }
 }
 
@@ -87,9 +89,9 @@ pub fn cooperative_matrix(
     let (own_blocks, own_chunks) = comptime!(config.staged());
     // The weights' rows, and then the tokens.
     let mut shared = Shared::<[Chunk]>::new_slice(comptime!(
-        ((config.cube_rows() + config.tokens) * STRIDE).max(slab.chunks())
+        ((config.cube_rows() + config.tokens()) * STRIDE).max(slab.chunks())
     ));
-    let job = Job::of_tile(gather, tokens, comptime!(config.tokens));
+    let job = Job::of_tile(gather, tokens, comptime!(config.tokens()));
     if comptime!(config.is_gathered) {
         if job.slot == NO_SLOT {
             terminate!();
@@ -115,7 +117,7 @@ pub fn cooperative_matrix(
         held[i] = x[starts[i] + 2 * first_round * HALF];
     }
 
-    let sums = fragment::zeros(comptime!(config.plane_fragments() * TOKEN_FRAGMENTS), size);
+    let sums = fragment::zeros(comptime!(config.tile.plane_rows * config.tile.plane_tokens), size);
     for round in first_round..end_round {
         #[unroll]
         for half in 0..2usize {
@@ -155,13 +157,13 @@ pub fn cooperative_matrix(
     }
 
     #[unroll]
-    for part in 0..TOKEN_FRAGMENTS {
+    for part in 0..comptime!(config.tile.plane_tokens) {
         if fragment::own_plane() < comptime!(config.planes()) {
             let (row, token) = plane_origin(config);
             #[unroll]
-            for r in 0..comptime!(config.plane_fragments()) {
+            for r in 0..comptime!(config.tile.plane_rows) {
                 let at = (row + comptime!(r * size)) * comptime!(slab.stride()) + token / 4;
-                let own = sums.index(comptime!(r * TOKEN_FRAGMENTS + part));
+                let own = sums.index(comptime!(r * config.tile.plane_tokens + part));
                 fragment::store_sums(own, &mut shared, at, comptime!(slab.stride()));
             }
         }
@@ -185,7 +187,7 @@ pub fn cooperative_matrix(
 fn plane_origin(#[comptime] config: CooperativeConfig) -> (usize, usize) {
     let (plane, across, size) =
         (fragment::own_plane(), comptime!(config.token_planes()), comptime!(config.fragments.size));
-    (plane / across * comptime!(config.plane_fragments() * size), plane % across * size)
+    (plane / across * comptime!(config.tile.plane_rows * size), plane % across * size)
 }
 
 #[cube]
@@ -197,18 +199,18 @@ fn multiply(shared: &[Chunk], sums: &Sequence<Matrix<f32>>, #[comptime] config: 
     for step in 0..comptime!(HALF / chunks) {
         let mut right = Sequence::<Matrix<f16>>::new();
         #[unroll]
-        for part in 0..TOKEN_FRAGMENTS {
+        for part in 0..comptime!(config.tile.plane_tokens) {
             let first = token + comptime!(config.cube_rows() + part * config.slab().tokens);
             right.push(fragment::right(shared, first * STRIDE + step * chunks, STRIDE, size));
         }
         #[unroll]
-        for r in 0..comptime!(config.plane_fragments()) {
+        for r in 0..comptime!(config.tile.plane_rows) {
             let left =
                 fragment::left(shared, (row + comptime!(r * size)) * STRIDE + step * chunks, STRIDE, size);
             #[unroll]
-            for part in 0..TOKEN_FRAGMENTS {
+            for part in 0..comptime!(config.tile.plane_tokens) {
                 fragment::add_product(
-                    sums.index(comptime!(r * TOKEN_FRAGMENTS + part)),
+                    sums.index(comptime!(r * config.tile.plane_tokens + part)),
                     &left,
                     right.index(part),
                 );

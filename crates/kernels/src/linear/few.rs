@@ -18,12 +18,13 @@ use crate::tile::{self, Form, LANES};
 use crate::tuning::StripTile;
 use crate::vendor::{await_previous, compute_now, release_next};
 
+const MAX_TOKENS: usize = 16;
 const FEWEST_LANE_ROWS: usize = 2;
 
 /// `None` where the tokens are too many, or a part has less than one tile of rows.
 pub fn tile_for(gpu: &Gpu, parts: &[Part], tokens: usize) -> Option<StripTile> {
     let has_tile = |part: &Part| part.rows >= FEWEST_LANE_ROWS * Form::of(gpu.target.isa).row_step;
-    gpu.tuning.strip.filter(|tile| tokens <= tile.tokens && parts.iter().all(has_tile))
+    gpu.tuning.strip.filter(|_| tokens <= MAX_TOKENS && parts.iter().all(has_tile))
 }
 
 /// `x` is in `Order::Strips`, with no room to spare.

@@ -8,7 +8,7 @@ use portfire_layout::{ROUND, padded_blocks};
 use super::encode::chunk_place;
 use super::input::{Input, Moments, Source, load, moments, transformed};
 use crate::chunk::{Chunk, Eight, pack};
-use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::gpu::{Gpu, launch, slice, units};
 use crate::target::Target;
 use crate::team::{Fold, across_cube_once};
 use crate::vendor::follow_previous;
@@ -44,7 +44,7 @@ pub fn launch(gpu: &Gpu, input: Input, room: usize, order: Order) -> Halves {
     let halves = Halves { values: gpu.floats(words), factors: gpu.floats(input.tokens) };
     // One cube has the whole row, so as to know its largest value.
     let count = chunks.next_power_of_two().clamp(64, gpu.most_units());
-    let (grid, (vector, source)) = (cubes(input.tokens, 1, 1), input.source());
+    let (grid, (vector, source)) = (gpu.folded(input.tokens), input.source());
     let out = EncodedLaunch::new(slice::<u32>(&halves.values, words), room as u32, order);
     let factors = slice::<f32>(&halves.factors, input.tokens);
     // SAFETY: reads stop at the end of each row, and writes at its last block.
@@ -72,7 +72,7 @@ fn encode_halves<N: Size>(
 ) {
     follow_previous(target);
     let (chunks, team) = comptime!((4 * padded_blocks(source.width), target.team));
-    let (token, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
+    let (token, unit) = ((CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize, UNIT_POS as usize);
     let early = comptime!(chunks.div_ceil(units).min(EARLY_TURNS));
     let mut loaded = Sequence::<Sequence<Vector<f32, N>>>::new();
     #[unroll]

@@ -2,7 +2,7 @@
 
 mod activate;
 mod block;
-mod cooperative;
+pub(crate) mod cooperative;
 mod dot;
 pub(crate) mod encode;
 mod few;

@@ -20,15 +20,13 @@ use crate::tuning::ResidentTile;
 use crate::vendor::{await_previous, release_next};
 
 const MAX_ROWS: usize = 4;
+const MAX_COLUMNS: usize = 32_768;
 
 /// `None` where the tokens are too many or too long.
 pub fn tile_for(gpu: &Gpu, layout: Layout, tokens: usize) -> Option<ResidentTile> {
-    let serves = |tile: &ResidentTile| {
-        let bytes = 16 * (tokens * token_chunks(layout) + tile.units);
-        let fits = tile.units <= gpu.most_units() && bytes <= gpu.shared_memory();
-        fits && tokens <= tile.tokens && layout.blocks * BLOCK <= tile.columns
-    };
-    gpu.tuning.resident.iter().copied().find(serves).filter(|_| !layout.is_dense())
+    let tile = (*gpu.tuning.resident.get(tokens - 1)?)?;
+    let fits = 16 * (tokens * token_chunks(layout) + tile.units) <= gpu.shared_memory;
+    (fits && layout.blocks * BLOCK <= MAX_COLUMNS && !layout.is_dense()).then_some(tile)
 }
 
 fn token_chunks(layout: Layout) -> usize {

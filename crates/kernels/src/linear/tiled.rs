@@ -25,17 +25,20 @@ use portfire_layout::{Layout, ROUND};
 const ROUND_CHUNKS: usize = 4 * ROUND;
 /// A split is worth its partial sums only if it has this many rounds.
 const MIN_SPLIT_ROUNDS: usize = 4;
+const PLANES_PER_CORE: usize = 16;
 
 /// Tokens in the tile that suits a product of so many.
 pub fn tile_for(gpu: &Gpu, tokens: usize) -> usize {
-    let (wide, narrow) = (gpu.tuning.wide, gpu.tuning.narrow.tokens);
-    let fits = TiledConfig::shared_chunks(Form::of(gpu.target.isa), wide) * 16 <= gpu.shared_memory();
-    match gpu.tuning.fragments {
-        _ if tokens <= 2 * narrow => narrow,
-        Some(fragments) => cooperative::widest(gpu, fragments),
-        None if fits => wide.tokens,
-        None => narrow,
+    let Tuning { wide, narrow, cooperative, .. } = gpu.tuning;
+    match cooperative.zip(gpu.fragments) {
+        _ if tokens <= 2 * narrow.tokens => narrow.tokens,
+        Some((tile, fragments)) => tile.tokens * fragments.size,
+        None => wide.tokens,
     }
+}
+
+pub fn shared_bytes(gpu: &Gpu, tile: MatmulTile) -> usize {
+    16 * TiledConfig::shared_chunks(Form::of(gpu.target.isa), tile)
 }
 
 /// The two kernels have the same arguments and the same kind of grid.
@@ -47,11 +50,13 @@ enum Kernel {
 
 impl Kernel {
     fn new(gpu: &Gpu, layout: Layout, tokens: usize, is_gathered: bool) -> Self {
-        let Tuning { wide, narrow, fragments, .. } = gpu.tuning;
+        let Tuning { wide, narrow, cooperative, .. } = gpu.tuning;
         let (form, tile) = (Form::of(gpu.target.isa), if tokens == narrow.tokens { narrow } else { wide });
-        match fragments {
-            Some(fragments) => {
-                Self::Cooperative(CooperativeConfig { layout, fragments, tokens, is_gathered })
+        match cooperative.zip(gpu.fragments) {
+            Some((wide, fragments)) => {
+                let tile =
+                    if tokens == narrow.tokens { cooperative::narrow(tokens, fragments) } else { wide };
+                Self::Cooperative(CooperativeConfig { layout, fragments, tile, is_gathered })
             }
             None => Self::Registers(TiledConfig { layout, form, tile, is_gathered }),
         }
@@ -74,7 +79,7 @@ pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
         (out.tokens.div_ceil(tile), kernel.cube(), layout.blocks / ROUND);
     // A wide tile takes twice the registers, so half as many planes fill the card.
     let planes = across * part.rows.div_ceil(cube_rows) * planes * (tile / COLUMNS).min(2);
-    let split_rounds = rounds.div_ceil(gpu.splits(planes)).max(MIN_SPLIT_ROUNDS);
+    let split_rounds = rounds.div_ceil(gpu.splits(planes, PLANES_PER_CORE)).max(MIN_SPLIT_ROUNDS);
 
     out.in_splits(gpu, rounds.div_ceil(split_rounds), part.rows, |out| {
         let x = slice::<u32>(x, across * tile * layout.blocks * 16);
@@ -184,10 +189,19 @@ impl TiledConfig {
         tile.tokens * Self::token_stride(form)
     }
 
+    /// The sums leave in as few turns as the room that the tokens had allows.
+    fn slab(form: Form, tile: MatmulTile) -> Slab {
+        let (rows, units) = (tile.planes * tile.lane_rows * form.row_step, tile.planes * LANES);
+        let mut slab = Slab { rows, tokens: tile.tokens, units };
+        while slab.tokens > COLUMNS && slab.chunks() > 2 * Self::staged_chunks(form, tile) {
+            slab.tokens /= 2;
+        }
+        slab
+    }
+
     /// For the tokens' two halves, and afterwards for the sums on their way out.
     fn shared_chunks(form: Form, tile: MatmulTile) -> usize {
-        (2 * Self::staged_chunks(form, tile))
-            .max(tile.planes * tile.lane_rows * form.row_step * (tile.tokens / 4 + 1))
+        (2 * Self::staged_chunks(form, tile)).max(Self::slab(form, tile).chunks())
     }
 
     fn shape(self) -> Shape {
@@ -308,24 +322,25 @@ fn store(
     rows: usize,
     #[comptime] config: TiledConfig,
 ) {
-    let (form, shape, cube_rows, quads) =
-        comptime!((config.form, config.shape(), config.cube_rows(), config.tile.tokens / 4));
-    let first = row_in_cube(config) * (quads + 1) + tile::first_column(form) / 4;
+    let (form, slab) = comptime!((config.form, TiledConfig::slab(config.form, config.tile)));
+    let (stride, runs) = comptime!((slab.stride(), slab.tokens / form.row_lanes / 8));
+    let first = row_in_cube(config) * stride + tile::first_column(form) / 4;
     #[unroll]
-    for r in 0..comptime!(shape.rows) {
+    for turn in 0..comptime!(config.tile.tokens / slab.tokens) {
+        if comptime!(turn > 0) {
+            sync_cube();
+        }
         #[unroll]
-        for run in 0..comptime!(shape.row_sums() / 8) {
-            let (at, eight) = (
-                first + comptime!(r * form.row_step * (quads + 1) + 2 * run * form.row_lanes),
-                sums.run(r, run),
-            );
+        for i in 0..comptime!(config.tile.lane_rows * runs) {
+            let (r, run) = comptime!((i / runs, i % runs));
+            let at = first + comptime!(r * form.row_step * stride + 2 * run * form.row_lanes);
+            let eight = sums.run(r, comptime!(turn * runs + run));
             shared[at] = Chunk::reinterpret(eight.low);
             shared[at + 1] = Chunk::reinterpret(eight.high);
         }
+        sync_cube();
+        write_slab(&*shared, comptime!(turn * slab.tokens), gather, job, out, tokens, rows, slab);
     }
-    sync_cube();
-    let slab = comptime!(Slab { rows: cube_rows, tokens: config.tile.tokens, units: config.units() });
-    write_slab(&*shared, 0usize, gather, job, out, tokens, rows, slab);
 }
 
 /// Multiplies each row's block by the tokens at `staged[at]`, while its next one takes its place.

@@ -20,6 +20,8 @@ use portfire_layout::Layout;
 pub const MAX_TOKENS: usize = 4;
 const UNITS: usize = 128;
 const MAX_TEAMS: usize = 4;
+/// Of weights, in each lane.
+const CHUNKS_IN_FLIGHT: usize = 4;
 
 pub fn encoding(layout: Layout) -> Encoding {
     if layout.is_dense() { Encoding::Floats } else { Encoding::Bytes }
@@ -34,7 +36,7 @@ pub fn most_rows(gpu: &Gpu) -> usize {
 pub fn launch(gpu: &Gpu, part: &Part, x: &Handle, out: Destination) {
     let tokens = out.tokens.next_power_of_two();
     // More tokens mean more activations to read for each weight: spread that over more rows.
-    let rows = (gpu.tuning.vector_rows * tokens.min(2)).next_multiple_of(out.arity());
+    let rows = tokens.min(2).next_multiple_of(out.arity());
     let config = VectorConfig::new(gpu, part.layout, tokens, rows);
     multiply(gpu, part, slice::<u32>(x, tokens * config.x_chunks * 4), None, out, config);
 }
@@ -50,7 +52,7 @@ pub fn launch_gathered(
 ) {
     // Experts' rows are short, so a lane needs several to keep its loads in flight.
     let lane_chunks = part.layout.blocks.div_ceil(gpu.target.team) * part.layout.chunks.max(1);
-    let rows = (gpu.tuning.vector_chunks / lane_chunks).max(1);
+    let rows = (CHUNKS_IN_FLIGHT / lane_chunks).max(1);
     let config = VectorConfig { is_gathered: true, ..VectorConfig::new(gpu, part.layout, 1, rows) };
     multiply(gpu, part, slice::<u32>(x, inputs * config.x_chunks * 4), Some(gather), out, config);
 }
@@ -113,7 +115,7 @@ impl VectorConfig {
         } else {
             layout
         };
-        let unroll = (gpu.tuning.vector_chunks / layout.chunks.max(1) / rows).max(1);
+        let unroll = (CHUNKS_IN_FLIGHT / layout.chunks.max(1) / rows).max(1);
         // Enough that a lane asks for about all of its blocks at once.
         let pass = gpu.target.team * unroll;
         let teams = ((layout.blocks + pass / 2) / pass).next_power_of_two().min(MAX_TEAMS);

@@ -92,7 +92,7 @@ impl WarpgroupConfig {
     fn new(target: Target, tile: WarpgroupTile, layout: Layout) -> Self {
         let has_pairs = (layout.blocks / ROUND).is_multiple_of(2);
         let depth = if has_pairs && 4 * loaded_words(layout) <= tile.words { 2 } else { 1 };
-        Self { layout, target, tile: WarpgroupTile { splits: 0, ..tile }, depth }
+        Self { layout, target, tile: WarpgroupTile { ..tile }, depth }
     }
 
     fn rounds(self) -> usize {

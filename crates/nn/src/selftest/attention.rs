@@ -17,15 +17,15 @@ const EPSILON: f32 = 0.1;
 
 /// The new tokens of two sequences, step by step.
 type Steps = &'static [[usize; 2]];
-const SHORT: Steps = &[[1, 1], [70, 3], [1, 28], [57, 0], [1, 1], [1, 1], [0, 1]];
-const LONG: Steps = &[[400, 127], [1, 1], [1, 1], [250, 0], [1, 0]];
+pub const SHORT: Steps = &[[1, 1], [70, 3], [1, 28], [57, 0], [1, 1], [1, 1], [0, 1]];
+pub const LONG: Steps = &[[400, 127], [1, 1], [1, 1], [250, 0], [1, 0]];
 /// Small steps, so that a layer with a window keeps only that, and uses its pages again.
 const MANY: Steps = &[[40, 1], [33, 7], [1, 1], [40, 0], [39, 2], [1, 1], [40, 1], [1, 1]];
 const WHOLE: Steps = &[[150, 37]];
 
 /// What a case has beyond plain rotary attention.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Extra {
+pub enum Extra {
     Window(usize),
     HeadNorms,
     SoftCap,
@@ -41,9 +41,12 @@ enum Extra {
     Spoilt,
 }
 
+/// Query heads, key-value heads and their length.
+type Spec = (usize, usize, usize, Steps, &'static [Extra]);
+
 pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     use Extra::*;
-    let shapes: [(usize, usize, usize, Steps, &'static [Extra]); _] = [
+    let shapes: [Spec; _] = [
         (9, 3, 64, SHORT, &[]),
         (2, 2, 128, SHORT, &[]),
         (4, 1, 128, SHORT, &[Window(45), HeadNorms]),
@@ -63,24 +66,20 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         (8, 1, 128, SHORT, &[Q8Cache]),
         (2, 1, 256, MANY, &[Window(50), Q8Cache]),
     ];
-    let case = |(query_heads, key_value_heads, dim, steps, extras): (
-        usize,
-        usize,
-        usize,
-        Steps,
-        &'static [Extra],
-    )| {
-        let keys: usize = steps.iter().map(|step| step[0]).sum();
-        let words: String = extras.iter().map(|extra| format!(", {extra:?}")).collect();
-        let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{words}");
-        let shape = extras.iter().fold(usual_shape(query_heads, key_value_heads, dim), with_extra);
-        let tolerance = if extras.contains(&Q8Cache) { QUANTIZED_TOLERANCE } else { TOLERANCE };
-        let run = move |placement: &Placement| worst_step(placement, &shape, extras, steps);
-        Case::new(name, tolerance, run).tiled(dim <= 128 && !extras.contains(&Q8Cache))
-    };
     // Plain kernels have no quantised cache, and a software adapter takes minutes to compile one's long heads.
     let quantizes = |dim| placement.kernels() == Kernels::Fused && (dim <= 64 || card.kind != Kind::Software);
     shapes.into_iter().filter(|shape| quantizes(shape.2) || !shape.4.contains(&Q8Cache)).map(case).collect()
+}
+
+pub fn case((query_heads, key_value_heads, dim, steps, extras): Spec) -> Case {
+    let keys: usize = steps.iter().map(|step| step[0]).sum();
+    let words: String = extras.iter().map(|extra| format!(", {extra:?}")).collect();
+    let name = format!("attention, {query_heads}/{key_value_heads} heads of {dim}, {keys} keys{words}");
+    let shape = extras.iter().fold(usual_shape(query_heads, key_value_heads, dim), with_extra);
+    let is_quantized = extras.contains(&Extra::Q8Cache);
+    let run = move |placement: &Placement| worst_step(placement, &shape, extras, steps);
+    Case::new(name, if is_quantized { QUANTIZED_TOLERANCE } else { TOLERANCE }, run)
+        .tiled(dim <= 128 && !is_quantized)
 }
 
 fn frequencies(pairs: usize, base: f64) -> Vec<f64> {

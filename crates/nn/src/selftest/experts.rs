@@ -176,7 +176,9 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         let name = format!("experts, {gate}/{up}/{down}, {active} of {count}, {steps:?} tokens{store}");
         // Two products' errors add up, and the gate multiplies two more.
         let (tolerance, card) = (3.0 * if down.is_quantized() { INT8 } else { HALF }, card.clone());
-        cases.push(Case::new(name, tolerance, move |placement| layers.worst_step(placement, &card, steps)));
+        let has_store = layers.store.is_some();
+        let run = move |placement: &Placement| layers.worst_step(placement, &card, steps);
+        cases.push(Case::new(name, tolerance, run).reading_back(has_store));
     };
     for dtype in DType::ALL.into_iter().filter(|dtype| !matches!(dtype, F32 | BF16)) {
         add(Layers::new([dtype; 3], 5, 2), &[3, 37]);
@@ -186,6 +188,13 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     let mut many = Layers::new([F16; 3], 131, 8);
     many.shape.normalizes = false;
     add(many, &[1, 20]);
+    // More picks than a short grid has cubes.
+    #[cfg(feature = "gpu")]
+    if placement.gpu().is_some_and(|gpu| gpu.client.properties().hardware.max_cube_count.0 < 1 << 16) {
+        let mut narrow = Layers::new([F16; 3], 9, 8);
+        (narrow.form.width, narrow.form.inner, narrow.shape.inner) = (32, 32, 32);
+        add(narrow, &[8200]);
+    }
     if is_on_card {
         let stored = |store| Layers { store: Some(store), ..Layers::new([F16; 3], 5, 2) };
         for store in [(2, Misses::Copy), (6, Misses::Copy), (10, Misses::Copy), (4, Misses::Cpu)] {
@@ -194,7 +203,9 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         let (layers, card) =
             (Layers { store: Some((70, Misses::Copy)), ..Layers::new([F16; 3], 131, 8) }, card.clone());
         let name = "experts, a store's hits against a reference LRU".into();
-        cases.push(Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)));
+        cases.push(
+            Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)).reading_back(true),
+        );
     }
     cases
 }

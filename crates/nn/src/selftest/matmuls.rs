@@ -18,13 +18,8 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     use Fusion::*;
     let is_on_card = placement.is_on_card();
     let mut cases = Vec::new();
-    let mut matmul = |parts: &[(DType, usize)], columns: usize, tokens: usize, fusion| {
-        let types: Vec<String> =
-            parts.iter().map(|(dtype, rows)| format!("{dtype} {rows}×{columns}")).collect();
-        let name = format!("product, {}, {tokens} tokens, {fusion:?}", types.join(" + "));
-        let (tolerance, parts) = (tolerance(placement, parts, tokens), parts.to_vec());
-        let run = move |placement: &Placement| matmul_case_error(placement, &parts, columns, tokens, fusion);
-        cases.push(Case::new(name, tolerance, run).tiled(tokens > 16));
+    let mut matmul = |parts: &[(DType, usize)], columns, tokens, fusion| {
+        cases.push(case(placement, parts, columns, tokens, fusion));
     };
     // An output layer with more rows than one launch covers, where grids are short.
     #[cfg(feature = "gpu")]
@@ -108,6 +103,20 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     cases.push(Case::new("RMSNorm of runs of columns".into(), SINGLE, runs_error));
     cases.push(Case::new("Burn's own product of f32".into(), SINGLE, matmul_error));
     cases
+}
+
+pub fn case(
+    placement: &Placement,
+    parts: &[(DType, usize)],
+    columns: usize,
+    tokens: usize,
+    fusion: Fusion,
+) -> Case {
+    let types: Vec<String> = parts.iter().map(|(dtype, rows)| format!("{dtype} {rows}×{columns}")).collect();
+    let name = format!("product, {}, {tokens} tokens, {fusion:?}", types.join(" + "));
+    let (tolerance, parts) = (tolerance(placement, parts, tokens), parts.to_vec());
+    let run = move |placement: &Placement| matmul_case_error(placement, &parts, columns, tokens, fusion);
+    Case::new(name, tolerance, run).tiled(tokens > 16)
 }
 
 fn tolerance(placement: &Placement, parts: &[(DType, usize)], tokens: usize) -> f64 {

@@ -7,6 +7,8 @@ mod input;
 mod matmuls;
 #[cfg(feature = "gpu")]
 mod sampling;
+#[cfg(feature = "gpu")]
+pub mod shapes;
 mod slots;
 
 use std::rc::Rc;
@@ -22,26 +24,24 @@ pub struct Case {
     pub name: String,
     /// The largest error that passes.
     pub tolerance: f64,
-    /// Whether it runs on matrix cores that only some cards have.
+    /// Whether Hopper has kernels of its own for it.
     is_tiled: bool,
+    /// Whether the host acts on what its kernels give, so that it cannot be rehearsed without them.
+    pub reads_back: bool,
     run: Rc<dyn Fn(&Placement) -> f64>,
 }
 
 impl Case {
     fn new(name: String, tolerance: f64, run: impl Fn(&Placement) -> f64 + 'static) -> Self {
-        Self { name, tolerance, is_tiled: false, run: Rc::new(run) }
+        Self { name, tolerance, is_tiled: false, reads_back: false, run: Rc::new(run) }
     }
 
     fn tiled(self, is_tiled: bool) -> Self {
         Self { is_tiled, ..self }
     }
 
-    /// The same case on the kernels that other cards take in place of Hopper's or of Vulkan's matrix cores.
-    #[cfg(feature = "gpu")]
-    fn held_back(&self, placement: &Placement) -> Option<Self> {
-        let tuning = placement.gpu().filter(|_| self.is_tiled)?.tuning.held_back()?;
-        let (name, run) = (format!("{}, held back", self.name), self.run.clone());
-        Some(Self::new(name, self.tolerance, move |placement| run(&placement.tuned(tuning))))
+    fn reading_back(self, reads_back: bool) -> Self {
+        Self { reads_back, ..self }
     }
 
     /// Runs the case. The error is infinite where an output is NaN.
@@ -58,9 +58,11 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     cases.extend(cross::cases());
     cases.extend(slots::cases());
     #[cfg(feature = "gpu")]
-    cases.extend(placement.gpu().map(sampling::cases).unwrap_or_default());
-    #[cfg(feature = "gpu")]
-    cases.extend(cases.iter().filter_map(|case| case.held_back(placement)).collect::<Vec<_>>());
+    if let Some(gpu) = placement.gpu() {
+        cases.extend(sampling::cases(gpu));
+        cases.extend(shapes::held_back(gpu, &cases));
+        cases.extend(shapes::cases(placement));
+    }
     cases
 }
 

@@ -1,5 +1,8 @@
 //! Opening a chosen device in Burn.
 
+#[cfg(feature = "gpu")]
+pub mod shapes;
+
 use burn::tensor::{Device, Tensor};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use portfire_devices::{Backend, Card};
@@ -31,7 +34,45 @@ pub fn choose(choice: &DeviceChoice) -> Result<Vec<Card>> {
 pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
     let _turn = (card.backend != Backend::Cpu).then(|| TURN.lock());
     let device = if card.backend == Backend::Cpu { Device::flex() } else { open_gpu(card)? };
-    Ok(Placement::new(device, kernels))
+    let placement = Placement::new(device, kernels);
+    #[cfg(feature = "gpu")]
+    let placement = shapes::fitted(card, &placement)?;
+    Ok(placement)
+}
+
+/// How a card runs the fused kernels, in words.
+#[derive(serde::Serialize)]
+pub struct Setup {
+    pub device: String,
+    /// Each hot kernel's.
+    pub shapes: Vec<(String, String)>,
+    /// Where those come from.
+    pub origin: String,
+    pub slow_paths: Vec<String>,
+}
+
+/// Of the first device of `choice`. `None` for the CPU.
+pub fn setup(choice: &DeviceChoice) -> Result<Option<Setup>> {
+    guarded(|| {
+        let card = choose(choice)?.remove(0);
+        let _placement = open(&card, Kernels::Fused)?;
+        #[cfg(feature = "gpu")]
+        if let Some(gpu) = _placement.gpu() {
+            let shapes = portfire_nn::HotKernel::ALL.into_iter().filter_map(|kernel| gpu.shape(kernel));
+            let held =
+                shapes::limits()?.map(|limits| format!("PORTFIRE_LIMITS holds it to a {limits:?}'s means"));
+            return Ok(Some(Setup {
+                device: card.to_string(),
+                shapes: shapes.map(|shape| (shape.kernel().to_string(), shape.to_string())).collect(),
+                origin: match shapes::saved(&card, gpu) {
+                    Ok(_) => "as tuned".into(),
+                    Err(cause) => format!("the defaults, since {cause} (see `portfire tune --help`)"),
+                },
+                slow_paths: held.into_iter().chain(gpu.slow_paths()).collect(),
+            }));
+        }
+        Ok(None)
+    })
 }
 
 /// Gives `cache` new buffers after a failed step. An error means that one of its devices is lost.
