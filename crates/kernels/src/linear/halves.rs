@@ -72,7 +72,7 @@ fn encode_halves<N: Size>(
 ) {
     follow_previous(target);
     let (chunks, team) = comptime!((4 * padded_blocks(source.width), target.team));
-    let (token, unit) = ((CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize, UNIT_POS as usize);
+    let (token, unit) = (own_token(), UNIT_POS as usize);
     let early = comptime!(chunks.div_ceil(units).min(EARLY_TURNS));
     let mut loaded = Sequence::<Sequence<Vector<f32, N>>>::new();
     #[unroll]
@@ -101,6 +101,12 @@ fn encode_halves<N: Size>(
     }
 }
 
+/// In a grid that `Gpu::folded` made.
+#[cube]
+fn own_token() -> usize {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
+}
+
 /// Writes a chunk times `scale`, and gives its largest value before that.
 #[cube]
 fn write<N: Size>(
@@ -111,7 +117,7 @@ fn write<N: Size>(
     scale: f32,
     out: &mut Encoded,
 ) -> f32 {
-    let (chunks, token) = (comptime!(4 * padded_blocks(source.width)), CUBE_POS_X as usize);
+    let (chunks, token) = (comptime!(4 * padded_blocks(source.width)), own_token());
     let mut values = transformed(source, chunk, loaded, moments);
     let mut largest = 0.0f32;
     #[unroll]
