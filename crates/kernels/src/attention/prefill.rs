@@ -88,6 +88,11 @@ impl PrefillConfig {
         self.tile.lane_rows > self.fewest_rows()
     }
 
+    /// In a real loop: holding these pages, or their addresses, would spill registers on RDNA.
+    fn stages_at_once(self) -> bool {
+        self.heads.is_quantized || (self.form.isa == Isa::Rdna3 && self.heads.padded_dim() > 128)
+    }
+
     fn units(self) -> usize {
         self.tile.planes * LANES
     }
@@ -166,7 +171,7 @@ fn stage_pages(
     #[comptime] config: PrefillConfig,
 ) -> Stage {
     let (units, chunks) = comptime!((config.units(), config.heads.page_chunks()));
-    let copies = comptime!(if config.heads.is_quantized { 0 } else { chunks.div_ceil(units) });
+    let copies = comptime!(if config.stages_at_once() { 0 } else { chunks.div_ceil(units) });
     let last_page = span.last_key(comptime!(config.pattern)) / PAGE;
     let mut stage = Stage::new(comptime!(config.tile.pages * copies), comptime!(config.form.isa));
     #[unroll]
@@ -179,8 +184,7 @@ fn stage_pages(
             comptime!(config.pattern),
         );
         let place = comptime!((columns, row_stride, page * page_stride, config.form));
-        if comptime!(config.heads.is_quantized) {
-            // Stored at once, in a real loop: holding them, or their addresses, would spill registers on RDNA.
+        if comptime!(config.stages_at_once()) {
             for chunk in range_stepped(UNIT_POS as usize, chunks, units) {
                 staged[staged_at(chunk, place)] =
                     cache.chunk(start + chunk, side, comptime!(config.form.isa));
