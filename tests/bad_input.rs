@@ -173,7 +173,7 @@ fn a_damaged_or_unwritable_kernel_cache_costs_only_time() {
             .take()
     };
     let first = tokens(home.path());
-    let files: Vec<_> = std::fs::read_dir(home.path().join("portfire/kernels"))
+    let files: Vec<_> = std::fs::read_dir(home.path().join("portfire/kernels/0"))
         .unwrap()
         .map(|file| file.unwrap().path())
         .collect();

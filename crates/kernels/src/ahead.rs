@@ -53,15 +53,16 @@ pub fn compile_ahead(client: &Client, rehearsal: impl FnOnce()) {
     let workers = thread::available_parallelism().map_or(1, usize::from).min(kernels.len()).min(MAX_WORKERS);
     let queue = Mutex::new(kernels);
     thread::scope(|scope| {
-        for _ in 0..workers {
-            scope.spawn(|| compile(service.device, &queue));
-        }
+        let workers: Vec<_> = (0..workers).map(|_| scope.spawn(|| compile(service.device, &queue))).collect();
+        // A kernel that fails here fails again at its launch, which reports it.
+        workers.into_iter().for_each(|worker| drop(worker.join()));
     });
 }
 
-/// A kernel that fails here fails again at its launch, which reports it.
 fn compiler<R: Runtime<Server: DeviceService>>(service: ServiceId) -> Option<Compile> {
     let compile: Compile = |device, queue| {
+        // A thread's first log may need the loader's lock. CubeCL's comes while it holds another, and could deadlock.
+        log::debug!("compiling kernels ahead");
         let mut server = R::Server::init(device);
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).pop();
         while let Some(kernel) = next() {

@@ -1,6 +1,8 @@
 //! Opening a chosen device in Burn.
 
 #[cfg(feature = "gpu")]
+mod kernel_cache;
+#[cfg(feature = "gpu")]
 pub mod shapes;
 
 use burn::tensor::{Device, Tensor};
@@ -94,7 +96,7 @@ fn open_gpu(card: &Card) -> Result<Device> {
     use burn::tensor::DeviceKind;
     use portfire_devices::Kind;
 
-    cache_kernels();
+    kernel_cache::set_up();
     Ok(match card.backend {
         Backend::Cuda => {
             portfire_nn::open_without_tf32(card.index);
@@ -115,18 +117,4 @@ fn open_gpu(card: &Card) -> Result<Device> {
     Err(crate::Error::Device(format!(
         "this build has no GPU support, so it cannot use `{card}`\n  build with the `gpu` feature"
     )))
-}
-
-/// Keeps compiled kernels in the user's cache folder, unless the program has set CubeCL up itself.
-#[cfg(feature = "gpu")]
-fn cache_kernels() {
-    use cubecl::config::cache::CacheConfig;
-    use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-
-    let mut config = CubeClRuntimeConfig::default();
-    if let Some(folder) = dirs::cache_dir() {
-        config.compilation.cache = true;
-        config.environment.path = CacheConfig::Directory(folder.join("portfire").join("kernels"));
-    }
-    CubeClRuntimeConfig::try_set(config.override_from_env());
 }
