@@ -9,11 +9,14 @@ use serde_json::value::RawValue;
 use super::Call;
 use crate::json::RawJson;
 use crate::new_id;
+use crate::tagged::{self, FUNCTION, Spellings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// `<tool_call>{"name": …, "arguments": …}</tool_call>` for each. Granite 4 has it too.
     Qwen,
+    /// `<tool_call><function=name><parameter=key>…</parameter></function></tool_call>` for each.
+    Tagged,
     /// The whole reply is `{"name": …, "parameters": …}`.
     Llama,
     /// `<|tool_call|>[{"name": …, "arguments": …}, …]`
@@ -32,6 +35,7 @@ impl Format {
         // A sign, the format, and what must come directly after the sign and after the call.
         let frames = [
             ("<tool_call>", Self::Qwen, "{", CLOSER),
+            ("<tool_call>", Self::Tagged, FUNCTION[0], CLOSER),
             ("<|tool_call|>", Self::Granite, "[", ""),
             ("[TOOL_CALLS]", Self::MistralList, "[", ""),
             ("[TOOL_CALLS]", Self::Mistral, name, ""),
@@ -41,7 +45,8 @@ impl Format {
         let mut places = prompt.match_indices(name).flat_map(|(place, _)| frames.map(|frame| (place, frame)));
         places.find_map(|(place, (sign, format, start, end))| {
             let text = prompt[prompt[..place].rfind(sign)? + sign.len()..].trim_start();
-            let (calls, rest) = format.read_first(text).filter(|_| text.starts_with(start))?;
+            let (calls, rest) =
+                format.read_first(text, &Spellings::default()).filter(|_| text.starts_with(start))?;
             (calls[0].name == name && rest.trim_start().starts_with(end)).then_some(format)
         })
     }
@@ -56,7 +61,7 @@ impl Format {
     /// What begins the calls. The first is the proper one.
     pub fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Qwen => &["<tool_call>"],
+            Self::Qwen | Self::Tagged => &["<tool_call>"],
             Self::Llama => &["<|python_tag|>"],
             // Granite 3.1 mostly writes the second.
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
@@ -68,10 +73,13 @@ impl Format {
     pub fn write(self, calls: &[Call]) -> Marked {
         let (markup, plain) = (Marked::markup, Marked::plain);
         let key = if self == Self::Llama { "parameters" } else { "arguments" };
-        let write = |Call { name, arguments, .. }: &Call| {
+        let write = |call @ Call { name, arguments, .. }: &Call| {
             let object = plain(&format!(r#"{{"name": {}, "{key}": {arguments}}}"#, json!(name)));
             match self {
                 Self::Qwen => markup("<tool_call>\n").and(&object).and(&markup("\n</tool_call>")),
+                Self::Tagged => {
+                    markup("<tool_call>\n").and(&plain(&tagged::write(call))).and(&markup("\n</tool_call>"))
+                }
                 Self::Llama | Self::Granite | Self::MistralList => object,
                 Self::Mistral => {
                     let head = markup("[TOOL_CALLS]").and(&plain(name)).and(&markup("[ARGS]"));
@@ -86,14 +94,14 @@ impl Format {
     }
 
     /// The calls in `text`, and what is left of it, without markup.
-    pub fn read(self, mut text: &str) -> (Vec<Call>, String) {
+    pub fn read(self, mut text: &str, spellings: &Spellings) -> (Vec<Call>, String) {
         let (mut calls, mut others) = (Vec::new(), String::new());
         let markup = || self.openers().iter().chain(&[CLOSER]);
         loop {
             text = text.trim_start_matches(|letter: char| letter.is_whitespace() || letter == ';');
             if let Some(rest) = markup().find_map(|mark| text.strip_prefix(mark)) {
                 text = rest;
-            } else if let Some((found, rest)) = self.read_first(text) {
+            } else if let Some((found, rest)) = self.read_first(text, spellings) {
                 calls.extend(found);
                 text = rest;
             } else if text.is_empty() {
@@ -107,7 +115,10 @@ impl Format {
         }
     }
 
-    fn read_first(self, text: &str) -> Option<(Vec<Call>, &str)> {
+    fn read_first<'a>(self, text: &'a str, spellings: &Spellings) -> Option<(Vec<Call>, &'a str)> {
+        if self == Self::Tagged {
+            return spellings.read(text).map(|(call, rest)| (vec![call], rest));
+        }
         if self == Self::Mistral {
             let (head, rest) = text.split_once("[ARGS]")?;
             let name = head.split("[CALL_ID]").next().filter(|name| !name.contains('['))?;

@@ -116,14 +116,13 @@ impl Dialect {
 
     pub fn parser(&self, chat: &Chat, prompt: &str) -> Parser {
         let format = self.format.filter(|_| !chat.tools.is_empty());
-        let parser = Parser::for_chat(format, self.thinking, chat.allows_one_call);
+        let parser =
+            |thinking| Parser::for_chat(format, thinking, chat.allows_one_call).with_tools(&chat.tools);
         match self.thinking {
-            Some([open, _]) if prompt.trim_end().ends_with(open) => parser.within_reasoning(),
-            Some([_, close]) if prompt.trim_end().ends_with(close) => {
-                Parser::for_chat(format, None, chat.allows_one_call)
-            }
-            _ if !chat.opening.is_empty() => parser.within_text(),
-            _ => parser,
+            Some([open, _]) if prompt.trim_end().ends_with(open) => parser(self.thinking).within_reasoning(),
+            Some([_, close]) if prompt.trim_end().ends_with(close) => parser(None),
+            _ if !chat.opening.is_empty() => parser(None).within_text(),
+            _ => parser(self.thinking),
         }
     }
 }

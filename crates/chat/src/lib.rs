@@ -13,6 +13,7 @@ mod parser;
 mod processors;
 mod prompt;
 mod reader;
+mod tagged;
 
 pub use conversation::{Call, Chat, Choice, Form, Role, Tool, Turn};
 pub use error::{Error, Result};

@@ -1,9 +1,11 @@
 //! Parts a reply, as it comes, into reasoning, text and calls.
 
 use std::mem::take;
+use std::sync::Arc;
 
-use super::Call;
 use super::calls::Format;
+use super::tagged::Spellings;
+use super::{Call, Tool};
 
 pub const THINKING: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
 /// All that may be a special token, which would otherwise not be written out.
@@ -46,6 +48,7 @@ pub struct Parser {
     pub(crate) format: Option<Format>,
     pub(crate) thinking: Option<[&'static str; 2]>,
     allows_one_call: bool,
+    spellings: Arc<Spellings>,
     state: State,
     held: String,
 }
@@ -56,7 +59,12 @@ impl Parser {
         thinking: Option<[&'static str; 2]>,
         allows_one_call: bool,
     ) -> Self {
-        Self { format, thinking, allows_one_call, state: State::Start, held: String::new() }
+        Self { format, thinking, allows_one_call, state: State::Start, ..Self::default() }
+    }
+
+    pub(crate) fn with_tools(self, tools: &[Tool]) -> Self {
+        let tools = if self.format == Some(Format::Tagged) { tools } else { &[] };
+        Self { spellings: Arc::new(Spellings::of(tools)), ..self }
     }
 
     pub(crate) fn within_reasoning(self) -> Self {
@@ -99,7 +107,7 @@ impl Parser {
         let held = take(&mut self.held);
         without_empty(match self.format {
             Some(format) if self.state == State::Calls => {
-                let (calls, rest) = format.read(&held);
+                let (calls, rest) = format.read(&held, &self.spellings);
                 let is_answer = held.starts_with('{') && !held.starts_with(r#"{"name""#);
                 let calls = calls.into_iter().take(if self.allows_one_call { 1 } else { usize::MAX });
                 (is_whole || is_answer)

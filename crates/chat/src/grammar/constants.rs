@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::json::lexemes;
 
 /// Keywords that say nothing of a constant, an object or an array.
-const ANNOTATIONS: [&str; 14] = [
+pub const ANNOTATIONS: [&str; 14] = [
     "$comment",
     "$defs",
     "$id",

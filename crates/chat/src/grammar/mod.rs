@@ -1,6 +1,7 @@
 //! Token masks from llguidance, which hold a reply to a schema or to a call.
 
 mod constants;
+mod parameters;
 mod rules;
 mod schema;
 

@@ -4,9 +4,10 @@ use llguidance::{Matcher, regex_to_lark};
 use serde_json::{Value, json};
 
 use super::MAX_SCHEMA_BYTES;
-use super::{Form, Masks, constants, schema};
+use super::{Form, Masks, constants, parameters, schema};
 use crate::calls::Format;
 use crate::error::{Result, require};
+use crate::tagged::FUNCTION;
 use crate::{Chat, Choice, Parser, Tool};
 
 /// What may be written in place of calls.
@@ -21,6 +22,7 @@ struct Callable<'a> {
     name: &'a str,
     schema: Value,
     is_strict: bool,
+    is_tagged: bool,
 }
 
 pub struct Rules<'a> {
@@ -65,7 +67,9 @@ impl<'a> Rules<'a> {
             masks,
             parser,
             answer,
-            tools: tools.map(|tool| Callable::new(tool, is_enforced(tool))).collect::<Result<_>>()?,
+            tools: tools
+                .map(|tool| Callable::new(tool, is_enforced(tool), parser.format))
+                .collect::<Result<_>>()?,
             allows_one_call: chat.allows_one_call || matches!(chat.choice, Choice::Named(_)),
             is_begun: !chat.opening.is_empty(),
         })
@@ -125,6 +129,11 @@ impl<'a> Rules<'a> {
                 (json!(tool.name), if format == Format::Llama { "parameters" } else { "arguments" });
             let call = match format {
                 Format::Mistral => format!("{name} {} arguments_{index}", literal("[ARGS]")),
+                Format::Tagged => {
+                    let [open, close] =
+                        [format!("{}{}>\n", FUNCTION[0], tool.name), FUNCTION[1].into()].map(Value::from);
+                    format!("{open} arguments_{index} {close}")
+                }
                 _ => {
                     format!(r#"{} arguments_{index} "}}""#, json!(format!(r#"{{"name": {name}, "{key}": "#)))
                 }
@@ -133,7 +142,7 @@ impl<'a> Rules<'a> {
         }
         let open = if format == Format::Llama { String::new() } else { literal(format.openers()[0]) };
         let (before, call, between, after) = match format {
-            Format::Qwen => {
+            Format::Qwen | Format::Tagged => {
                 ("", format!(r#""\n" call "\n" {}"#, literal("</tool_call>")), format!(r#""\n" {open}"#), "")
             }
             Format::Granite | Format::MistralList => (r#""[""#, "call".into(), r#"", ""#.into(), r#""]""#),
@@ -190,7 +199,7 @@ impl Form {
 }
 
 impl<'a> Callable<'a> {
-    fn new(tool: &'a Tool, is_enforced: bool) -> Result<Self> {
+    fn new(tool: &'a Tool, is_enforced: bool, format: Option<Format>) -> Result<Self> {
         let is_strict = tool.strict == Some(true);
         let mut schema = match &tool.parameters {
             _ if !is_enforced => any_object(),
@@ -198,11 +207,16 @@ impl<'a> Callable<'a> {
             Some(schema) => schema::read(schema, is_strict)?,
         };
         schema["type"] = "object".into();
-        Ok(Self { name: &tool.name, schema, is_strict })
+        Ok(Self { name: &tool.name, schema, is_strict, is_tagged: format == Some(Format::Tagged) })
     }
 
     fn rule(&self, index: usize) -> Result<String> {
-        constants::rules(self.schema.clone(), self.is_strict, &format!("arguments_{index}"))
+        let name = format!("arguments_{index}");
+        if self.is_tagged {
+            parameters::rules(&self.schema, self.is_strict, &name)
+        } else {
+            constants::rules(self.schema.clone(), self.is_strict, &name)
+        }
     }
 
     fn loosen(&mut self, masks: &Masks) {

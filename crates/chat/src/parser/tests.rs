@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const FORMATS: [Format; 5] =
-    [Format::Qwen, Format::Llama, Format::Granite, Format::MistralList, Format::Mistral];
+const FORMATS: [Format; 6] =
+    [Format::Qwen, Format::Tagged, Format::Llama, Format::Granite, Format::MistralList, Format::Mistral];
 
 /// The reasoning, the text and the calls, of a reply that comes in pieces of `length` characters.
 fn parse(mut parser: Parser, reply: &str, length: usize, is_whole: bool) -> Value {
@@ -25,7 +25,9 @@ fn parse(mut parser: Parser, reply: &str, length: usize, is_whole: bool) -> Valu
 }
 
 fn parser(format: Format) -> Parser {
+    let tool = json!({"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}).to_string();
     Parser::for_chat(Some(format), Some(THINKING[0]), false)
+        .with_tools(&[serde_json::from_str(&tool).unwrap()])
 }
 
 #[test]
@@ -86,14 +88,14 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn where_tokens_end_makes_no_difference(reply in fragments(), format in 0..5usize, length in 1..9usize) {
+    fn where_tokens_end_makes_no_difference(reply in fragments(), format in 0..FORMATS.len(), length in 1..9usize) {
         let [whole, pieces] = [usize::MAX, length].map(|length| parse(parser(FORMATS[format]), &reply, length, true));
         prop_assert!(FORMATS[format].openers().iter().all(|mark| !whole[1].as_str().unwrap().contains(mark)));
         prop_assert_eq!(whole, pieces);
     }
 
     #[test]
-    fn what_is_written_reads_back(argument in fragments(), format in 0..5usize, count in 1..4usize) {
+    fn what_is_written_reads_back(argument in fragments(), format in 0..FORMATS.len(), count in 1..4usize) {
         let call = Call { id: String::new(), name: "f".into(), arguments: json!({"a": argument}).into() };
         let calls = vec![json!(["f", call.arguments]); count];
         let reply = FORMATS[format].write(&vec![call; count]).to_string();

@@ -4,6 +4,7 @@ mod fields;
 mod keys;
 mod logprobs;
 mod schemas;
+mod tagged;
 
 use std::fmt::Display;
 use std::net::TcpListener;
@@ -38,6 +39,12 @@ fn template_of(signs: &str) -> String {
         ("[TOOL_CALLS]", format!("[TOOL_CALLS][{object}]")),
         ("<tool_call>", format!("<tool_call>{object}</tool_call>")),
         ("<tool_calls>", format!("Within <tool_call></tool_call> tags: <tool_calls>[{object}]</tool_calls>")),
+        (
+            "<function=",
+            "<tool_call>\n<function={{ call.name }}>\n{% for key, value in call.arguments | items %}\
+             <parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+                .into(),
+        ),
         ("<invoke>", "<tool_call><invoke>{{ call.name }}</invoke></tool_call>".into()),
         (
             "<|start_header_id|>",
@@ -175,6 +182,7 @@ const CALL: &str = r#"{"name": "f", "arguments": {"a": 1}}"#;
 fn each_familys_call_whether_free_or_forced_streamed_or_not() {
     for (signs, script) in [
         ("<tool_call>", format!("<tool_call>\n{CALL}\n</tool_call>")),
+        ("<function=", tagged::call(&[("a", "1")])),
         ("<|start_header_id|>", CALL.replace("arguments", "parameters")),
         ("<|tool_call|>", format!("<|tool_call|>[{CALL}]")),
         ("[TOOL_CALLS]", format!("[TOOL_CALLS][{CALL}]")),

@@ -1,0 +1,73 @@
+//! Calls whose arguments each have a tag, and whose strings have no quotes.
+
+use super::*;
+
+pub fn call(arguments: &[(&str, &str)]) -> String {
+    let tags = arguments.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+    format!("<tool_call>\n<function=f>\n{}</function>\n</tool_call>", tags.collect::<String>())
+}
+
+fn offer(parameters: &Value, is_strict: bool) -> Value {
+    with(json!({"tools": [{"function": {"name": "f", "parameters": parameters, "strict": is_strict}}]}))
+}
+
+#[test]
+fn the_schema_says_what_a_value_is() {
+    let server = server("<function=");
+    let nullable = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
+    for (schema, written, want) in [
+        (json!({"type": "string"}), "12", r#""12""#),
+        (json!({"type": "string"}), "\n \"a\" </parameter> b\n", r#""\n \"a\" </parameter> b\n""#),
+        (json!({"type": "string"}), "", r#""""#),
+        (json!({"type": "string", "pattern": "^[0-9]+$"}), "12", r#""12""#),
+        (json!({"type": "string", "pattern": "^[0-9]+$"}), r#""12""#, r#""12""#),
+        (nullable.clone(), "None", "null"),
+        (nullable, "true", r#""true""#),
+        (json!({"type": "integer"}), "123456789012345678901234", "123456789012345678901234"),
+        (json!({"type": "boolean"}), "True", "true"),
+        (json!({"type": "array"}), r#"[1, {"b": "c"}]"#, r#"[1,{"b":"c"}]"#),
+        (json!({}), "Paris", r#""Paris""#),
+    ] {
+        let body = offer(&json!({"properties": {"a": schema}}), false);
+        let reply = parse(&server.ask("chat/completions", &body, &call(&[("a", written), ("b", "2")])).1);
+        let arguments = &reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"];
+        assert_eq!(arguments, &json!(format!(r#"{{"a":{want},"b":2}}"#)), "{written}");
+    }
+}
+
+#[test]
+fn a_strict_tool_is_enforced_or_refused() {
+    let server = server("<function=");
+    let properties = json!({
+        "text": {"type": "string"},
+        "unit": {"type": "string", "enum": ["c", "f"]},
+        "count": {"$ref": "#/$defs/small"},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+    });
+    let small = json!({"type": "integer", "maximum": 9});
+    let parameters = json!({"properties": properties, "required": ["text"], "$defs": {"small": small}});
+    let text = ("text", "Two\nlines <b>");
+    let cases: [(&[_], bool); _] = [
+        (&[text], true),
+        (&[text, ("unit", "c"), ("count", "9"), ("code", r#""12""#)], true),
+        (&[("unit", "c")], false),
+        (&[text, ("unit", "k")], false),
+        (&[text, ("count", "10")], false),
+        (&[text, ("code", r#""1""#)], false),
+        (&[text, ("other", "1")], false),
+    ];
+    for (arguments, is_allowed) in cases {
+        let allows = server.allows("chat/completions", &offer(&parameters, true), &call(arguments));
+        assert_eq!(allows, is_allowed, "{arguments:?}");
+    }
+
+    for (parameters, cause) in [
+        (json!({"minProperties": 1}), "minProperties"),
+        (json!({"properties": {"a": {"$ref": "#"}}}), "$defs"),
+    ] {
+        assert!(server.refusal("chat/completions", &offer(&parameters, true)).contains(cause));
+        let mut body = offer(&parameters, false);
+        body["tool_choice"] = json!("required");
+        assert!(server.allows("chat/completions", &body, &call(&[("a", "1")])));
+    }
+}
