@@ -1,4 +1,4 @@
-//! Granite-MoE: Mixtral, with a multiplier on the embeddings, the scores, each block's output and the logits.
+//! Granite: Llama or Mixtral, with a multiplier on the embeddings, the scores, each block's output and the logits.
 
 use burn::tensor::{Int, Tensor};
 use portfire_formats::{Format, GgufFormat, GgufKey};
@@ -8,10 +8,41 @@ use serde::Deserialize;
 use crate::llama::{self, Config, FeedForward, Llama};
 use crate::mixtral;
 
-/// Granite-MoE.
-pub const GRANITE_MOE: Family = Family::decoder(FORMAT, load);
+/// Granite with no experts.
+pub const GRANITE: Family = Family::decoder(DENSE, |weights| load(weights, llama::mlp));
 
-const FORMAT: Format = Format {
+/// Granite-MoE.
+pub const GRANITE_MOE: Family = Family::decoder(SPARSE, |weights| load(weights, experts));
+
+const KEYS: [GgufKey; 6] = [
+    GgufKey::Number("attention.scale", "attention_multiplier"),
+    GgufKey::Number("embedding_scale", "embedding_multiplier"),
+    GgufKey::Number("residual_scale", "residual_multiplier"),
+    GgufKey::Number("logit_scale", "logits_scaling"),
+    mixtral::EXPERTS,
+    mixtral::EXPERTS_USED,
+];
+
+const DENSE: Format = Format {
+    defaults: Some(
+        r#"{
+            "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048, "attention_multiplier": 1.0,
+            "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0
+        }"#,
+    ),
+    ignored: &["layer_types", "sliding_window"],
+    rotates_whole_heads: true,
+    gguf: Some(GgufFormat {
+        // llama.cpp takes this key for a switch of all rotation.
+        matches: |keys| !matches!(keys.get("rope.scaling.finetuned"), Ok(Some(false))),
+        keys: KEYS.split_at(4).0,
+        transforms: llama::GGUF.transforms,
+        ..GgufFormat::named("granite")
+    }),
+    ..Format::named("granite")
+};
+
+const SPARSE: Format = Format {
     defaults: Some(
         r#"{
             "num_local_experts": 8, "num_experts_per_tok": 2, "hidden_act": "silu", "rms_norm_eps": 1e-6,
@@ -30,14 +61,7 @@ const FORMAT: Format = Format {
         (".router.", ".gate."),
     ],
     gguf: Some(GgufFormat {
-        keys: &[
-            mixtral::EXPERTS,
-            mixtral::EXPERTS_USED,
-            GgufKey::Number("attention.scale", "attention_multiplier"),
-            GgufKey::Number("embedding_scale", "embedding_multiplier"),
-            GgufKey::Number("residual_scale", "residual_multiplier"),
-            GgufKey::Number("logit_scale", "logits_scaling"),
-        ],
+        keys: &KEYS,
         transforms: llama::GGUF.transforms,
         ..GgufFormat::named("granitemoe")
     }),
@@ -62,7 +86,13 @@ impl Model for Granite {
             x = block.attention.forward(x.clone(), &block.attention_norm, step)
                 * multipliers.residual_multiplier
                 + x;
-            x = block.feed_forward(x, step);
+            x = match &block.mlp {
+                FeedForward::Dense(mlp) => {
+                    mlp.forward(x.clone(), &block.mlp_norm) * multipliers.residual_multiplier + x
+                }
+                // Their shape has the multiplier.
+                FeedForward::Sparse(_) => block.feed_forward(x, step),
+            };
         }
         model.head.forward_normed(step.sampled_rows(x), &model.norm) / multipliers.logits_scaling
     }
@@ -76,8 +106,8 @@ impl Model for Granite {
     }
 }
 
-fn load(weights: &Weights) -> Result<Box<dyn Model>> {
-    Ok(Box::new(Granite(llama::parts(weights, attention, experts)?, weights.config()?)))
+fn load(weights: &Weights, mlp: llama::LoadMlp) -> Result<Box<dyn Model>> {
+    Ok(Box::new(Granite(llama::parts(weights, attention, mlp)?, weights.config()?)))
 }
 
 fn attention(weights: &Weights, config: &Config, mut shape: AttentionShape) -> Result<Attention> {

@@ -10,24 +10,45 @@ mod llama;
 mod mixtral;
 mod phi3;
 mod qwen;
+mod qwen3_5;
+mod smollm3;
 mod synthetic;
 mod whisper;
 
 pub use bert::BERT;
 pub use gemma3::GEMMA3;
 pub use gpt2::GPT2;
-pub use granite::GRANITE_MOE;
+pub use granite::{GRANITE, GRANITE_MOE};
 pub use llama::{LLAMA, MISTRAL};
 pub use mixtral::MIXTRAL;
 pub use phi3::PHI3;
 use portfire_nn::{BuiltIn, Family};
 pub use qwen::{QWEN2, QWEN3, QWEN3_MOE};
+pub use qwen3_5::{QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT};
+pub use smollm3::SMOLLM3;
 #[doc(hidden)]
 pub use synthetic::SHAPES;
 pub use whisper::WHISPER;
 
 /// Every program that links this crate has these without registering them.
-pub const FAMILIES: &[Family] =
-    &[BERT, GEMMA3, GPT2, GRANITE_MOE, LLAMA, MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, WHISPER];
+pub const FAMILIES: &[Family] = &[
+    BERT,
+    GEMMA3,
+    GPT2,
+    GRANITE,
+    GRANITE_MOE,
+    LLAMA,
+    MISTRAL,
+    MIXTRAL,
+    PHI3,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
+    SMOLLM3,
+    WHISPER,
+];
 
 inventory::submit!(BuiltIn(FAMILIES));

@@ -87,8 +87,8 @@ pub struct Llama {
 pub struct Block {
     pub attention_norm: Norm,
     pub attention: Attention,
-    mlp_norm: Norm,
-    mlp: FeedForward,
+    pub mlp_norm: Norm,
+    pub mlp: FeedForward,
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
@@ -140,7 +140,7 @@ pub fn mlp(weights: &Weights, config: &Config) -> Result<FeedForward> {
 }
 
 type LoadAttention = fn(&Weights, &Config, AttentionShape) -> Result<Attention>;
-type LoadMlp = fn(&Weights, &Config) -> Result<FeedForward>;
+pub type LoadMlp = fn(&Weights, &Config) -> Result<FeedForward>;
 
 /// A Llama, or a family that differs from it only within its attention and its MLP.
 pub fn assemble(weights: &Weights, attention: LoadAttention, mlp: LoadMlp) -> Result<Box<dyn Model>> {

@@ -1,9 +1,9 @@
 //! Models against `transformers`, and kernels against their f64 references.
 
-use portfire::{Engine, Kernels, Message, Options, Quant};
+use portfire::{Completion, Engine, Kernels, Message, Options, Quant};
 
 use crate::on_every_device;
-use crate::support::{On, data, difference, exactly, expected, run};
+use crate::support::{Case, On, data, difference, exactly, expected, run};
 
 /// Follows each recorded reply token by token, since a near tie may send a greedy reply another way.
 #[track_caller]
@@ -26,6 +26,38 @@ pub fn assert_agrees(name: &str, model: Option<&str>, options: &Options, toleran
         assert!(worst <= tolerance, "{name}, {}: off by {worst}", case.name);
     }
     engine
+}
+
+#[track_caller]
+pub fn assert_recorded(reply: &Completion, case: &Case) {
+    assert_eq!((&reply.tokens, reply.logprobs.len()), (&case.tokens, case.logprobs.len()), "{}", case.name);
+    for (got, want) in reply.logprobs.iter().zip(&case.logprobs) {
+        let difference = difference(got, want.iter().copied());
+        assert!(difference <= 0.04, "{}: off by {difference}", case.name);
+    }
+}
+
+pub fn alone_batched_and_after_a_shared_prefix(on: On, name: &str) {
+    for name in [format!("{name}-gguf"), name.into()] {
+        let (recorded, mut options) = (expected(&name), on.options());
+        let [long, short] = &recorded.cases[..] else { panic!("{name} has other cases") };
+        let engine = assert_agrees(&name, None, &options, 0.04);
+        assert_eq!((engine.kernels(), engine.has_hardware_graph()), ("fused", !matches!(on, On::Cpu)));
+        drop(engine);
+
+        // Fewer rows than the prompts have, and fewer places than prompts: prefill and decode share steps.
+        (options.sequences, options.step_tokens) = (3, 19);
+        let load = || Engine::load(&data(&recorded.model), &options).unwrap();
+        let cases = [short, long, short, short, long];
+        let replies = load().generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
+        replies.iter().zip(cases).for_each(|(reply, case)| assert_recorded(reply, case));
+
+        let engine = load();
+        engine.generate(&[&long.prompt_tokens[..70], &short.prompt_tokens].concat(), &exactly(2)).unwrap();
+        let reply = engine.generate(&long.prompt_tokens, &exactly(8)).unwrap();
+        assert!(reply.stats.reused >= 64, "{name} reused {} tokens", reply.stats.reused);
+        assert_recorded(&reply, long);
+    }
 }
 
 pub fn tiny_llama3_and_mistral(on: On) {

@@ -10,13 +10,13 @@ mod olmo2;
 use std::path::Path;
 use std::process::Command;
 
+use portfire::Kernels;
 use portfire::family::Family;
-use portfire::{Completion, Engine, Kernels};
 use serde_json::{Value, json};
 
-use crate::agreement::assert_agrees;
+use crate::agreement::{alone_batched_and_after_a_shared_prefix, assert_agrees, assert_recorded};
 use crate::on_every_device;
-use crate::support::{Case, On, data, difference, edited, exactly, example, expected, run, with_setting};
+use crate::support::{On, data, edited, exactly, example, expected, run, with_setting};
 
 const TOLERANCE: f32 = 0.04;
 
@@ -24,39 +24,6 @@ const TOLERANCE: f32 = 0.04;
 fn tiny(family: Family) -> String {
     portfire::register_family(family);
     format!("tiny-{}", family.format.model_type)
-}
-
-#[track_caller]
-fn assert_recorded(reply: &Completion, case: &Case) {
-    assert_eq!((&reply.tokens, reply.logprobs.len()), (&case.tokens, case.logprobs.len()), "{}", case.name);
-    for (got, want) in reply.logprobs.iter().zip(&case.logprobs) {
-        let difference = difference(got, want.iter().copied());
-        assert!(difference <= TOLERANCE, "{}: off by {difference}", case.name);
-    }
-}
-
-fn alone_batched_and_after_a_shared_prefix(on: On, family: Family) {
-    let name = tiny(family);
-    for name in [format!("{name}-gguf"), name] {
-        let (recorded, mut options) = (expected(&name), on.options());
-        let [long, short] = &recorded.cases[..] else { panic!("{name} has other cases") };
-        let engine = assert_agrees(&name, None, &options, TOLERANCE);
-        assert_eq!((engine.kernels(), engine.has_hardware_graph()), ("fused", !matches!(on, On::Cpu)));
-        drop(engine);
-
-        // Fewer rows than the prompts have, and fewer places than prompts: prefill and decode share steps.
-        (options.sequences, options.step_tokens) = (3, 19);
-        let load = || Engine::load(&data(&recorded.model), &options).unwrap();
-        let cases = [short, long, short, short, long];
-        let replies = load().generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
-        replies.iter().zip(cases).for_each(|(reply, case)| assert_recorded(reply, case));
-
-        let engine = load();
-        engine.generate(&[&long.prompt_tokens[..70], &short.prompt_tokens].concat(), &exactly(2)).unwrap();
-        let reply = engine.generate(&long.prompt_tokens, &exactly(8)).unwrap();
-        assert!(reply.stats.reused >= 64, "{name} reused {} tokens", reply.stats.reused);
-        assert_recorded(&reply, long);
-    }
 }
 
 /// A shape of prompt is recorded once it has come a few times. Its padding must not reach a convolution's state.
@@ -70,11 +37,11 @@ fn lfm2_after_a_replayed_prompt(on: On) {
 }
 
 fn olmo2_matches(on: On) {
-    alone_batched_and_after_a_shared_prefix(on, olmo2::OLMO2);
+    alone_batched_and_after_a_shared_prefix(on, &tiny(olmo2::OLMO2));
 }
 
 fn lfm2_matches(on: On) {
-    alone_batched_and_after_a_shared_prefix(on, lfm2::LFM2);
+    alone_batched_and_after_a_shared_prefix(on, &tiny(lfm2::LFM2));
 }
 
 on_every_device!(olmo2_matches, lfm2_matches, lfm2_after_a_replayed_prompt);

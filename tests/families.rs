@@ -1,4 +1,4 @@
-//! Gemma, Qwen and Phi against `transformers`.
+//! The families beyond Llama, against `transformers`.
 
 use portfire::{Engine, Kernels, Message};
 use serde_json::json;
@@ -7,10 +7,18 @@ use crate::agreement::assert_agrees;
 use crate::on_every_device;
 use crate::support::{On, data, difference, exactly, expected, on_cpu, run, with_setting};
 
-const FAMILIES: [&str; 6] =
-    ["tiny-gemma3", "tiny-gemma3-multimodal", "tiny-gemma3-huge", "tiny-qwen2", "tiny-qwen3", "tiny-phi3"];
+const FAMILIES: [&str; 8] = [
+    "tiny-gemma3",
+    "tiny-gemma3-multimodal",
+    "tiny-gemma3-huge",
+    "tiny-qwen2",
+    "tiny-qwen3",
+    "tiny-phi3",
+    "tiny-granite",
+    "tiny-smollm3",
+];
 
-fn assert_fused(on: On, name: &str) {
+pub fn assert_fused(on: On, name: &str) {
     let engine = assert_agrees(name, None, &on.options(), 0.04);
     assert_eq!((engine.kernels(), engine.has_hardware_graph()), ("fused", !matches!(on, On::Cpu)), "{name}");
 }
@@ -30,6 +38,11 @@ fn phi3(on: On) {
     assert_fused(on, "tiny-phi3");
 }
 
+fn granite_and_smollm3(on: On) {
+    assert_fused(on, "tiny-granite");
+    assert_fused(on, "tiny-smollm3");
+}
+
 /// Steps so short that a window's pages are used again, and replies that cross LongRoPE's length.
 fn whole_replies_in_short_steps(on: On) {
     for name in ["tiny-gemma3", "tiny-phi3"] {
@@ -46,7 +59,7 @@ fn whole_replies_in_short_steps(on: On) {
     }
 }
 
-on_every_device!(gemma3, qwen, phi3, whole_replies_in_short_steps);
+on_every_device!(gemma3, qwen, phi3, granite_and_smollm3, whole_replies_in_short_steps);
 
 #[test]
 fn from_gguf_and_as_plain_kernels() {

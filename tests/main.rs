@@ -16,6 +16,7 @@ mod experts;
 mod families;
 mod generate;
 mod hub;
+mod hybrids;
 mod open_layers;
 mod outputs;
 mod python;

@@ -20,7 +20,7 @@ fn quantized(model: &str, quant: &str, folder: &TempDir) -> PathBuf {
 
 #[test]
 fn llama_cpp_finds_our_files_as_good_as_its_own() {
-    for quant in ["q8_0", "q6_k", "q4_k_m", "q4_0"] {
+    for quant in ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] {
         let folder = TempDir::new().unwrap();
         let theirs = folder.path().join("theirs.gguf");
         let mut peer = Command::new(data("../llama/bin/llama-quantize"));
@@ -46,15 +46,21 @@ fn the_tokenizer_and_the_template_carry_over() {
 fn each_family_keeps_its_settings_and_runs_in_llama_cpp() {
     let folder = TempDir::new().unwrap();
     let names = ["llama3", "llama2", "mistral", "gemma3-multimodal", "gemma3-huge", "qwen3", "phi3"];
-    let names = [&names[..], &["mixtral", "qwen3-sparse", "granite-moe"]].concat();
+    let names = [
+        &names[..],
+        &["mixtral", "qwen3-sparse", "granite-moe", "granite", "smollm3"],
+        &["qwen35", "qwen35-moe", "qwen3-next"],
+    ]
+    .concat();
     let from_folders = names.iter().map(|name| (format!("tiny-{name}"), format!("tiny-{name}")));
-    let from_files = ["llama3", "gemma3", "qwen2", "phi3"]
+    let from_files = ["llama3", "gemma3", "qwen2", "phi3", "qwen35"]
         .map(|name| (format!("tiny-{name}.gguf"), format!("tiny-{name}-gguf")));
     for (source, expected) in from_folders.chain(from_files) {
         let file = quantized(&source, "f16", &folder);
         assert_agrees(&expected, file.to_str(), &On::Cpu.options(), 0.04);
-        // llama.cpp runs neither source: it needs a global layer, and heads of the usual width.
-        if !["tiny-gemma3.gguf", "tiny-qwen2.gguf"].contains(&&*source) {
+        // llama.cpp runs none of these sources: it needs a global layer, heads of the usual width, and a whole
+        // head for further tokens.
+        if !["tiny-gemma3.gguf", "tiny-qwen2.gguf", "tiny-qwen35.gguf"].contains(&&*source) {
             let mut peer = Command::new(data("../llama/bin/llama-bench"));
             run(peer.args(["-p", "0", "-n", "1", "-r", "1", "-t", "1", "-v", "-m"]).arg(file), "").ok();
         }

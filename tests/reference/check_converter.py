@@ -16,8 +16,9 @@ from unittest import mock
 import tiny_examples
 import tiny_experts
 import tiny_families
+import tiny_hybrids
 
-MODELS = tiny_families.DECODERS + tiny_experts.MODELS + tiny_examples.MODELS
+MODELS = tiny_families.DECODERS + tiny_experts.MODELS + tiny_hybrids.MODELS + tiny_examples.MODELS
 FILES = {model.name: model.name for model in MODELS} | {
     "tiny-llama3": "tiny-llama3",
     "tiny-wide": "tiny-wide-f16",

@@ -59,6 +59,11 @@ AS_GGUF: dict[str, dict[str, Any]] = {
     "tiny-mixtral": {},
     "tiny-qwen3-sparse": {},
     "tiny-granite-moe": {},
+    "tiny-granite": {},
+    "tiny-smollm3": {},
+    "tiny-qwen35": {},
+    "tiny-qwen35-moe": {},
+    "tiny-qwen3-next": {},
     "tiny-olmo2": {},
     "tiny-lfm2": {},
 }

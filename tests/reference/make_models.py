@@ -13,6 +13,7 @@ import tiny
 import tiny_examples
 import tiny_experts
 import tiny_families
+import tiny_hybrids
 import tiny_whisper
 import to_gguf
 import twin
@@ -91,7 +92,9 @@ def make_tiny(data: Path) -> None:
 
 
 def make_families(data: Path) -> None:
-    for model in tiny_families.DECODERS + tiny_experts.MODELS + tiny_examples.MODELS:
+    for model in (
+        tiny_families.DECODERS + tiny_experts.MODELS + tiny_hybrids.MODELS + tiny_examples.MODELS
+    ):
         tiny.write(model, data / model.name)
         to_gguf.convert(data / model.name, data / f"{model.name}.gguf")
     tiny.write(tiny_experts.MIXED_QWEN, data / tiny_experts.MIXED_QWEN.name)

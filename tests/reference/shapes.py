@@ -12,6 +12,8 @@ def of(config: dict[str, Any]) -> Shapes:
         return whisper(config)
     if config["model_type"] == "lfm2":
         return lfm2(config)
+    if "linear_num_key_heads" in config.get("text_config", config):
+        return hybrid(config)
     if "text_config" not in config:
         return decoder(config)
     text = decoder(config["text_config"])
@@ -70,7 +72,7 @@ def decoder(config: dict[str, Any]) -> Shapes:
 
 def experts(config: dict[str, Any]) -> Shapes:
     count, hidden = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     if config["model_type"] == "granitemoe":
         return {
             "block_sparse_moe.router.layer": (count, hidden),
@@ -85,6 +87,50 @@ def experts(config: dict[str, Any]) -> Shapes:
     return found | {
         f"{module}.experts.{e}.{name}": each[name] for e in range(count) for name in each
     }
+
+
+def hybrid(whole: dict[str, Any]) -> Shapes:
+    config = whole.get("text_config", whole)
+    hidden, head_dim = config["hidden_size"], config["head_dim"]
+    heads, value_dim = config["linear_num_value_heads"], config["linear_value_head_dim"]
+    values = heads * value_dim
+    mixed = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    inputs = {"qkv": mixed, "z": values, "b": heads, "a": heads}
+    if config["model_type"] == "qwen3_next":
+        inputs = {"qkvz": mixed + values, "ba": 2 * heads}
+    delta: Shapes = {f"in_proj_{name}.weight": (rows, hidden) for name, rows in inputs.items()}
+    delta |= {"conv1d.weight": (mixed, 1, config["linear_conv_kernel_dim"]), "A_log": (heads,)}
+    delta |= {"dt_bias": (heads,), "norm.weight": (value_dim,), "out_proj.weight": (hidden, values)}
+
+    inner = config.get("shared_expert_intermediate_size") or config["intermediate_size"]
+    found: Shapes = {"mtp.fc.weight": (hidden, 2 * hidden)}
+    for name, shape in decoder(config | {"intermediate_size": inner}).items():
+        layer = name.split(".")[2] if "self_attn" in name else None
+        if layer and (int(layer) + 1) % config.get("full_attention_interval", 4):
+            prefix = f"model.layers.{layer}.linear_attn"
+            found |= {f"{prefix}.{name}": shape for name, shape in delta.items()}
+        elif "q_proj" in name:
+            found[name] = (2 * config["num_attention_heads"] * head_dim, hidden)
+        elif ".experts." not in name or config["model_type"] == "qwen3_next":
+            found[name] = shape
+        if name.endswith("mlp.gate.weight"):
+            mlp, count, own = (
+                name.removesuffix("gate.weight"),
+                shape[0],
+                config["moe_intermediate_size"],
+            )
+            found[f"{mlp}shared_expert_gate.weight"] = (1, hidden)
+            found |= {
+                f"{mlp}shared_expert.{part}_proj.weight": (inner, hidden) for part in ["gate", "up"]
+            }
+            found[f"{mlp}shared_expert.down_proj.weight"] = (hidden, inner)
+            if config["model_type"] != "qwen3_next":
+                found[f"{mlp}experts.gate_up_proj"] = (count, 2 * own, hidden)
+                found[f"{mlp}experts.down_proj"] = (count, hidden, own)
+    if config is whole:
+        return found
+    text = {name.replace("model.", "model.language_model."): shape for name, shape in found.items()}
+    return text | {"model.visual.merger.norm.weight": (whole["vision_config"]["hidden_size"],)}
 
 
 def lfm2(config: dict[str, Any]) -> Shapes:

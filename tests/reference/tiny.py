@@ -121,10 +121,15 @@ def random_tensor(model: Tiny, name: str, shape: tuple[int, ...]) -> NDArray[np.
     gain = (GAINS | model.gains).get(module, 1.0)
     if kind == "bias":
         return 0.3 * noise
-    if module.endswith("put_linear"):
+    # From a memory of hundreds of tokens to one of a few.
+    if kind in ("A_log", "dt_bias"):
+        return noise - 1.5
+    if module.endswith("put_linear") or module == "experts":
         return gain / math.sqrt(shape[-1]) * noise
     if len(shape) > 1:
         return gain / math.sqrt(math.prod(shape[1:])) * noise
+    if model.config["model_type"].startswith(("qwen3_5", "qwen3_next")):
+        return 0.3 * noise + ("linear_attn" in name)
     if not model.config["model_type"].startswith("gemma"):
         return gain * (1 + 0.3 * noise)
     # Gemma's norms multiply by one more than they store. The last has both signs: its embeddings

@@ -1,7 +1,7 @@
 """Tiny mixtures of experts, each with its tensors named and stacked as its family has them."""
 
 from tiny import Tiny
-from tiny_families import DECODER
+from tiny_families import DECODER, GRANITE
 
 SPARSE = {
     **DECODER,
@@ -47,10 +47,7 @@ MODELS = [
             "architectures": ["GraniteMoeForCausalLM"],
             "model_type": "granitemoe",
             "num_local_experts": 8,
-            "attention_multiplier": 0.125,
-            "embedding_multiplier": 6.0,
-            "residual_multiplier": 0.5,
-            "logits_scaling": 1.25,
+            **GRANITE,
             "rope_theta": 1000.0,
         },
         gains=GAINS,

@@ -27,6 +27,14 @@ GEMMA = {
     "torch_dtype": "bfloat16",
     "head_dim": 256,
 }
+LLAMA = {**DECODER, "torch_dtype": "bfloat16", "num_attention_heads": 6, "num_key_value_heads": 2}
+LLAMA["rope_theta"] = 1000.0
+GRANITE = {
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 1.25,
+}
 
 DECODERS = [
     Tiny(
@@ -149,6 +157,21 @@ DECODERS = [
             },
         },
         gains={"qkv_proj": 1.2},
+    ),
+    Tiny(
+        "tiny-smollm3",
+        {
+            **LLAMA,
+            "architectures": ["SmolLM3ForCausalLM"],
+            "model_type": "smollm3",
+            "num_hidden_layers": 4,
+            "pad_token_id": 0,
+            "tie_word_embeddings": False,
+        },
+    ),
+    Tiny(
+        "tiny-granite",
+        {**LLAMA, **GRANITE, "architectures": ["GraniteForCausalLM"], "model_type": "granite"},
     ),
 ]
 

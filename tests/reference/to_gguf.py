@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+import to_gguf_hybrids as hybrids
+
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
@@ -24,10 +26,17 @@ ARCHITECTURES = {
     "mixtral": gguf.MODEL_ARCH.LLAMA,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "granite": gguf.MODEL_ARCH.GRANITE,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
     "olmo2": gguf.MODEL_ARCH.OLMO2,
     "lfm2": gguf.MODEL_ARCH.LFM2,
 }
-LIKE_LLAMA = ("llama", "mixtral", "granitemoe")
+LIKE_LLAMA = ("llama", "mixtral", "granitemoe", "granite", "smollm3")
+HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "shortconv.conv", "ssm_conv1d")
 GEMMA_DEFAULTS = {"head_dim": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
 
 
@@ -71,13 +80,14 @@ def convert(folder: Path, output: Path) -> None:
 def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(config["num_hidden_layers"] + config.get("mtp_num_hidden_layers", 0))
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    if "intermediate_size" in config:
+        writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    if config["model_type"] in ("llama", "gemma3_text", "qwen2", "qwen3"):
+    if config["model_type"] in ("llama", "gemma3_text", "qwen2", "qwen3", *HYBRIDS):
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
     # Qwen's window is lost, as are Gemma's pattern of layers and its scale for the queries.
@@ -90,7 +100,9 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_expert_used_count(config["num_experts_per_tok"])
     if "moe_intermediate_size" in config:
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-    if config["model_type"] == "granitemoe":
+    if config["model_type"] in HYBRIDS:
+        hybrids.add_settings(writer, config)
+    if config["model_type"].startswith("granite"):
         writer.add_attention_scale(config["attention_multiplier"])
         writer.add_embedding_scale(config["embedding_multiplier"])
         writer.add_residual_scale(config["residual_multiplier"])
@@ -152,7 +164,15 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
     tensors: dict[str, NDArray[Any]] = {}
     for file in folder.glob("*.safetensors"):
         tensors |= load_file(file)
+    if family in HYBRIDS:
+        tensors = hybrids.convert(tensors, config)
     for name, tensor in sorted(stack_experts(tensors).items()):
+        if (match := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and match[
+            2
+        ] in hybrids.NAMES:
+            stored = tensor.astype(np.float32 if tensor.ndim == 1 else np.float16)
+            writer.add_tensor(f"blk.{match[1]}.{hybrids.NAMES[match[2]]}", stored)
+            continue
         module, kind = name.removeprefix("language_model.").rsplit(".", 1)
         if module.startswith(("vision_tower", "multi_modal_projector")):
             continue
@@ -162,7 +182,7 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
             tensor = tensor.astype(np.float32) + 1
         if module.endswith("conv.conv"):
             tensor = tensor.squeeze(1)
-        is_exact = tensor.ndim == 1 or names[module].endswith(("ffn_gate_inp", "shortconv.conv"))
+        is_exact = tensor.ndim == 1 or names[module].endswith(EXACT)
         dtype = np.float32 if is_exact else np.float16
         writer.add_tensor(f"{names[module]}.{kind}", tensor.astype(dtype))
 
@@ -176,8 +196,11 @@ def stack_experts(tensors: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         elif "input_linear" in name:
             for part, half in zip(["w1", "w3"], np.split(tensor, 2, axis=1), strict=True):
                 stacked[name.replace("input_linear", f"experts.{part}")] = half
+        elif name.endswith("experts.gate_up_proj"):
+            for part, half in zip(["gate", "up"], np.split(tensor, 2, axis=1), strict=True):
+                stacked[name.replace("gate_up_proj", f"{part}_proj.weight")] = half
         else:
-            stacked[name] = tensor
+            stacked[f"{name}.weight" if name.endswith("_proj") else name] = tensor
     return stacked | {
         name: np.stack([stack[e] for e in sorted(stack)]) for name, stack in stacks.items()
     }

@@ -14,7 +14,7 @@ pub struct Arguments {
     /// A hub name, name:file.gguf, a folder or a .gguf file
     #[arg(short, long)]
     model: String,
-    /// q8_0, q6_k, q4_k_m, q4_0 or f16
+    /// q8_0, q6_k, q5_k_m, q4_k_m, q4_0 or f16
     #[arg(long, value_name = "TYPE")]
     quant: Mix,
     /// The file to write, which must not exist

@@ -2,6 +2,7 @@
 
 mod activation;
 pub mod blocks;
+mod delta;
 mod dtype;
 pub mod random;
 mod scheme;
@@ -10,6 +11,7 @@ mod tensor;
 use std::sync::Arc;
 
 pub use activation::Activation;
+pub use delta::DeltaHeads;
 pub use dtype::DType;
 pub use tensor::RawTensor;
 

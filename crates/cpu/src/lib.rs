@@ -8,6 +8,7 @@
 mod activation;
 mod attention;
 mod convolution;
+mod delta;
 mod experts;
 mod matrix;
 mod memory;
@@ -21,6 +22,7 @@ mod testing;
 pub use activation::{activate, add_repeated, gate};
 pub use attention::{AttendOptions, Cache, HeadNorms, Heads, Sequence};
 pub use convolution::convolve;
+pub use delta::delta_rule;
 pub use experts::{Experts, Pick, route};
 pub use matrix::{Matrix, with_fine_rounding};
 pub use norm::{layer_norm, rms_norm};

@@ -18,17 +18,18 @@ pub struct Mix {
 }
 
 impl Mix {
-    pub(crate) const ALL: [Self; 5] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self { name: "f16", file_type: 1, usual: F16, output: F16 },
         Self { name: "q8_0", file_type: 7, usual: Q8_0, output: Q8_0 },
         Self { name: "q6_k", file_type: 18, usual: Q6K, output: Q6K },
+        Self { name: "q5_k_m", file_type: 17, usual: Q5K, output: Q6K },
         Self { name: "q4_k_m", file_type: 15, usual: Q4K, output: Q6K },
         Self { name: "q4_0", file_type: 2, usual: Q4_0, output: Q6K },
     ];
 
     /// For any matrix but the output layer's, by its GGUF name.
     pub(crate) fn of_matrix(self, name: &str, layers: usize) -> DType {
-        let Some((layer, module, _)) = layer_parts(name).filter(|_| self.usual == Q4K) else {
+        let Some((layer, module, _)) = layer_parts(name).filter(|_| matches!(self.usual, Q4K | Q5K)) else {
             return self.usual;
         };
         // The first and last eighth of the layers get more bits, and every third between.
@@ -36,8 +37,9 @@ impl Mix {
         let is_favoured = layer.parse().is_ok_and(|at| !middle.contains(&at) || (at - middle.start) % 3 == 2);
         match module {
             "attn_v" | "ffn_down" | "ffn_down_exps" if is_favoured => Q6K,
-            "attn_qkv" => Q5K,
-            _ => Q4K,
+            "attn_qkv" if self.usual == Q4K => Q5K,
+            "attn_qkv" => Q6K,
+            _ => self.usual,
         }
     }
 }

@@ -24,8 +24,8 @@ pub(crate) struct Stored {
     pub info: TensorInfo,
     /// The size of a head, where the file keeps the two halves of each head's rows interleaved.
     pub interleaved_head: Option<usize>,
-    /// Whether the file holds each weight plus one, in F32.
-    pub plus_one: bool,
+    /// From each F32 in the file to its weight.
+    pub undo: Option<fn(f32) -> f32>,
     file: Arc<ModelFile>,
     start: usize,
     len: usize,
@@ -60,10 +60,7 @@ pub(crate) fn add(
     if tensors.contains_key(&name) {
         return Err(damaged("is stored twice"));
     }
-    tensors.insert(
-        name,
-        Stored { info, interleaved_head: None, plus_one: false, file: file.clone(), start, len },
-    );
+    tensors.insert(name, Stored { info, interleaved_head: None, undo: None, file: file.clone(), start, len });
     Ok(len)
 }
 
@@ -82,16 +79,16 @@ impl Stored {
     pub fn load(&self) -> Result<RawTensor> {
         let TensorInfo { dtype, shape } = self.info.clone();
         let bytes = self.file.map(self.start, self.len)?;
-        Ok(match self.interleaved_head {
-            Some(head) => {
+        Ok(match (self.interleaved_head, self.undo) {
+            (Some(head), _) => {
                 let bytes = separate_halves(&bytes, self.len / shape[0], head);
                 RawTensor::new(dtype, shape, bytes)
             }
-            None if self.plus_one => {
-                let weights = bytes.as_chunks().0.iter().map(|stored| f32::from_le_bytes(*stored) - 1.0);
-                RawTensor::of_f32(shape, weights)
-            }
-            None => RawTensor::over(dtype, shape, bytes),
+            (None, Some(undo)) => RawTensor::of_f32(
+                shape,
+                bytes.as_chunks().0.iter().map(|stored| undo(f32::from_le_bytes(*stored))),
+            ),
+            (None, None) => RawTensor::over(dtype, shape, bytes),
         })
     }
 }

@@ -14,6 +14,7 @@ mod layers;
 mod ledger;
 mod offload;
 pub mod ops;
+mod outputs;
 mod placement;
 mod scaling;
 pub mod selftest;
@@ -37,12 +38,14 @@ pub use device_map::{DeviceMap, Stage};
 pub use error::{Error, Result};
 pub use family::{BuiltIn, Family, Load, ModelLoader};
 pub use layers::{
-    ActivationFn, Attention, CausalConv, Convolution, CrossAttention, Embedding, Experts, Kv, Linear, Mlp,
-    Norm, Slot, split,
+    ActivationFn, Attention, CausalConv, Convolution, CrossAttention, DeltaNet, Embedding, Experts, Kv,
+    Linear, Mlp, Norm, Slot, split,
 };
 pub use ledger::{Ledger, Source};
 pub use offload::{ExpertCounts, ExpertLayer, Misses, Offload};
+pub use outputs::Outputs;
 pub use placement::{Kernels, Placement};
+pub use portfire_core::DeltaHeads;
 pub use portfire_cpu::with_fine_rounding;
 pub use portfire_formats::{Activation, Rotary};
 #[cfg(feature = "gpu")]

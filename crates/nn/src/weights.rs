@@ -12,8 +12,8 @@ use crate::cache::SlotShape;
 use crate::device_map::LayerDevice;
 use crate::ops::{ExpertWeights, Matrix};
 use crate::{
-    AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Placement, Result, Source, Stage,
-    scaling,
+    AttentionShape, Error, ExpertLayer, ExpertsShape, Kernels, Ledger, Outputs, Placement, Result, Source,
+    Stage, scaling,
 };
 
 /// The tensors under one prefix of their Hugging Face names, whichever format holds them.
@@ -84,6 +84,11 @@ impl<'a> Weights<'a> {
         Self { block: prefix.split('.').find_map(|part| part.parse().ok()), prefix, ..self.clone() }
     }
 
+    /// The first number in the prefix.
+    pub fn layer(&self) -> Option<usize> {
+        self.block
+    }
+
     /// Whether the checkpoint has a tensor of this name, after the prefix.
     pub fn contains(&self, name: &str) -> bool {
         self.source.checkpoint.info(&self.full_name(name)).is_some()
@@ -143,27 +148,29 @@ impl<'a> Weights<'a> {
         Tensor::from_data(TensorData::new(values, shape), &self.tensor_device())
     }
 
-    /// The named tensors, each with its number of rows, stacked and left in their blocks. As
+    /// The named tensors, each with the rows to take, stacked and left in their blocks. As
     /// [`Role::Values`], they are never quantised.
-    pub(crate) fn matrix(&self, parts: &[(String, usize)], columns: usize, role: Role) -> Result<Matrix> {
+    pub(crate) fn matrix(&self, parts: &[(String, Outputs)], columns: usize, role: Role) -> Result<Matrix> {
         let (placement, mut tensors, mut divisors) = (self.placement(), Vec::new(), Vec::new());
         for (name, rows) in parts {
             let name = self.full_name(name);
-            let shape = if role == Role::Transposed { [columns, *rows] } else { [*rows, columns] };
+            let shape =
+                if role == Role::Transposed { [columns, rows.stored()] } else { [rows.stored(), columns] };
             let stored = self.claim(&name, &shape, role)?;
             let dtype = match role {
                 Role::Values => self.dense_type(stored),
                 Role::Matrix => self.resident_type(stored, columns),
                 Role::Transposed => self.resident_type(DType::F32, columns),
             };
-            self.charge(Matrix::bytes(placement, dtype, *rows, columns));
+            self.charge(Matrix::bytes(placement, dtype, rows.count(), columns));
             if self.progress.is_some() {
                 let tensor = self.read(&name)?;
-                let tensor = if role == Role::Transposed { tensor.transposed() } else { tensor };
+                let tensor =
+                    if role == Role::Transposed { tensor.transposed() } else { rows.rows_of(tensor) };
                 let divisor = scaling::divisor(&tensor, dtype);
                 let tensor = scaling::convert(tensor, divisor, dtype);
                 tensors.push(tensor.map_err(|cause| Error::new(format!("tensor `{name}`: {cause}")))?);
-                divisors.extend(std::iter::repeat_n(divisor, *rows));
+                divisors.extend(std::iter::repeat_n(divisor, rows.count()));
             }
         }
         let Some(progress) = self.progress else { return Ok(Matrix::Measured) };
@@ -189,7 +196,7 @@ impl<'a> Weights<'a> {
     /// A matrix whose rows are looked up. With tied embeddings, the output layer reads all of it too.
     pub(crate) fn table(&self, rows: usize, columns: usize) -> Result<Matrix> {
         let before = self.ledger.borrow().bytes;
-        let table = self.matrix(&[("weight".into(), rows)], columns, Role::Matrix)?;
+        let table = self.matrix(&[("weight".into(), rows.into())], columns, Role::Matrix)?;
         if self.source.checkpoint.config().get("tie_word_embeddings").map_err(Error::new)? != Some(true) {
             let mut ledger = self.ledger.borrow_mut();
             ledger.unread += ledger.bytes - before;

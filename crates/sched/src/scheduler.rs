@@ -6,6 +6,9 @@ use crate::prefixes::{PrefixCache, common_length};
 use crate::state::{Kind, State};
 use crate::{Batch, Embedded, Id, Limits, PAGE, SamplingParams, Scope, Slots, Span, Token};
 
+/// A chat's prompt may end with this many tokens that its next turn lacks, such as the tag that opens reasoning.
+const REPLY_OPENING: usize = 8;
+
 /// A sequence to run.
 #[derive(Clone)]
 pub struct Request {
@@ -214,7 +217,9 @@ impl Scheduler {
             let neighbours = self.sequences.iter().take(2 * self.limits.sequences);
             let parting =
                 neighbours.map(in_common).fold(self.cache.longest_match(tokens, &state.kind), usize::max);
-            state.checkpoints = [parting, tokens.len()].map(|length| length / PAGE * PAGE).into();
+            state.checkpoints = [parting, tokens.len().saturating_sub(REPLY_OPENING)]
+                .map(|length| length / PAGE * PAGE)
+                .into();
         }
         let sequence = &mut self.sequences[index];
         (sequence.state, sequence.cached) = (state, cached);

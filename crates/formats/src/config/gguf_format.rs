@@ -1,7 +1,7 @@
 //! How llama.cpp's converter stores a family: only what differs from its usual keys and names.
 
 use crate::gguf::{GgufKeys, GgufWriter};
-use crate::{Config, Result};
+use crate::{Config, RawTensor, Result};
 
 /// State what differs from [`named`](Self::named), and end with `..GgufFormat::named("mine")`.
 ///
@@ -27,10 +27,13 @@ pub struct GgufFormat {
     pub has_longrope: bool,
     /// GGUF's name and the model's for modules outside the layers.
     pub outer_modules: &'static [(&'static str, &'static str)],
-    /// The same within a layer: after `blk.N.`, and after `model.layers.N.`.
+    /// The same within a layer: after `blk.N.`, and after `model.layers.N.`. A row may also name one whole tensor.
     pub layer_modules: &'static [(&'static str, &'static str)],
-    /// What the converter does to each module whose GGUF name ends so.
+    /// What the converter does to each module or tensor whose GGUF name ends so.
     pub transforms: &'static [(&'static str, Transform)],
+    /// What else it does to a tensor, by the model's name for it. Reading does not undo this, so `read` must set
+    /// something that tells the model.
+    pub rearrange: fn(&Config, &str, RawTensor) -> Result<RawTensor>,
     /// Values of `tokenizer.ggml.pre` that only this family has, each with a known one that cuts words alike.
     pub pre_tokenizers: &'static [(&'static str, &'static str)],
 }
@@ -50,6 +53,7 @@ impl GgufFormat {
             outer_modules: &[],
             layer_modules: &[],
             transforms: &[],
+            rearrange: |_, _, tensor| Ok(tensor),
             pre_tokenizers: &[],
         }
     }
@@ -85,6 +89,9 @@ pub enum Transform {
     Interleave,
     /// Stores `1 + weight`.
     AddOne,
-    /// Stores a depthwise convolution's `[channels, 1, taps]` as `[channels, taps]`.
+    /// Stores `-exp(weight)`.
+    NegatedExp,
+    /// Stores a depthwise convolution's `[channels, 1, taps]` as `[channels, taps]`. A matrix of one row may have
+    /// become a vector too.
     Squeeze,
 }

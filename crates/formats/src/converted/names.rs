@@ -42,13 +42,19 @@ impl GgufFormat {
 
     pub(crate) fn transform(&self, gguf_name: &str) -> Option<Transform> {
         let (module, parameter) = gguf_name.rsplit_once('.')?;
-        let (_, transform) = self.transforms.iter().find(|(ending, _)| module.ends_with(ending))?;
-        Some(*transform).filter(|&transform| transform == Transform::Interleave || parameter == "weight")
+        let of = |name: &str| Some(self.transforms.iter().find(|(ending, _)| name.ends_with(ending))?.1);
+        of(gguf_name)
+            .or(of(module).filter(|&transform| transform == Transform::Interleave || parameter == "weight"))
     }
 
     /// The inverse of [`model_name`](Self::model_name).
     pub(crate) fn gguf_name(&self, name: &str) -> Option<String> {
         let find = |is_in_layer, module| Some(self.modules(is_in_layer).find(|row| row.1 == module)?.0);
+        if let Some((layer, rest)) = name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'))
+            && let Some(tensor) = find(true, rest)
+        {
+            return Some(format!("blk.{layer}.{tensor}"));
+        }
         let (module, parameter) = name.rsplit_once('.')?;
         Some(match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
             Some((layer, module)) => format!("blk.{layer}.{}.{parameter}", find(true, module)?),
@@ -58,6 +64,11 @@ impl GgufFormat {
 
     fn model_name(&self, name: &str) -> Option<String> {
         let find = |is_in_layer, module| Some(self.modules(is_in_layer).find(|row| row.0 == module)?.1);
+        if let Some((layer, rest)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'))
+            && let Some(tensor) = find(true, rest)
+        {
+            return Some(format!("model.layers.{layer}.{tensor}"));
+        }
         let Some((layer, module, parameter)) = layer_parts(name) else {
             let (module, parameter) = name.rsplit_once('.')?;
             return Some(format!("{}.{parameter}", find(false, module)?));
@@ -84,12 +95,15 @@ impl GgufFormat {
                         config.error(format!("{name}, {shape:?}, is not made of heads of {head_dim}"))
                     );
                 }
-                Some(Transform::AddOne) if *dtype != DType::F32 => {
-                    return Err(config.error(format!("{name} is {dtype}; a norm must be F32")));
+                Some(Transform::AddOne | Transform::NegatedExp) if *dtype != DType::F32 => {
+                    return Err(config.error(format!("{name} is {dtype}, and must be F32")));
                 }
                 Some(Transform::Interleave) => stored.interleaved_head = Some(head_dim),
-                Some(Transform::AddOne) => stored.plus_one = true,
-                Some(Transform::Squeeze) if shape.len() == 2 => stored.info.shape.insert(1, 1),
+                Some(Transform::AddOne) => stored.undo = Some(|stored| stored - 1.0),
+                Some(Transform::NegatedExp) => stored.undo = Some(|stored| (-stored).ln()),
+                Some(Transform::Squeeze) if matches!(shape[..], [_] | [(2..), _]) => {
+                    stored.info.shape.insert(shape.len() - 1, 1);
+                }
                 Some(Transform::Squeeze) | None => {}
             }
             let name = self.model_name(&name).unwrap_or(name);

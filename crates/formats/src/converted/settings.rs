@@ -44,8 +44,10 @@ pub(super) fn family(
     let keys = GgufKeys::new(path, metadata, architecture);
     known().rfind(|(_, gguf)| gguf.architecture == architecture && (gguf.matches)(&keys)).ok_or_else(|| {
         let known = list(BTreeSet::from_iter(known().map(|(_, gguf)| gguf.architecture)));
-        let problem =
-            format!("the architecture `{architecture}` is not supported in GGUF; supported: {known}");
+        let problem = format!(
+            "the architecture `{architecture}` is not supported in GGUF; supported: {known}\n  \
+             docs/custom-models.md shows how to add one"
+        );
         Error::setting(path, problem)
     })
 }
@@ -58,6 +60,7 @@ pub(super) fn config(
     tensors: &mut Tensors,
 ) -> Result<Config> {
     let (keys, mut config) = (GgufKeys::new(path, metadata, gguf.architecture), Config::empty(path, format));
+    leave_out_predictors(&keys, &mut config, tensors)?;
     (gguf.read)(&keys, &mut config)?;
     read_tables(&keys, gguf, &mut config)?;
     let head_dim = config.required("head_dim")?;
@@ -83,6 +86,18 @@ pub(super) fn config(
     config.rope_gain = rope::gain(&keys)?;
     refuse_unread(&keys, &format, head_dim)?;
     config.completed()
+}
+
+/// The last layers may be a head that predicts further tokens, which is no part of the model itself.
+fn leave_out_predictors(keys: &GgufKeys, config: &mut Config, tensors: &mut Tensors) -> Result<()> {
+    const KEY: &str = "nextn_predict_layers";
+    let Some(predictors @ 1..) = keys.get::<u32>(KEY)? else { return Ok(()) };
+    let all: u32 = keys.required("block_count")?;
+    let layers @ 1.. = all.saturating_sub(predictors) else { return Err(keys.error(KEY, "leaves no layer")) };
+    config.set("num_hidden_layers", layers);
+    let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+    tensors.retain(|name, _| layer(name).is_none_or(|layer: u32| !(layers..all).contains(&layer)));
+    Ok(())
 }
 
 /// Leaves what the family has set already.

@@ -73,7 +73,7 @@ impl Export<'_> {
             let mut at = start;
             for source in &tensor.sources {
                 progress(at, size);
-                let stored = tensor.convert(self.checkpoint, source);
+                let stored = tensor.convert(self.checkpoint, source, architecture);
                 let stored = stored.map_err(|cause| refuse(format!("{source}: {cause}")))?;
                 put(at, stored.bytes())?;
                 at += stored.bytes().len() as u64;

@@ -20,7 +20,7 @@ pub(super) struct Planned<'a> {
 enum Change {
     None,
     Transpose,
-    AddOne,
+    Each(fn(f32) -> f32),
     /// Within each head of this many rows.
     Interleave(usize),
 }
@@ -60,7 +60,8 @@ pub(super) fn plan<'a>(export: &Export<'a>, architecture: Option<&GgufFormat>) -
                 info.shape.reverse();
                 Change::Transpose
             }
-            Some(Transform::AddOne) => Change::AddOne,
+            Some(Transform::AddOne) => Change::Each(|weight| weight + 1.0),
+            Some(Transform::NegatedExp) => Change::Each(|weight| -weight.exp()),
             Some(Transform::Interleave) => Change::Interleave(config.required("head_dim")?),
             Some(Transform::Squeeze) if matches!(info.shape[..], [_, 1, _]) => {
                 info.shape.remove(1);
@@ -97,13 +98,21 @@ impl Planned<'_> {
         (self.name.clone(), self.info.clone())
     }
 
-    pub fn convert(&self, checkpoint: &Checkpoint, source: &str) -> Result<RawTensor> {
-        let tensor = checkpoint.tensor(source)?;
+    pub fn convert(
+        &self,
+        checkpoint: &Checkpoint,
+        source: &str,
+        gguf: Option<&GgufFormat>,
+    ) -> Result<RawTensor> {
+        let mut tensor = checkpoint.tensor(source)?;
+        if let Some(gguf) = gguf {
+            tensor = (gguf.rearrange)(checkpoint.config(), source, tensor)?;
+        }
         let tensor = match self.change {
             Change::None => tensor,
             Change::Transpose => tensor.transposed(),
-            Change::AddOne => {
-                RawTensor::of_f32(tensor.shape().into(), tensor.to_f32().into_iter().map(|w| w + 1.0))
+            Change::Each(change) => {
+                RawTensor::of_f32(tensor.shape().into(), tensor.to_f32().into_iter().map(change))
             }
             Change::Interleave(head_rows) => interleave_halves(&tensor, head_rows),
         };

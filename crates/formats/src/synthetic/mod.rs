@@ -37,15 +37,17 @@ fn stream(plan: &TensorPlan, mut file: &File, progress: impl Fn(u64, u64) + Sync
     file.write_all(&plan.contents.header)?;
     file.set_len(plan.contents.size)?;
     let output = Mutex::new((file, plan.contents.header.len() as u64));
-    let pieces = plan.tensors.iter().zip(&plan.contents.starts).flat_map(|((_, tensor), &start)| {
+    let pieces = plan.tensors.iter().zip(&plan.contents.starts).flat_map(|((name, tensor), &start)| {
+        // A delta net's rate of decay is stored negated.
+        let constant = if name.ends_with("ssm_a") { -0.05 } else { 1.0 };
         let (dtype, step) = (tensor.dtype, tensor.dtype.row_bytes(PIECE_LEN));
         let end = start + dtype.row_bytes(tensor.shape.iter().product()) as u64;
-        (start..end).step_by(step).map(move |at| (dtype, at, (end - at).min(step as u64)))
+        (start..end).step_by(step).map(move |at| (dtype, constant, at, (end - at).min(step as u64)))
     });
     // Handed out in order, so that the file fills from its start. A piece's place is its seed.
-    pieces.par_bridge().try_for_each_init(Vec::new, |piece, (dtype, at, len)| {
+    pieces.par_bridge().try_for_each_init(Vec::new, |piece, (dtype, constant, at, len)| {
         piece.resize(len as usize, 0);
-        fill(piece, dtype, Noise(Noise(at).bits()));
+        fill(piece, dtype, constant, Noise(Noise(at).bits()));
         let (file, written) = &mut *output.lock().expect("writing does not panic");
         *written += len;
         progress(*written, plan.contents.size);
@@ -54,10 +56,10 @@ fn stream(plan: &TensorPlan, mut file: &File, progress: impl Fn(u64, u64) + Sync
     })
 }
 
-/// Only the norms are F32, and their weights are ones.
-fn fill(bytes: &mut [u8], dtype: DType, mut noise: Noise) {
+/// Only small tensors such as norms are F32, and hold one `constant`.
+fn fill(bytes: &mut [u8], dtype: DType, constant: f32, mut noise: Noise) {
     if dtype == DType::F32 {
-        return bytes.as_chunks_mut().0.fill(1f32.to_le_bytes());
+        return bytes.as_chunks_mut().0.fill(constant.to_le_bytes());
     }
     bytes.as_chunks_mut().0.fill_with(|| noise.bits().to_le_bytes());
     if dtype == DType::F16 {

@@ -1,6 +1,6 @@
 //! Weight matrices on the card, and their products with activations.
 
-mod activate;
+pub(crate) mod activate;
 mod block;
 pub(crate) mod cooperative;
 mod dot;

@@ -1,10 +1,14 @@
 //! State of a fixed size for each sequence. A span reads one slot and writes another, so no kernel here races.
 
+mod delta;
+
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::attention::span::Span;
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
+use crate::vendor::follow_previous;
 use crate::{ABSENT, Batch};
 
 const UNITS: usize = 128;
@@ -72,25 +76,36 @@ impl Slots {
         (cubes(self.width.div_ceil(UNITS), spans, 1), slice::<f32>(states, spans * self.width))
     }
 
-    /// Convolves each channel of `x` along its sequence. `weights` has a row for each of `taps`, the oldest first,
-    /// and then the bias. A slot holds the last `taps - 1` rows.
-    pub fn convolve(&self, x: &Handle, weights: &Handle, taps: usize, batch: &Batch) -> Handle {
+    /// Convolves the first channels of `x`, whose rows have `stride`, along their sequence. `weights` has a row for
+    /// each of `taps`, the oldest first, and then the bias. A slot holds the last `taps - 1` rows.
+    pub fn convolve(
+        &self,
+        x: &Handle,
+        stride: usize,
+        weights: &Handle,
+        taps: usize,
+        batch: &Batch,
+    ) -> Handle {
         let (channels, rows) = (self.width / (taps - 1), batch.shape.rows);
+        assert!(channels <= stride);
         let out = self.gpu.floats(rows * channels);
         // SAFETY: `Batch` vouches for its rows and slots, and units past the channels do nothing.
         unsafe {
-            causal_convolution::launch_unchecked(
-                &self.gpu.client,
+            launch!(
+                self.gpu,
+                causal_convolution,
                 cubes(channels.div_ceil(UNITS), rows, 1),
                 units(UNITS),
-                slice::<f32>(x, rows * channels),
+                slice::<f32>(x, rows * stride),
                 slice::<f32>(weights, (taps + 1) * channels),
                 self.argument(),
                 batch.argument(),
                 slice::<f32>(&out, rows * channels),
                 batch.shape.spans as u32,
                 channels,
+                stride,
                 taps,
+                self.gpu.target
             )
         };
         out
@@ -120,7 +135,7 @@ fn write_slot(slots: &mut [f32], table: &[u32], states: &[f32], #[comptime] widt
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn causal_convolution(
     x: &[f32],
     weights: &[f32],
@@ -129,8 +144,11 @@ fn causal_convolution(
     out: &mut [f32],
     spans: u32,
     #[comptime] channels: usize,
+    #[comptime] stride: usize,
     #[comptime] taps: usize,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let (row, channel) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
     let span = Span::of_row(table, spans, row);
     let (token, width) = (row - span.first_row, comptime!((taps - 1) * channels));
@@ -140,7 +158,7 @@ fn causal_convolution(
         for tap in 0..taps {
             let age = comptime!(taps - 1 - tap);
             let input = if token + 1 > age {
-                x[(row.max(age) - age) * channels + channel]
+                x[(row.max(age) - age) * stride + channel]
             } else {
                 state(&*slots, &span, (token + tap) * channels + channel, width)
             };

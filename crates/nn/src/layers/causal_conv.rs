@@ -40,6 +40,10 @@ impl CausalConv {
     pub fn forward(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
         let shape = [step.rows(), self.weights.dims()[1]];
         assert_eq!(x.dims(), shape, "a convolution needs a row of its width for each token of the step");
+        self.of_first_columns(x, step)
+    }
+
+    pub(super) fn of_first_columns(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
         self.layer_device.visit(x, |x| ops::convolve(x, &self.weights, self.layer, step, self.kernels))
     }
 }

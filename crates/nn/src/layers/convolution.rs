@@ -24,7 +24,7 @@ impl Convolution {
         let linear = Linear::with_biases(
             weights.taps([outputs, inputs, 3])?,
             3 * inputs,
-            &[(weights.clone(), outputs)],
+            &[(weights.clone(), outputs.into())],
         )?;
         Ok(Self { linear, stride, activation, kernels: weights.kernels() })
     }

@@ -5,7 +5,7 @@ use portfire_formats::{Role, TRANSPOSED_SUFFIX};
 
 use crate::device_map::LayerDevice;
 use crate::ops::{self, Before, Matrix};
-use crate::{Activation, Error, Norm, Result, Weights, trace};
+use crate::{Activation, Error, Norm, Outputs, Result, Weights, trace};
 
 /// `x × weightᵀ + bias`.
 pub struct Linear {
@@ -21,14 +21,14 @@ pub struct Linear {
 impl Linear {
     /// Takes `weight`, of shape `[outputs, inputs]`, and `bias` if the checkpoint has one.
     pub fn load(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
-        let matrix = weights.matrix(&[("weight".into(), outputs)], inputs, Role::Matrix)?;
-        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs)])
+        let matrix = weights.matrix(&[("weight".into(), outputs.into())], inputs, Role::Matrix)?;
+        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs.into())])
     }
 
-    /// For a router, whose rounding would change which experts are chosen.
-    pub(super) fn load_unquantized(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
-        let matrix = weights.matrix(&[("weight".into(), outputs)], inputs, Role::Values)?;
-        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs)])
+    /// As [`load`](Self::load), for a router or a gate: it is small, and its rounding would count for much.
+    pub fn load_unquantized(weights: &Weights, inputs: usize, outputs: usize) -> Result<Self> {
+        let matrix = weights.matrix(&[("weight".into(), outputs.into())], inputs, Role::Values)?;
+        Self::with_biases(matrix, inputs, &[(weights.clone(), outputs.into())])
     }
 
     /// As [`load`](Self::load), for a `weight` of shape `[inputs, outputs]`, as in GPT-2's `Conv1D`.
@@ -40,21 +40,34 @@ impl Linear {
             ("weight".into(), Role::Transposed)
         };
         Self::with_biases(
-            weights.matrix(&[(name, outputs)], inputs, role)?,
+            weights.matrix(&[(name, outputs.into())], inputs, role)?,
             inputs,
-            &[(weights.clone(), outputs)],
+            &[(weights.clone(), outputs.into())],
         )
     }
 
     /// Several layers that read one input, as one product whose outputs lie side by side. Each part is a
     /// layer's name and its number of outputs.
     pub fn stack(weights: &Weights, inputs: usize, parts: &[(&str, usize)]) -> Result<Self> {
+        Self::gather(
+            weights,
+            inputs,
+            &Vec::from_iter(parts.iter().map(|&(name, outputs)| (name, outputs.into()))),
+        )
+    }
+
+    /// As [`stack`](Self::stack), where a part may be only some of a layer's outputs.
+    pub fn gather(weights: &Weights, inputs: usize, parts: &[(&str, Outputs)]) -> Result<Self> {
         if parts.is_empty() {
             return Err(Error::new("a stack of linear layers needs at least one"));
         }
+        if let Some((name, _)) = parts.iter().find(|(_, outputs)| outputs.count() == 0 && !outputs.is_whole())
+        {
+            return Err(Error::new(format!("the model takes no outputs of `{}`", weights.at(name).module())));
+        }
         let names: Vec<_> =
-            parts.iter().map(|&(name, outputs)| (format!("{name}.weight"), outputs)).collect();
-        let parts: Vec<_> = parts.iter().map(|&(name, outputs)| (weights.at(name), outputs)).collect();
+            parts.iter().map(|(name, outputs)| (format!("{name}.weight"), outputs.clone())).collect();
+        let parts: Vec<_> = parts.iter().map(|(name, outputs)| (weights.at(name), outputs.clone())).collect();
         Self::with_biases(
             weights.in_block_of(&parts[0].0).matrix(&names, inputs, Role::Matrix)?,
             inputs,
@@ -62,17 +75,21 @@ impl Linear {
         )
     }
 
-    pub(super) fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, usize)]) -> Result<Self> {
-        let modules = parts.iter().map(|(weights, outputs)| (weights.module(), *outputs)).collect();
+    pub(super) fn with_biases(matrix: Matrix, inputs: usize, parts: &[(Weights, Outputs)]) -> Result<Self> {
+        // `transformers` has no output to compare a part with.
+        let module = |(weights, outputs): &(Weights, Outputs)| {
+            (weights.module() + if outputs.is_whole() { "" } else { ", in part" }, outputs.count())
+        };
+        let modules = parts.iter().map(module).collect();
         let (layer_device, block) = (parts[0].0.layer_device(), parts[0].0.block);
         let mut linear = Self { matrix, bias: None, inputs, modules, layer_device, block };
         parts[0].0.note_matmul(inputs, linear.outputs());
         if parts.iter().any(|(weights, _)| weights.contains("bias")) {
-            let bias = |(weights, outputs): &(Weights, usize)| {
+            let bias = |(weights, outputs): &(Weights, Outputs)| {
                 if weights.contains("bias") {
-                    weights.values("bias", &[*outputs])
+                    Ok(outputs.pick(&weights.values("bias", &[outputs.stored()])?))
                 } else {
-                    Ok(vec![0.0; *outputs])
+                    Ok(vec![0.0; outputs.count()])
                 }
             };
             let biases = parts.iter().map(bias).collect::<Result<Vec<_>>>()?;

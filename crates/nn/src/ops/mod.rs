@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cross;
+mod delta;
 mod experts;
 #[cfg(feature = "gpu")]
 mod gpu;
@@ -18,6 +19,7 @@ use crate::cache::{Layer, Storage};
 pub use crate::shape::HeadNorms;
 use crate::{Activation, Kernels, Step};
 pub use cross::remember;
+pub use delta::DeltaRule;
 pub(crate) use experts::{ExpertWeights, Mixture};
 pub use matrix::Matrix;
 pub(crate) use slots::{convolve, scan};

@@ -37,7 +37,8 @@ pub fn scan(
     Tensor::cat(outputs, 0)
 }
 
-/// `weights` has a row for each tap, the oldest first, and then the bias. The state is the last rows of `x`.
+/// `weights` has a row for each tap, the oldest first, and then the bias. Further columns of `x` are left out. The state
+/// is its last rows.
 pub fn convolve(
     x: Tensor<2>,
     weights: &Tensor<2>,
@@ -45,9 +46,9 @@ pub fn convolve(
     step: &Step,
     kernels: Kernels,
 ) -> Tensor<2> {
-    let ([rows, channels], taps) = (x.dims(), weights.dims()[0] - 1);
+    let (rows, taps, channels) = (x.dims()[0], weights.dims()[0] - 1, weights.dims()[1]);
     if kernels == Kernels::Plain {
-        return scan(x, slot_layer, step, |earlier, newest| {
+        return scan(x.narrow(1, 0, channels), slot_layer, step, |earlier, newest| {
             let (inputs, count) = (Tensor::cat(vec![earlier, newest.clone()], 1), newest.dims()[0]);
             let matmuls = inputs.clone().reshape([count, taps, channels])
                 * weights.clone().narrow(0, 0, taps).unsqueeze();
@@ -59,7 +60,7 @@ pub fn convolve(
     match &mut *layer.storage.borrow_mut() {
         SlotStorage::Host(slots) => {
             let (device, mut out) = (x.device(), vec![0.0; rows * channels]);
-            let ([x, weights], mut first) = ([x, weights.clone()].map(values), 0);
+            let ([x, weights], mut first) = ([x.narrow(1, 0, channels), weights.clone()].map(values), 0);
             for span in &step.batch.spans {
                 let (mut state, own) = (slots.before(span), first..first + span.tokens.len() * channels);
                 first = own.end;
@@ -73,8 +74,8 @@ pub fn convolve(
             let [inputs, weights] = [x.clone(), weights.clone()].map(crate::buffer_of);
             super::gpu::tensor_beside(
                 &x,
-                x.dims(),
-                slots.convolve(&inputs, &weights, taps, step.table(layer.stage)),
+                [rows, channels],
+                slots.convolve(&inputs, x.dims()[1], &weights, taps, step.table(layer.stage)),
             )
         }
     }
@@ -105,6 +106,6 @@ fn write(layer: &SlotLayer, step: &Step, states: Tensor<2>) {
     }
 }
 
-fn values(tensor: Tensor<2>) -> Vec<f32> {
+pub(super) fn values(tensor: Tensor<2>) -> Vec<f32> {
     bytemuck::pod_collect_to_vec(tensor.into_data().convert::<f32>().as_bytes())
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod cross;
+mod delta;
 mod experts;
 mod input;
 mod matmuls;
@@ -57,6 +58,7 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     cases.extend(experts::cases(placement, card));
     cases.extend(cross::cases());
     cases.extend(slots::cases());
+    cases.extend(delta::cases());
     #[cfg(feature = "gpu")]
     if let Some(gpu) = placement.gpu() {
         cases.extend(sampling::cases(gpu));

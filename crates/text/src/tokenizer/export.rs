@@ -14,7 +14,7 @@ use crate::{Error, Result, named_tokens};
 
 /// Tells the ways of cutting words apart, and then shows that the keys give the same tokens.
 const PROBE: &str = "It's 1234567 km, I'M told; they'LL pay $3.14 (x86_64)!\n\n  camelCase HTTPServer a/b.\n/c \
-                     \tZoë's café: 你好, мир 🎉   the end \r\nof  42 lines\n";
+                     \tZoë's café: 你好, नमस्ते, мир 🎉   the end \r\nof  42 lines\n";
 
 // The values of `tokenizer.ggml.token_type`.
 const NORMAL: i32 = 1;

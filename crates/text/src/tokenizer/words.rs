@@ -14,6 +14,10 @@ const QWEN2: &str = concat!(
     r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const QWEN35: &str = concat!(
+    r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -52,6 +56,7 @@ const SCHEMES: &[Scheme] = &[
     },
     Scheme { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], like_tiktoken: false },
     Scheme { names: &["qwen2", "deepseek-r1-qwen", "stablelm2"], patterns: &[QWEN2], like_tiktoken: false },
+    Scheme { names: &["qwen35"], patterns: &[QWEN35], like_tiktoken: false },
     Scheme { names: &["tekken"], patterns: &[TEKKEN], like_tiktoken: true },
     Scheme { names: &["gpt-4o"], patterns: &[GPT4O], like_tiktoken: false },
 ];

@@ -1,0 +1,249 @@
+//! The gated delta rule. A column of a head's matrix depends on no other, so a few lanes keep it in registers from a
+//! span's first token to its last.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use portfire_core::{Activation, DeltaHeads};
+
+use super::Slots;
+use crate::attention::span::Span;
+use crate::chunk::Floats;
+use crate::gpu::{cubes, launch, slice, units};
+use crate::linear::activate::activate;
+use crate::target::Target;
+use crate::team::{Fold, across_team};
+use crate::vendor::follow_previous;
+use crate::{ABSENT, Batch};
+
+/// In a cube. Each stages one token of a chunk, and then takes one column through them all.
+const TEAMS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+struct DeltaConfig {
+    heads: DeltaHeads,
+    /// In a team.
+    lanes: usize,
+    target: Target,
+}
+
+impl DeltaConfig {
+    fn new(heads: DeltaHeads, target: Target) -> Self {
+        let lanes = if heads.key_dim.is_multiple_of(32) { 8 } else { 4 };
+        Self { heads, lanes: target.team.min(lanes), target }
+    }
+
+    /// Of four values, in a key.
+    fn vectors(self) -> usize {
+        self.heads.key_dim / 4
+    }
+
+    fn lane_vectors(self) -> usize {
+        self.vectors() / self.lanes
+    }
+}
+
+impl Slots {
+    /// A row of gated values for each token. `mixed` has the convolved columns of `projected`. `parameters` has each
+    /// head's rate of decay, then each one's bias of its time step, and then the weights of their norm.
+    pub fn delta_rule(
+        &self,
+        [mixed, projected, parameters]: [&Handle; 3],
+        heads: DeltaHeads,
+        epsilon: f32,
+        batch: &Batch,
+    ) -> Handle {
+        assert!(self.width == heads.state_width() && heads.value_dim.is_multiple_of(TEAMS));
+        assert!(heads.key_dim.is_multiple_of(16) && heads.value_heads.is_multiple_of(heads.key_heads));
+        let (gpu, rows, config) = (&self.gpu, batch.shape.rows, DeltaConfig::new(heads, self.gpu.target));
+        let values = gpu.floats(rows * heads.values_width());
+        let out = || slice::<f32>(&values, rows * heads.values_width());
+        let projected = || slice::<f32>(projected, rows * heads.projected_width());
+        let parameters = || slice::<f32>(parameters, 2 * heads.value_heads + heads.value_dim);
+        // SAFETY: `Batch` vouches for its rows and slots, and cubes cover the heads and their columns exactly.
+        unsafe {
+            launch!(
+                gpu,
+                delta_rule,
+                cubes(heads.values_width() / TEAMS, batch.shape.spans, 1),
+                units(TEAMS * config.lanes),
+                slice::<f32>(mixed, rows * heads.mixed_width()),
+                projected(),
+                parameters(),
+                self.argument(),
+                batch.argument(),
+                out(),
+                config
+            );
+            let (grid, cube) = (cubes(rows, heads.value_heads, 1), units(gpu.target.team));
+            launch!(gpu, gate_heads, grid, cube, projected(), parameters(), out(), epsilon, config);
+        }
+        values
+    }
+}
+
+/// A chunk of tokens, in shared memory.
+#[derive(CubeType)]
+struct Staged {
+    /// Each token's query, and then its key.
+    directions: Shared<[Floats]>,
+    /// Each token's values for the cube's columns, its decay and its rate.
+    numbers: Shared<[f32]>,
+}
+
+const NUMBERS: usize = TEAMS + 2;
+
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn delta_rule(
+    mixed: &[Floats],
+    projected: &[f32],
+    parameters: &[f32],
+    slots: &mut [Floats],
+    table: &[u32],
+    out: &mut [f32],
+    #[comptime] config: DeltaConfig,
+) {
+    follow_previous(comptime!(config.target));
+    let (lanes, vectors, own) = comptime!((config.lanes, config.vectors(), config.lane_vectors()));
+    let mut staged = Staged {
+        directions: Shared::<[Floats]>::new_slice(comptime!(2 * TEAMS * vectors)),
+        numbers: Shared::<[f32]>::new_slice(comptime!(TEAMS * NUMBERS)),
+    };
+    let span = Span::read(table, CUBE_POS_Y);
+    if span.tokens == 0 {
+        terminate!();
+    }
+    let (team, lane) = (UNIT_POS as usize / lanes, UNIT_POS as usize % lanes);
+    let (column, width) = (CUBE_POS_X as usize * TEAMS + team, comptime!(config.heads.values_width()));
+    let is_new = span.from_slot == ABSENT;
+    let from = (select(is_new, 0u32, span.from_slot) as usize * width + column) * vectors + lane;
+    let mut state = Array::<Floats>::new(own);
+    #[unroll]
+    for i in 0..own {
+        state[i] = select(is_new, Floats::new(0.0f32), slots[from + i * lanes]);
+    }
+
+    for first in range_stepped(0, span.tokens, TEAMS) {
+        let row = span.first_row + (first + team).min(span.tokens - 1);
+        stage(mixed, projected, parameters, row, &mut staged, config);
+        sync_cube();
+        for token in 0..(span.tokens - first).min(TEAMS) {
+            let value = advance(&staged, token, &mut state, config);
+            if lane == 0 {
+                out[(span.first_row + first + token) * width + column] = value;
+            }
+        }
+        sync_cube();
+    }
+    #[unroll]
+    for i in 0..own {
+        slots[(span.to_slot as usize * width + column) * vectors + lane + i * lanes] = state[i];
+    }
+}
+
+/// This team's token.
+#[cube]
+fn stage(
+    mixed: &[Floats],
+    projected: &[f32],
+    parameters: &[f32],
+    row: usize,
+    staged: &mut Staged,
+    #[comptime] config: DeltaConfig,
+) {
+    let (heads, lanes, vectors, own) =
+        comptime!((config.heads, config.lanes, config.vectors(), config.lane_vectors()));
+    let (team, lane) = (UNIT_POS as usize / lanes, UNIT_POS as usize % lanes);
+    let (head, start) =
+        (CUBE_POS_X as usize * TEAMS / heads.value_dim, row * comptime!(heads.mixed_width() / 4));
+    let key_head =
+        if comptime!(heads.is_tiled) { head % heads.key_heads } else { head / comptime!(heads.group()) };
+    #[unroll]
+    for side in 0..2usize {
+        let at = start + (comptime!(side * heads.key_heads) + key_head) * vectors + lane;
+        let mut direction = Array::<Floats>::new(own);
+        let mut squares = 0.0f32;
+        #[unroll]
+        for i in 0..own {
+            direction[i] = activate(mixed[at + i * lanes], Activation::Silu);
+            squares += direction[i].dot(direction[i]);
+        }
+        let squares = across_team(squares, lanes, Fold::Sum) + comptime!(DeltaHeads::EPSILON);
+        let scale = (squares * comptime!(if side == 0 { heads.key_dim as f32 } else { 1.0 })).inverse_sqrt();
+        #[unroll]
+        for i in 0..own {
+            staged.directions[(2 * team + side) * vectors + lane + i * lanes] =
+                direction[i] * Floats::new(scale);
+        }
+    }
+    let values_at = start + comptime!(heads.keys_width() / 2) + CUBE_POS_X as usize * comptime!(TEAMS / 4);
+    for vector in range_stepped(lane, comptime!(TEAMS / 4), lanes) {
+        let values = activate(mixed[values_at + vector], Activation::Silu);
+        #[unroll]
+        for i in 0..4usize {
+            staged.numbers[team * NUMBERS + 4 * vector + i] = values.extract(i);
+        }
+    }
+    let at = row * comptime!(heads.projected_width()) + comptime!(heads.rates_at()) + head;
+    let time = projected[at + heads.value_heads] + parameters[heads.value_heads + head];
+    let softplus = time.max(0.0) + (1.0 + (-time.abs()).exp()).ln();
+    let (decay, rate) = ((-parameters[head] * softplus).exp(), 1.0 / (1.0 + (-projected[at]).exp()));
+    if lane == 0 {
+        staged.numbers[team * NUMBERS + TEAMS] = decay;
+        staged.numbers[team * NUMBERS + TEAMS + 1] = rate;
+    }
+}
+
+/// Takes this team's column past a token, and gives what its query reads there.
+#[cube]
+fn advance(staged: &Staged, token: usize, state: &mut Array<Floats>, #[comptime] config: DeltaConfig) -> f32 {
+    let (lanes, vectors, own) = comptime!((config.lanes, config.vectors(), config.lane_vectors()));
+    let (at, numbers) = (2 * token * vectors + UNIT_POS as usize % lanes, token * NUMBERS);
+    let (decay, rate) = (staged.numbers[numbers + TEAMS], staged.numbers[numbers + TEAMS + 1]);
+    let mut key = Array::<Floats>::new(own);
+    let mut recalled = Floats::new(0.0f32);
+    #[unroll]
+    for i in 0..own {
+        key[i] = staged.directions[at + vectors + i * lanes];
+        recalled = fma(state[i], key[i], recalled);
+    }
+    let value = staged.numbers[numbers + UNIT_POS as usize / lanes];
+    let correction = Floats::new(rate * (value - decay * total(recalled, lanes)));
+    let mut read = Floats::new(0.0f32);
+    #[unroll]
+    for i in 0..own {
+        state[i] = fma(key[i], correction, state[i] * Floats::new(decay));
+        read = fma(state[i], staged.directions[at + i * lanes], read);
+    }
+    total(read, lanes)
+}
+
+#[cube]
+fn total(sums: Floats, #[comptime] lanes: usize) -> f32 {
+    across_team(sums.dot(Floats::new(1.0f32)), lanes, Fold::Sum)
+}
+
+/// Normalises one head of one token where it lies, and multiplies it by its gate.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn gate_heads(
+    projected: &[f32],
+    parameters: &[f32],
+    values: &mut [f32],
+    epsilon: f32,
+    #[comptime] config: DeltaConfig,
+) {
+    let (heads, target) = comptime!((config.heads, config.target));
+    follow_previous(target);
+    let (row, first) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * heads.value_dim);
+    let at = row * comptime!(heads.values_width()) + first;
+    let gates_at = row * comptime!(heads.projected_width()) + comptime!(heads.mixed_width()) + first;
+    let mut squares = 0.0f32;
+    for i in range_stepped(UNIT_POS as usize, heads.value_dim, target.team) {
+        squares += values[at + i] * values[at + i];
+    }
+    let mean = across_team(squares, comptime!(target.team), Fold::Sum) / comptime!(heads.value_dim as f32);
+    let scale = (mean + epsilon).inverse_sqrt();
+    for i in range_stepped(UNIT_POS as usize, heads.value_dim, target.team) {
+        let gate = projected[gates_at + i];
+        values[at + i] *= scale * parameters[2 * heads.value_heads + i] * gate / (1.0 + (-gate).exp());
+    }
+}
