@@ -61,7 +61,7 @@ fn shapes(isa: Isa) -> Vec<Shape> {
     let attention = |lane_rows, planes, pages| AttentionTiles(AttentionTile { lane_rows, planes, pages });
     let own = match isa {
         Isa::Nvidia => [
-            vec![resident(512, 1, 80), resident(512, 1, 64), resident(512, 2, 40), resident(1024, 1, 32)],
+            vec![resident(512, 1, 64), resident(512, 1, 80), resident(512, 2, 40), resident(1024, 1, 32)],
             vec![strips(4, 8, 16, 40), strips(4, 4, 16, 40), strips(2, 8, 16, 64)],
             vec![Warpgroups, tiles(4, 8, 128), tiles(4, 4, 128), tiles(4, 8, 64)],
             vec![AttentionGroups(3), attention(4, 4, 2), attention(4, 4, 1), attention(2, 8, 2)],
