@@ -155,6 +155,19 @@ fn what_does_not_fit_is_shrunk_or_refused_before_loading() {
 }
 
 #[test]
+fn a_dropped_model_leaves_the_card_as_it_found_it() {
+    On::Amd("gfx1201").test(|on| {
+        let mut cramped = on.options();
+        cramped.gpu_memory = Some(200 << 20);
+        // It says what the card has to give.
+        let refusal = || Engine::load(&data("tiny-mistral"), &cramped).err().unwrap().to_string();
+        let before = refusal();
+        on.load("tiny-mistral").generate(&[1; 40], &exactly(2)).unwrap();
+        assert_eq!(refusal(), before);
+    });
+}
+
+#[test]
 fn a_failed_allocation_is_an_error() {
     for limit in ["1MiB", "200MiB"] {
         generate("gfx1201", "", "smollm2", &[("HIP_DOUBLE_ALLOCATION_LIMIT", limit)])

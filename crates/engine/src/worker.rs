@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::{mem, process};
 
 use crate::error::guarded;
-use crate::{Error, Result};
+use crate::{Error, Result, device};
 
 /// A main thread's, under Linux.
 const STACK_BYTES: usize = 8 << 20;
@@ -26,12 +26,15 @@ impl<M: 'static> Worker<M> {
         advance: fn(&mut M) -> bool,
     ) -> Result<(Self, T)> {
         let ((tasks, queue), (report, outcome)) = (channel(), channel());
-        let run = move || match guarded(load) {
-            Ok((model, facts)) => {
-                let _ = report.send(Ok(facts));
-                serve(model, &queue, advance);
+        let run = move || {
+            match guarded(load) {
+                Ok((model, facts)) => {
+                    let _ = report.send(Ok(facts));
+                    serve(model, &queue, advance);
+                }
+                Err(error) => drop(report.send(Err(error))),
             }
-            Err(error) => drop(report.send(Err(error))),
+            device::release_memory();
         };
         let thread = thread::Builder::new().name("portfire".into()).stack_size(STACK_BYTES).spawn(run);
         let thread =

@@ -5,6 +5,8 @@ mod kernel_cache;
 #[cfg(feature = "gpu")]
 pub mod shapes;
 
+use std::cell::RefCell;
+
 use burn::tensor::{Device, Tensor};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use portfire_devices::{Backend, Card};
@@ -14,6 +16,10 @@ use crate::error::{guarded, read};
 use crate::{DeviceChoice, Result};
 
 static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+
+thread_local! {
+    static OPENED: RefCell<Vec<Device>> = const { RefCell::new(Vec::new()) };
+}
 
 pub(crate) type Turn = Option<ReentrantMutexGuard<'static, ()>>;
 
@@ -36,10 +42,22 @@ pub fn choose(choice: &DeviceChoice) -> Result<Vec<Card>> {
 pub fn open(card: &Card, kernels: Kernels) -> Result<Placement> {
     let _turn = (card.backend != Backend::Cpu).then(|| TURN.lock());
     let device = if card.backend == Backend::Cpu { Device::flex() } else { open_gpu(card)? };
+    if card.backend != Backend::Cpu {
+        OPENED.with_borrow_mut(|opened| opened.push(device.clone()));
+    }
     let placement = Placement::new(device, kernels);
     #[cfg(feature = "gpu")]
     let placement = shapes::fitted(card, &placement)?;
     Ok(placement)
+}
+
+/// Gives the drivers back what this thread has freed. CubeCL would keep it for this thread alone.
+pub(crate) fn release_memory() {
+    for device in OPENED.take() {
+        let _turn = TURN.lock();
+        // A device that is lost has nothing to give.
+        let _ = guarded(|| Ok(device.sync().map(|()| device.memory_cleanup())));
+    }
 }
 
 /// How a card runs the fused kernels, in words.
