@@ -23,10 +23,29 @@ pub enum DType {
     Q6K,
     IQ4NL,
     IQ4XS,
+    IQ1S,
+    IQ1M,
+    IQ2XXS,
+    IQ2XS,
+    IQ2S,
+    IQ3XXS,
+    IQ3S,
+    TQ1_0,
+    TQ2_0,
+    MXFP4,
 }
 
 /// What the codes of the IQ4 types stand for: closer together where weights are common.
 const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Eighths: -1, 0 and 1, shifted up and then down by one.
+const IQ1: Scheme = Scheme::from_short_table([-7, 1, 9, 0, -9, -1, 7, 0]);
+const IQ2: Scheme = Scheme::from_short_table([8, 25, 43, 0, -8, -25, -43, 0]);
+const IQ3_XXS: Scheme = Scheme::from_sizes([4, 12, 20, 28, 36, 44, 52, 62]).with(PerGroup);
+const IQ3_S: Scheme = Scheme::from_sizes([1, 3, 5, 7, 9, 11, 13, 15]).with(PerGroup);
+/// Its sub-scales are all 1.
+const TERNARY: Scheme = Scheme { zero: 1, ..Scheme::centred(2).with(PerHalf) };
+/// Twice the values of a float with two bits of exponent and one of fraction.
+const FP4: Scheme = Scheme::from_sizes([0, 1, 2, 3, 4, 6, 8, 12]);
 
 struct Description {
     name: &'static str,
@@ -36,7 +55,7 @@ struct Description {
 }
 
 impl DType {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 25] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -52,6 +71,16 @@ impl DType {
         Self::Q6K,
         Self::IQ4NL,
         Self::IQ4XS,
+        Self::IQ1S,
+        Self::IQ1M,
+        Self::IQ2XXS,
+        Self::IQ2XS,
+        Self::IQ2S,
+        Self::IQ3XXS,
+        Self::IQ3S,
+        Self::TQ1_0,
+        Self::TQ2_0,
+        Self::MXFP4,
     ];
 
     /// A block type is its line here and its function in `blocks/unpack.rs`. Kernels follow the scheme.
@@ -72,6 +101,16 @@ impl DType {
             Self::Q6K => ("Q6_K", 14, 210, Some(Scheme::centred(6).with(PerHalf))),
             Self::IQ4NL => ("IQ4_NL", 20, 18, Some(Scheme::from_table(IQ4_VALUES))),
             Self::IQ4XS => ("IQ4_XS", 23, 136, Some(Scheme::from_table(IQ4_VALUES).with(PerGroup))),
+            Self::IQ1S => ("IQ1_S", 19, 50, Some(IQ1.with(PerGroup))),
+            Self::IQ1M => ("IQ1_M", 29, 56, Some(IQ1.with(PerHalf))),
+            Self::IQ2XXS => ("IQ2_XXS", 16, 66, Some(IQ2.with(PerGroup))),
+            Self::IQ2XS => ("IQ2_XS", 17, 74, Some(IQ2.with(PerHalf))),
+            Self::IQ2S => ("IQ2_S", 22, 82, Some(IQ2.with(PerHalf))),
+            Self::IQ3XXS => ("IQ3_XXS", 18, 98, Some(IQ3_XXS)),
+            Self::IQ3S => ("IQ3_S", 21, 110, Some(IQ3_S)),
+            Self::TQ1_0 => ("TQ1_0", 34, 54, Some(TERNARY)),
+            Self::TQ2_0 => ("TQ2_0", 35, 66, Some(TERNARY)),
+            Self::MXFP4 => ("MXFP4", 39, 17, Some(FP4)),
         };
         Description { name, ggml_id, block_bytes, scheme }
     }
@@ -79,6 +118,15 @@ impl DType {
     /// How codes become weights. `None` for the float types.
     pub const fn scheme(self) -> Option<Scheme> {
         self.description().scheme
+    }
+
+    /// Whether its kernels differ from an earlier type's in a table's values at most.
+    pub fn is_like_an_earlier_one(self) -> bool {
+        let form = |dtype: Self| {
+            dtype.scheme().map(|scheme| Scheme { table: scheme.table.and(Some([0; 16])), ..scheme })
+        };
+        let mut earlier = Self::ALL.into_iter().take_while(|&other| other != self);
+        self.is_quantized() && earlier.any(|other| form(other) == form(self))
     }
 
     /// The type's number in a GGUF file.

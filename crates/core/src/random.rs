@@ -22,6 +22,15 @@ impl RawTensor {
                 let scale = sign * typical * (0.75 + 0.5 * noise.unit());
                 block[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
             }
+            // These two hold no plain f16.
+            if dtype == DType::MXFP4 {
+                block[0] = if noise.unit() < 0.7 { 125 } else { 126 };
+            } else if dtype == DType::IQ1M {
+                let scale = f16::from_f32(sign * 0.135 * (0.75 + 0.5 * noise.unit())).to_bits();
+                (0..4).for_each(|i| {
+                    block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((scale >> (4 * i)) as u8) << 4
+                });
+            }
         }
         Self::new(dtype, vec![rows, columns], bytes)
     }
@@ -42,7 +51,12 @@ pub fn typical_scales(dtype: DType) -> &'static [(usize, f32)] {
         DType::Q6K => &[(208, 0.00073)],
         DType::IQ4NL => &[(0, 0.0148)],
         DType::IQ4XS => &[(0, 0.0008)],
-        DType::F32 | DType::F16 | DType::BF16 => &[],
+        DType::IQ1S => &[(0, 0.135)],
+        DType::IQ2XXS | DType::IQ2XS | DType::IQ2S => &[(0, 0.02)],
+        DType::IQ3XXS | DType::IQ3S => &[(0, 0.0068)],
+        DType::TQ1_0 => &[(52, 1.22)],
+        DType::TQ2_0 => &[(64, 0.81)],
+        DType::F32 | DType::F16 | DType::BF16 | DType::IQ1M | DType::MXFP4 => &[],
     }
 }
 

@@ -75,6 +75,16 @@ impl Scheme {
         Self { zero: 0, table: Some(values), ..Self::centred(4) }
     }
 
+    /// For codes of three bits.
+    pub(crate) const fn from_short_table(values: [i8; 8]) -> Self {
+        Self { bits: 3, ..Self::from_sizes(values) }
+    }
+
+    /// A code's highest bit is its sign.
+    pub(crate) const fn from_sizes([a, b, c, d, e, f, g, h]: [i8; 8]) -> Self {
+        Self::from_table([a, b, c, d, e, f, g, h, -a, -b, -c, -d, -e, -f, -g, -h])
+    }
+
     pub(crate) const fn with(self, sub_scales: SubScales) -> Self {
         Self { sub_scales: Some(sub_scales), ..self }
     }

@@ -43,7 +43,12 @@ fn a_file_of_each_type_holds_the_weights_of_its_source() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("model.gguf");
     let source = open(data("tiny-wide")).unwrap().tensor(NAME).unwrap().to_f32();
-    for (dtype, scheme) in DType::ALL.into_iter().filter_map(|dtype| Some((dtype, dtype.scheme()?))) {
+    // The others need statistics of real text, or weights that were trained for them.
+    for (dtype, scheme) in DType::ALL
+        .into_iter()
+        .take_while(|&dtype| dtype != DType::IQ1S)
+        .filter_map(|dtype| Some((dtype, dtype.scheme()?)))
+    {
         let mut quantize = Command::new(data("../llama/bin/llama-quantize"));
         quantize.arg("--pure").arg(data("tiny-wide-f16.gguf")).arg(&path).args([&dtype.to_string(), "1"]);
         assert!(quantize.output().unwrap().status.success(), "{dtype}");

@@ -149,7 +149,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
 #[test]
 fn an_unknown_architecture_or_type_is_named_beside_the_known_ones() {
     assert_refused(load(Gguf::llama().key("general.architecture", string("mamba"))), &["mamba", "llama"]);
-    for (kind, name) in [(16, "IQ2_XXS"), (39, "MXFP4"), (999, "type 999")] {
+    for (kind, name) in [(15, "Q8_K"), (40, "NVFP4"), (999, "type 999")] {
         let file = Gguf::llama().tensor("output.weight", kind, &[256], &[]);
         assert_refused(load(file), &["model.gguf", "output.weight", name, "Q4_K, Q5_K, Q6_K"]);
     }
@@ -240,7 +240,7 @@ fn the_start_of_a_file_gives_its_settings_or_its_fault() {
     assert_refused(preview(&sound[..100]), &["far.gguf is truncated"]);
     assert_refused(preview(&sound[..sound.len() - 1]), &["far.gguf is truncated"]);
     assert_refused(preview(&Gguf::of("mamba").bytes()), &["far.gguf", "`mamba`"]);
-    assert_refused(preview(&Gguf::llama().tensor("t", 16, &[256], &[]).bytes()), &["far.gguf", "IQ2_XXS"]);
+    assert_refused(preview(&Gguf::llama().tensor("t", 40, &[256], &[]).bytes()), &["far.gguf", "NVFP4"]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{FORMATS, World, weights};
 type NamedFile<'a> = (&'a str, &'a [u8]);
 
 const F32: u32 = 0;
-const IQ2_XXS: u32 = 16;
+const NVFP4: u32 = 40;
 /// Of 256 values each: 1 MiB.
 const ROWS: u64 = 1024;
 
@@ -70,7 +70,7 @@ fn fetch_a_llama(world: &World) -> Result<Location, Box<dyn Error>> {
 fn safetensors_are_refused_on_their_config_alone() {
     let cases: [(&[u8], _); _] = [
         (br#"{"model_type": "mamba"}"#, "mamba is no llama"),
-        (br#"{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}"#, "awq"),
+        (br#"{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}"#, "hqq"),
     ];
     for (config, words) in cases {
         let world = World::with(&[
@@ -86,12 +86,12 @@ fn safetensors_are_refused_on_their_config_alone() {
 
 #[test]
 fn gguf_is_refused_on_its_headers_alone() {
-    let [first, second] = split_gguf(IQ2_XXS);
+    let [first, second] = split_gguf(NVFP4);
     let cases: [(&[NamedFile], _); _] = [
         (&[("m.gguf", &gguf("qwen3", F32, 200_000))], "qwen3 is no llama"),
         (&[("m.gguf", &gguf("mamba", F32, 0))], "owner/model:m.gguf: the architecture `mamba`"),
-        (&[("m.gguf", &gguf("llama", IQ2_XXS, 0))], "IQ2_XXS"),
-        (&[("m-00001-of-00002.gguf", &first), ("m-00002-of-00002.gguf", &second)], "IQ2_XXS"),
+        (&[("m.gguf", &gguf("llama", NVFP4, 0))], "NVFP4"),
+        (&[("m-00001-of-00002.gguf", &first), ("m-00002-of-00002.gguf", &second)], "NVFP4"),
     ];
     for (files, words) in cases {
         let world = World::with(files);

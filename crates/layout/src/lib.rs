@@ -5,10 +5,10 @@
 //!
 //! | Part | For each block | Types |
 //! | --- | --- | --- |
-//! | codes | 1 chunk of nibbles, 2 of bytes or 4 of f16 | all but Q2_K and Q3_K |
+//! | codes | 1 chunk of nibbles, 2 of bytes or 4 of f16 | all of four bits or more |
 //! | high bits | 1 to 3 words | two, three, five and six bits |
 //! | shorts | an f16 scale, or the sub-scales | all but Q4_1, Q5_1 and F16 |
-//! | pairs | an f16 scale and minimum, which 8 blocks with sub-scales share | Q4_1, Q5_1, K and IQ4_XS |
+//! | pairs | an f16 scale and minimum, which 8 blocks with sub-scales share | Q4_1, Q5_1, and all with blocks of 256 |
 //!
 //! A chunk is 16 bytes. Four blocks make a round. In a round, chunk 0 of each block comes first, then
 //! chunk 1, so that neighbouring lanes, which take neighbouring blocks, read neighbouring bytes.
@@ -24,18 +24,20 @@
 //! | --- | --- | --- |
 //! | 2 | | two with bits 0 and 1 |
 //! | 3 | | two with bits 0 and 1, then one with bit 2 |
-//! | 4 | bits 0 to 3, which in IQ4 types index [`Scheme::table`] | |
+//! | 4 | bits 0 to 3 | |
 //! | 5 | bits 0 to 3 | one with bit 4 |
 //! | 6 | bits 0 to 3 | two with bits 4 and 5 |
+//!
+//! In the IQ types and MXFP4, a code indexes [`Scheme::table`]. IQ1 and IQ2 have three bits here, and IQ3 four.
 //!
 //! A short of sub-scales holds the fields of [`Scheme::sub_scale`] and [`Scheme::sub_minimum`]:
 //!
 //! | Types | Low byte | High byte |
 //! | --- | --- | --- |
 //! | Q4_K, Q5_K | sub-scale | sub-minimum |
-//! | Q3_K, Q6_K | signed sub-scale of weights 0 to 15 | of weights 16 to 31 |
+//! | Q3_K, Q6_K, IQ1_M, IQ2_XS, IQ2_S, TQ | signed sub-scale of weights 0 to 15 | of weights 16 to 31 |
 //! | Q2_K | for weights 0 to 15: sub-scale in the low nibble, sub-minimum in the high | for 16 to 31 |
-//! | IQ4_XS | signed sub-scale | 0 |
+//! | IQ1_S, IQ2_XXS, IQ3, IQ4_XS | signed sub-scale | 0 |
 
 mod expert;
 #[cfg(test)]

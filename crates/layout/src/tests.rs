@@ -8,9 +8,9 @@ use super::*;
 /// The width of each plane, and the bytes of a block's short.
 fn documented(dtype: DType) -> (&'static [usize], usize) {
     match dtype {
-        Q2K => (&[2], 2),
-        Q3K => (&[2, 1], 2),
-        Q4_0 | Q4K | IQ4NL | IQ4XS => (&[4], 2),
+        Q2K | TQ1_0 | TQ2_0 => (&[2], 2),
+        Q3K | IQ1S | IQ1M | IQ2XXS | IQ2XS | IQ2S => (&[2, 1], 2),
+        Q4_0 | Q4K | IQ3XXS | IQ3S | IQ4NL | IQ4XS | MXFP4 => (&[4], 2),
         Q4_1 => (&[4], 0),
         Q5_0 | Q5K => (&[4, 1], 2),
         Q5_1 => (&[4, 1], 0),
@@ -53,8 +53,10 @@ fn weight(dtype: DType, row: &[u8], blocks: usize, column: usize) -> f32 {
         Q4K | Q5K => from_minimum(sub(0), sub(1)),
         Q2K => from_minimum(sub(i / 16) & 15, sub(i / 16) >> 4),
         Q3K | Q6K => float(pair) * signed(i / 16) * centred,
-        IQ4XS => float(pair) * signed(0) * value,
-        IQ4NL => float(short) * value,
+        TQ1_0 | TQ2_0 => float(pair) * signed(i / 16) * (value - 1.0),
+        IQ1M | IQ2XS | IQ2S => float(pair) * signed(i / 16) * value,
+        IQ1S | IQ2XXS | IQ3XXS | IQ3S | IQ4XS => float(pair) * signed(0) * value,
+        IQ4NL | MXFP4 => float(short) * value,
         _ => float(short) * centred,
     }
 }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Group;
+use super::{Group, vectors};
 use crate::DType;
 
 /// Spreads the blocks of a quantised `row` over `groups`, one for every 32 weights.
@@ -21,6 +21,16 @@ pub fn unpack(dtype: DType, row: &[u8], groups: &mut [Group]) {
         DType::Q5K => each_block(row, groups, q5_k),
         DType::Q6K => each_block(row, groups, q6_k),
         DType::IQ4XS => each_block(row, groups, iq4_xs),
+        DType::IQ1S => each_block(row, groups, vectors::iq1_s),
+        DType::IQ1M => each_block(row, groups, vectors::iq1_m),
+        DType::IQ2XXS => each_block(row, groups, vectors::iq2_xxs),
+        DType::IQ2XS => each_block(row, groups, vectors::iq2_xs),
+        DType::IQ2S => each_block(row, groups, vectors::iq2_s),
+        DType::IQ3XXS => each_block(row, groups, vectors::iq3_xxs),
+        DType::IQ3S => each_block(row, groups, vectors::iq3_s),
+        DType::TQ1_0 => each_block(row, groups, vectors::tq1_0),
+        DType::TQ2_0 => each_block(row, groups, tq2_0),
+        DType::MXFP4 => each_block(row, groups, mxfp4),
         DType::F32 | DType::F16 | DType::BF16 => panic!("{dtype} has no blocks to unpack"),
     }
 }
@@ -122,6 +132,19 @@ fn iq4_xs(block: &[u8; 136], groups: &mut [Group; 8]) {
         let codes = nibbles(&block[8 + 16 * g..]);
         *group = Group { codes, scale: half(block, 0), min: f16::ZERO, sub: [sub, 0] };
     }
+}
+
+/// 64 bytes of bit pairs, the scale.
+fn tq2_0(block: &[u8; 66], groups: &mut [Group; 8]) {
+    for (g, group) in groups.iter_mut().enumerate() {
+        *group = Group { codes: bit_pairs(block, g), scale: half(block, 64), min: f16::ZERO, sub: [1, 1] };
+    }
+}
+
+/// The exponent of a scale, then the nibbles. A scale below f16's range is zero, and one above it infinite.
+fn mxfp4(block: &[u8; 17], [group]: &mut [Group; 1]) {
+    let scale = f16::from_f32(f32::from_bits(u32::from(block[0]) << 23) / 2.0);
+    *group = Group { scale, codes: nibbles(&block[1..]), ..Group::default() };
 }
 
 /// Four groups share 32 bytes, from the low bits up.

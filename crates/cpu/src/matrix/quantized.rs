@@ -35,7 +35,10 @@ pub fn multiply(isa: Isa, task: &Task, x: &[Rounded]) {
             }
         };
     }
-    dispatch!(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS)
+    dispatch!(
+        Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, IQ1S, IQ1M, IQ2XXS, IQ2XS, IQ2S,
+        IQ3XXS, IQ3S, TQ1_0, TQ2_0, MXFP4
+    )
 }
 
 trait Format {
@@ -108,7 +111,7 @@ impl<F: Format> Quantized<'_, F> {
             let dots = if S::HAS_DOTS {
                 Self::dots(s, words, quads, x)
             } else if F::IS_SIGNED {
-                Self::signed_dots(s, words, x)
+                Self::signed_dots(s, words, quads, x)
             } else {
                 Self::dots_by_shorts(s, words, quads, x)
             };
@@ -160,11 +163,16 @@ impl<F: Format> Quantized<'_, F> {
         dots
     }
 
-    /// Of a whole group of signed codes, where bytes multiply only into shorts. Two quads would overflow one.
+    /// Of signed codes, where bytes multiply only into shorts. Two quads would overflow one.
     #[inline(always)]
-    fn signed_dots<S: Simd, const T: usize>(s: S, words: &[u8], x: [&Activations; T]) -> [S::Bits; T] {
-        let mut dots = [s.splat_int(0); T];
-        for pair in 0..if T > 2 { black_box(QUADS / 2) } else { QUADS / 2 } {
+    fn signed_dots<S: Simd, const T: usize>(
+        s: S,
+        words: &[u8],
+        quads: Range<usize>,
+        x: [&Activations; T],
+    ) -> [S::Bits; T] {
+        let (mut dots, end) = ([s.splat_int(0); T], quads.end / 2);
+        for pair in quads.start / 2..if T > 2 { black_box(end) } else { end } {
             for quad in quad_pair(pair) {
                 let codes = Self::codes(s, words, quad);
                 for t in 0..T {
@@ -213,12 +221,12 @@ impl<F: Format> Quantized<'_, F> {
     #[inline(always)]
     fn codes<S: Simd>(s: S, words: &[u8], quad: usize) -> S::Bits {
         let [low, high] = F::SCHEME.planes();
-        match F::SCHEME.table {
-            Some(table) => s.look_up(cast(table), field(s, words, low, quad, 0)),
-            None if F::IS_SIGNED => read(&words[quad * WORD_BYTES..][..WORD_BYTES]),
-            None if high.bits == 0 => field(s, words, low, quad, 0),
-            None => s.or(field(s, words, low, quad, 0), field(s, words, high, quad, low.bits)),
-        }
+        let codes = match high.bits {
+            _ if F::SCHEME.bits == 8 => read(&words[quad * WORD_BYTES..][..WORD_BYTES]),
+            0 => field(s, words, low, quad, 0),
+            _ => s.or(field(s, words, low, quad, 0), field(s, words, high, quad, low.bits)),
+        };
+        if let Some(table) = F::SCHEME.table { s.look_up(cast(table), codes) } else { codes }
     }
 }
 

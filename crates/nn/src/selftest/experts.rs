@@ -180,7 +180,9 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         let run = move |placement: &Placement| layers.worst_step(placement, &card, steps);
         cases.push(Case::new(name, tolerance, run).reading_back(has_store));
     };
-    for dtype in DType::ALL.into_iter().filter(|dtype| !matches!(dtype, F32 | BF16)) {
+    for dtype in
+        DType::ALL.into_iter().filter(|dtype| !matches!(dtype, F32 | BF16) && !dtype.is_like_an_earlier_one())
+    {
         add(Layers::new([dtype; 3], 5, 2), &[3, 37]);
     }
     add(Layers::new([Q4K, Q5K, Q6K], 5, 2), &[1, 37]);

@@ -37,9 +37,8 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         _ => 768,
     };
     for dtype in types.clone() {
-        for (tokens, fusion) in
-            [(1, NormAndBias), (2, GateAndResidual), (11, Bare), (37, Bare), (150, GateAndResidual)]
-        {
+        let all = [(1, NormAndBias), (37, Bare), (2, GateAndResidual), (11, Bare), (150, GateAndResidual)];
+        for &(tokens, fusion) in &all[..if dtype.is_like_an_earlier_one() { 2 } else { all.len() }] {
             matmul(&[(dtype, 141)], ragged(dtype), tokens, fusion);
         }
     }
