@@ -13,6 +13,8 @@ use portfire_nn::{
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::llama::{TEXT_PREFIXES, VISION_MODULES};
+
 /// Gemma 3, less its vision tower.
 pub const GEMMA3: Family = Family::decoder(FORMAT, load);
 
@@ -36,14 +38,8 @@ const FORMAT: Format = Format {
         Ok(layer % period != period - 1)
     },
     rotates_whole_heads: true,
-    prefixes: &[
-        ("language_model.model.", "model."),
-        ("language_model.lm_head.", "lm_head."),
-        ("language_model.", "model."),
-        ("model.language_model.model.", "model."),
-        ("model.language_model.", "model."),
-    ],
-    left_out: &["vision_tower.", "multi_modal_projector."],
+    prefixes: TEXT_PREFIXES,
+    left_out: VISION_MODULES,
     gguf: Some(GgufFormat {
         read: read_gguf,
         write: write_gguf,

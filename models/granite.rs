@@ -14,6 +14,9 @@ pub const GRANITE: Family = Family::decoder(DENSE, |weights| load(weights, llama
 /// Granite-MoE.
 pub const GRANITE_MOE: Family = Family::decoder(SPARSE, |weights| load(weights, experts));
 
+/// llama.cpp takes it for a switch of all rotation.
+const ROTATES: &str = "rope.scaling.finetuned";
+
 const KEYS: [GgufKey; 6] = [
     GgufKey::Number("attention.scale", "attention_multiplier"),
     GgufKey::Number("embedding_scale", "embedding_multiplier"),
@@ -33,8 +36,12 @@ const DENSE: Format = Format {
     ignored: &["layer_types", "sliding_window"],
     rotates_whole_heads: true,
     gguf: Some(GgufFormat {
-        // llama.cpp takes this key for a switch of all rotation.
-        matches: |keys| !matches!(keys.get("rope.scaling.finetuned"), Ok(Some(false))),
+        read: |keys, _| match keys.get(ROTATES)? {
+            Some(false) => {
+                Err(keys.error(ROTATES, "is false, and a Granite with no rotation is not supported"))
+            }
+            _ => Ok(()),
+        },
         keys: KEYS.split_at(4).0,
         transforms: llama::GGUF.transforms,
         ..GgufFormat::named("granite")

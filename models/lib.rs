@@ -7,6 +7,7 @@ mod gemma3;
 mod gpt2;
 mod granite;
 mod llama;
+mod ministral;
 mod mixtral;
 mod phi3;
 mod qwen;
@@ -20,6 +21,7 @@ pub use gemma3::GEMMA3;
 pub use gpt2::GPT2;
 pub use granite::{GRANITE, GRANITE_MOE};
 pub use llama::{LLAMA, MISTRAL};
+pub use ministral::MINISTRAL3;
 pub use mixtral::MIXTRAL;
 pub use phi3::PHI3;
 use portfire_nn::{BuiltIn, Family};
@@ -38,6 +40,7 @@ pub const FAMILIES: &[Family] = &[
     GRANITE,
     GRANITE_MOE,
     LLAMA,
+    MINISTRAL3,
     MISTRAL,
     MIXTRAL,
     PHI3,

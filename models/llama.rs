@@ -13,10 +13,14 @@ use serde::Deserialize;
 /// Llama 2 and 3, and SmolLM.
 pub const LLAMA: Family = Family::decoder(FORMAT, load);
 
-/// Llama, with a window in every layer. Without one, its GGUF file is a Llama's.
+/// Llama, with a window in every layer or in its `layer_types`, and less any vision tower. Without a window, its GGUF file
+/// is a Llama's.
 pub const MISTRAL: Family = Family::decoder(
     Format {
         model_type: "mistral",
+        wrappers: &["ministral"],
+        prefixes: TEXT_PREFIXES,
+        left_out: VISION_MODULES,
         defaults: Some(
             r#"{
                 "sliding_window": 4096, "num_key_value_heads": 8, "hidden_act": "silu", "rms_norm_eps": 1e-6,
@@ -34,6 +38,16 @@ pub const MISTRAL: Family = Family::decoder(
     },
     load,
 );
+
+/// How a multimodal checkpoint in the manner of LLaVA names its text model, and the rest.
+pub const TEXT_PREFIXES: &[(&str, &str)] = &[
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model."),
+    ("model.language_model.model.", "model."),
+    ("model.language_model.", "model."),
+];
+pub const VISION_MODULES: &[&str] = &["vision_tower.", "multi_modal_projector."];
 
 const FORMAT: Format = Format {
     defaults: Some(r#"{ "hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048 }"#),

@@ -24,7 +24,15 @@ const FORMAT: Format = Format {
     complete,
     is_windowed: |config, layer| Ok(config.parse::<Layers>()?.no_rope_layers.get(layer) == Some(&0)),
     rotates_whole_heads: true,
-    gguf: Some(GgufFormat { transforms: llama::GGUF.transforms, ..GgufFormat::named("smollm3") }),
+    gguf: Some(GgufFormat {
+        // It is not written, since llama.cpp would not obey it.
+        read: |keys, config| {
+            config.set("no_rope_layers", keys.get::<Vec<u8>>("attention.rope_pattern")?);
+            Ok(())
+        },
+        transforms: llama::GGUF.transforms,
+        ..GgufFormat::named("smollm3")
+    }),
     ..Format::named("smollm3")
 };
 

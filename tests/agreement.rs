@@ -109,6 +109,22 @@ fn smollm2_quantised_while_loading() {
     assert_agrees("smollm2-q8_0", Some("smollm2"), &options, 0.35);
 }
 
+/// `crates/formats` checks each weight of each scheme.
+#[test]
+fn quantised_safetensors_run_as_their_twins_do() {
+    for scheme in ["awq", "fp8-blocks"] {
+        let [got, want] = ["", "-twin"].map(|end| {
+            On::Cpu
+                .load(&format!("quantized/{scheme}{end}"))
+                .generate(&[5, 9, 200], &exactly(1))
+                .unwrap()
+                .logprobs
+        });
+        let best = want[0].iter().take(3).map(|entry| (entry.token, entry.logprob));
+        assert!(difference(&got[0], best) < 0.35, "{scheme}");
+    }
+}
+
 #[test]
 fn llama3_gguf_with_permuted_rows_and_rope_factors() {
     assert_agrees("tiny-llama3-gguf", None, &On::Cpu.options(), 0.04);

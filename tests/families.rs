@@ -7,7 +7,7 @@ use crate::agreement::assert_agrees;
 use crate::on_every_device;
 use crate::support::{On, data, difference, exactly, expected, on_cpu, run, with_setting};
 
-const FAMILIES: [&str; 8] = [
+const FAMILIES: [&str; 9] = [
     "tiny-gemma3",
     "tiny-gemma3-multimodal",
     "tiny-gemma3-huge",
@@ -16,6 +16,7 @@ const FAMILIES: [&str; 8] = [
     "tiny-phi3",
     "tiny-granite",
     "tiny-smollm3",
+    "tiny-ministral3",
 ];
 
 pub fn assert_fused(on: On, name: &str) {
@@ -38,9 +39,10 @@ fn phi3(on: On) {
     assert_fused(on, "tiny-phi3");
 }
 
-fn granite_and_smollm3(on: On) {
+fn granite_smollm3_and_ministral(on: On) {
     assert_fused(on, "tiny-granite");
     assert_fused(on, "tiny-smollm3");
+    assert_fused(on, "tiny-ministral3");
 }
 
 /// Steps so short that a window's pages are used again, and replies that cross LongRoPE's length.
@@ -59,7 +61,7 @@ fn whole_replies_in_short_steps(on: On) {
     }
 }
 
-on_every_device!(gemma3, qwen, phi3, granite_and_smollm3, whole_replies_in_short_steps);
+on_every_device!(gemma3, qwen, phi3, granite_smollm3_and_ministral, whole_replies_in_short_steps);
 
 #[test]
 fn from_gguf_and_as_plain_kernels() {

@@ -48,7 +48,7 @@ fn each_family_keeps_its_settings_and_runs_in_llama_cpp() {
     let names = ["llama3", "llama2", "mistral", "gemma3-multimodal", "gemma3-huge", "qwen3", "phi3"];
     let names = [
         &names[..],
-        &["mixtral", "qwen3-sparse", "granite-moe", "granite", "smollm3"],
+        &["mixtral", "qwen3-sparse", "granite-moe", "granite", "smollm3", "ministral3"],
         &["qwen35", "qwen35-moe", "qwen3-next"],
     ]
     .concat();

@@ -17,6 +17,8 @@ fn on_two_cards(_: On) {
         ("tiny-llama3", None),
         ("tiny-gemma3", None),
         ("tiny-granite-moe", None),
+        ("tiny-ministral3", None),
+        ("tiny-qwen35-moe", None),
         ("tiny-qwen3-moe", Some(0.5)),
     ] {
         let mut options = spread("hip:0,hip:1", share);

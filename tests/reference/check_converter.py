@@ -35,6 +35,7 @@ def convert(llama: Path, source: Path, scratch: Path) -> Path:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
     model = importlib.import_module("conversion").get_model_class(config["architectures"][0])
+    model = getattr(model, "Ministral3Model", model)
     output = scratch / f"{source.name}.gguf"
     arguments = ["convert", str(folder), "--outtype", "f16", "--outfile", str(output)]
     with mock.patch.object(model, "set_vocab", model._set_vocab_none):

@@ -61,6 +61,7 @@ AS_GGUF: dict[str, dict[str, Any]] = {
     "tiny-granite-moe": {},
     "tiny-granite": {},
     "tiny-smollm3": {},
+    "tiny-ministral3": {},
     "tiny-qwen35": {},
     "tiny-qwen35-moe": {},
     "tiny-qwen3-next": {},
@@ -80,9 +81,13 @@ def load(path: Path, **options: Any) -> Any:
         if path.stem == "tiny-llama3":
             options["config"] = transformers.AutoConfig.from_pretrained(path.with_suffix(""))
         path = path.parent
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager", **options
+    is_wrapped = "ministral" in path.name
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if is_wrapped
+        else transformers.AutoModelForCausalLM
     )
+    return kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **options)
 
 
 def has_longrope(model: Any) -> bool:
@@ -121,7 +126,7 @@ def real_cases(path: Path) -> Iterator[Case]:
 
 def tiny_cases(path: Path) -> Iterator[Case]:
     model = load(path)
-    stops = set(torch.tensor(model.config.eos_token_id).flatten().tolist())
+    stops = set(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())
     vocabulary = model.config.get_text_config().vocab_size
     for name, length in (LONGROPE_LENGTHS if has_longrope(model) else LENGTHS).items():
         for attempt in itertools.count():
@@ -149,7 +154,11 @@ def main(data: Path, patterns: list[str]) -> None:
     torch.set_grad_enabled(False)
     for path in sorted({path for pattern in patterns for path in data.glob(pattern)}):
         is_decoder = not (path / "modules.json").exists() and "whisper" not in path.name
-        if is_decoder and path.name != "speech" and not path.name.endswith("-twin"):
+        if (
+            is_decoder
+            and path.name not in ("speech", "quantized")
+            and not path.name.endswith("-twin")
+        ):
             write(path, tiny_cases(path) if path.name.startswith("tiny") else real_cases(path))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+import quantized
 import speech
 import tiny
 import tiny_examples
@@ -78,6 +79,7 @@ def make_tiny(data: Path) -> None:
     for model in tiny.MODELS:
         tiny.write(model, data / model.name)
     to_gguf.convert(data / "tiny-llama3", data / "tiny-llama3.gguf")
+    quantized.write(data / "tiny-mistral", data / "quantized")
 
     f16 = data / "tiny-wide-f16.gguf"
     to_gguf.convert(data / "tiny-wide", f16)

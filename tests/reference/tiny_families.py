@@ -170,6 +170,33 @@ DECODERS = [
         },
     ),
     Tiny(
+        "tiny-ministral3",
+        {
+            "architectures": ["Mistral3ForConditionalGeneration"],
+            "model_type": "mistral3",
+            "dtype": "bfloat16",
+            "tie_word_embeddings": False,
+            "text_config": {
+                **DECODER,
+                "model_type": "ministral3",
+                "num_attention_heads": 6,
+                "num_key_value_heads": 2,
+                "head_dim": 32,
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "type": "yarn",
+                    "rope_theta": 1000.0,
+                    "factor": 16.0,
+                    "original_max_position_embeddings": 32,
+                    "mscale": 1.0,
+                    "mscale_all_dim": 1.0,
+                    "llama_4_scaling_beta": 0.3,
+                },
+            },
+            "vision_config": {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1},
+        },
+    ),
+    Tiny(
         "tiny-granite",
         {**LLAMA, **GRANITE, "architectures": ["GraniteForCausalLM"], "model_type": "granite"},
     ),

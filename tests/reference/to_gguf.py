@@ -27,6 +27,7 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
     "granite": gguf.MODEL_ARCH.GRANITE,
+    "ministral3": gguf.MODEL_ARCH.MISTRAL3,
     "smollm3": gguf.MODEL_ARCH.SMOLLM3,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
@@ -34,7 +35,7 @@ ARCHITECTURES = {
     "olmo2": gguf.MODEL_ARCH.OLMO2,
     "lfm2": gguf.MODEL_ARCH.LFM2,
 }
-LIKE_LLAMA = ("llama", "mixtral", "granitemoe", "granite", "smollm3")
+LIKE_LLAMA = ("llama", "mixtral", "granitemoe", "granite", "smollm3", "ministral3")
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "shortconv.conv", "ssm_conv1d")
 GEMMA_DEFAULTS = {"head_dim": 256, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
@@ -87,7 +88,7 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    if config["model_type"] in ("llama", "gemma3_text", "qwen2", "qwen3", *HYBRIDS):
+    if config["model_type"] in ("llama", "gemma3_text", "qwen2", "qwen3", "ministral3", *HYBRIDS):
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
     # Qwen's window is lost, as are Gemma's pattern of layers and its scale for the queries.
@@ -127,6 +128,12 @@ def add_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_rope_scaling_factor(config["factor"])
     if kind in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(context)
+    if config["model_type"] == "smollm3":
+        rotates = [(layer + 1) % 4 != 0 for layer in range(config["num_hidden_layers"])]
+        writer.add_array("smollm3.attention.rope_pattern", rotates)
+    if "llama_4_scaling_beta" in config:
+        writer.add_rope_scaling_yarn_log_mul(config["mscale_all_dim"])
+        writer.add_attn_temperature_scale(config["llama_4_scaling_beta"])
     if kind == "llama3":
         writer.add_tensor("rope_freqs.weight", llama3_divisors(config))
     if kind == "longrope":

@@ -16,6 +16,7 @@ mod locate;
 mod mix;
 mod names;
 mod pooling;
+mod quantized;
 mod safetensors;
 mod stored;
 pub mod synthetic;

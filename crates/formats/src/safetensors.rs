@@ -8,11 +8,11 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::file::{ModelFile, read_json};
 use crate::names::{CONFIG, INDEX, WEIGHTS, stays_inside};
-use crate::stored::{self, Tensors};
+use crate::quantized::{self, Entry, Method};
+use crate::stored::{self, Stored, Tensors};
 use crate::{Config, DType, Error, Format, Result, TensorInfo};
 
 /// The format's own limit.
@@ -41,20 +41,26 @@ impl Config {
     /// The settings of a model in safetensors, whose weights need not be there yet.
     pub fn of_folder(folder: &Path, formats: &[Format]) -> Result<Self> {
         let config = Self::read(&folder.join(CONFIG), formats)?;
-        refuse_quantized(&config)?;
+        Method::of(&config)?;
         Ok(config)
     }
 }
 
 pub(crate) fn open(folder: &Path, formats: &[Format]) -> Result<(Config, Tensors)> {
     let mut config = Config::of_folder(folder, formats)?;
-    let mut tensors = read_all(folder, &config.format)?;
+    let (mut entries, mut tensors) = (read_all(folder, &config.format)?, Tensors::new());
+    if let Some(method) = Method::of(&config)? {
+        let matrices = method.gather(&mut entries, &config)?.into_iter();
+        tensors.extend(matrices.map(|(name, matrix)| (name, Stored::quantized(Arc::new(matrix)))));
+        config.remove(quantized::KEY);
+    }
+    entries.into_iter().try_for_each(|(name, entry)| add_floats(&mut tensors, name, entry))?;
     settle_tied_head(&mut config, &mut tensors)?;
     Ok((config, tensors))
 }
 
-fn read_all(folder: &Path, format: &Format) -> Result<Tensors> {
-    let mut tensors = Tensors::new();
+fn read_all(folder: &Path, format: &Format) -> Result<BTreeMap<String, Entry>> {
+    let mut tensors = BTreeMap::new();
     // As in `transformers`, a single file comes before an index.
     if folder.join(WEIGHTS).exists() || !folder.join(INDEX).exists() {
         read(&folder.join(WEIGHTS), format, &mut tensors)?;
@@ -92,33 +98,37 @@ fn settle_tied_head(config: &mut Config, tensors: &mut Tensors) -> Result<()> {
     Ok(())
 }
 
-fn refuse_quantized(config: &Config) -> Result<()> {
-    let Some(settings) = config.get::<Value>("quantization_config")? else { return Ok(()) };
-    let method = settings["quant_method"].as_str().unwrap_or("an unnamed method");
-    Err(config.error(format!(
-        "`quantization_config` asks for {method}, which is not supported\n  \
-         use the unquantised model, or a GGUF file of it"
-    )))
-}
-
-fn read(path: &Path, format: &Format, tensors: &mut Tensors) -> Result<()> {
+fn read(path: &Path, format: &Format, entries: &mut BTreeMap<String, Entry>) -> Result<()> {
     let file = Arc::new(ModelFile::open(path)?);
     let (header, data_start) = header(path, &file.map_all()?)?;
-    for (name, entry) in BTreeMap::from_iter(header.tensors()) {
+    for (name, stored) in header.tensors() {
         let Some(name) = format.weight_name(&name) else { continue };
-        let dtype = match entry.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => {
-                let problem = format!("stores {name} as {other}; the supported types are F32, F16 and BF16");
-                return Err(Error::file(path, problem));
-            }
+        let ((from, to), shape) = (stored.data_offsets, stored.shape.clone());
+        let entry = Entry {
+            file: file.clone(),
+            dtype: stored.dtype,
+            shape,
+            start: data_start + from,
+            len: to - from,
         };
-        let info = TensorInfo { dtype, shape: entry.shape.clone() };
-        stored::add(tensors, &file, name, info, data_start + entry.data_offsets.0)?;
+        if entries.insert(name.clone(), entry).is_some() {
+            return Err(Error::damaged(path, format!("{name} is stored twice")));
+        }
     }
     Ok(())
+}
+
+fn add_floats(tensors: &mut Tensors, name: String, entry: Entry) -> Result<()> {
+    let dtype = match entry.dtype {
+        Dtype::F32 => DType::F32,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        other => {
+            let problem = format!("stores {name} as {other}; the supported types are F32, F16 and BF16");
+            return Err(Error::file(&entry.file.path, problem));
+        }
+    };
+    stored::add(tensors, &entry.file, name, TensorInfo { dtype, shape: entry.shape }, entry.start).map(drop)
 }
 
 /// The table of tensors, and where their bytes begin. The library's own reader would not tell a

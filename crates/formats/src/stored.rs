@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::file::ModelFile;
+use crate::quantized::{Entry, Quantized};
 use crate::{DType, Error, RawTensor, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +27,8 @@ pub(crate) struct Stored {
     pub interleaved_head: Option<usize>,
     /// From each F32 in the file to its weight.
     pub undo: Option<fn(f32) -> f32>,
+    /// Where several tensors make it up.
+    quantized: Option<Arc<Quantized>>,
     file: Arc<ModelFile>,
     start: usize,
     len: usize,
@@ -60,11 +63,21 @@ pub(crate) fn add(
     if tensors.contains_key(&name) {
         return Err(damaged("is stored twice"));
     }
-    tensors.insert(name, Stored { info, interleaved_head: None, undo: None, file: file.clone(), start, len });
+    tensors.insert(
+        name,
+        Stored { info, interleaved_head: None, undo: None, quantized: None, file: file.clone(), start, len },
+    );
     Ok(len)
 }
 
 impl Stored {
+    pub fn quantized(matrix: Arc<Quantized>) -> Self {
+        let (Entry { file, start, len, .. }, (dtype, shape)) =
+            (matrix.codes().clone(), matrix.dtype_and_shape());
+        let info = TensorInfo { dtype, shape: shape.into() };
+        Self { info, interleaved_head: None, undo: None, quantized: Some(matrix), file, start, len }
+    }
+
     /// Run number `index` of `rows` rows, which must lie within this tensor.
     pub fn matrix(&self, index: usize, rows: usize) -> Self {
         let (dtype, columns) = (self.info.dtype, self.info.shape.last().copied().unwrap_or(1));
@@ -77,6 +90,9 @@ impl Stored {
     }
 
     pub fn load(&self) -> Result<RawTensor> {
+        if let Some(matrix) = &self.quantized {
+            return matrix.load();
+        }
         let TensorInfo { dtype, shape } = self.info.clone();
         let bytes = self.file.map(self.start, self.len)?;
         Ok(match (self.interleaved_head, self.undo) {

@@ -68,8 +68,8 @@ fn a_stored_head_stays_tied_only_if_it_is_a_copy() {
 #[test]
 fn other_kinds_of_weights_are_refused_by_name() {
     let tensors = [("q.qweight", Dtype::I32, 0.0)];
-    let config = json!({ "model_type": "llama", "quantization_config": { "quant_method": "awq" } });
-    assert_refused(open(folder(config, &tensors)), &["quantization_config", "awq"]);
+    let config = json!({ "model_type": "llama", "quantization_config": { "quant_method": "hqq" } });
+    assert_refused(open(folder(config, &tensors)), &["quantization_config", "hqq"]);
     let plain = folder(json!({ "model_type": "llama" }), &tensors);
     assert_refused(open(&plain), &["q.qweight", "I32", "F32, F16 and BF16"]);
     fs::rename(plain.path().join("model.safetensors"), plain.path().join("pytorch_model.bin")).unwrap();

@@ -60,6 +60,8 @@ fn scaling(keys: &GgufKeys, tensors: &mut Tensors) -> Result<Value> {
             "attention_factor": 1.0,
         }));
     }
+    let is_softened = keys.was_asked_for("rope.scaling.yarn_log_multiplier");
+    let softening = if is_softened { number("yarn_log_multiplier")? } else { None };
     let factor = number("factor")?.or(keys.get("rope.scale_linear")?);
     let kind = keys.get::<String>("rope.scaling.type")?;
     let kind = kind.as_deref().unwrap_or("linear");
@@ -73,6 +75,8 @@ fn scaling(keys: &GgufKeys, tensors: &mut Tensors) -> Result<Value> {
             "factor": factor,
             "beta_fast": number("yarn_beta_fast")?,
             "beta_slow": number("yarn_beta_slow")?,
+            "mscale": softening.and(Some(1.0)),
+            "mscale_all_dim": softening,
             "truncate": keys.get::<bool>("rope.scaling.yarn_truncate")?,
         }),
         (_, factor) => json!({ "rope_type": kind, "factor": factor }),
