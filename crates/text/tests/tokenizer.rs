@@ -100,8 +100,13 @@ fn every_pre_tokenizer_agrees_with_llama_cpp() {
     let caseless = mixed_text(|c| c.is_ascii() || !(c.is_uppercase() || matches!(c, '\u{301}' | '\u{fe0f}')));
     for name in refusal.rsplit_once(": ").unwrap().1.split(", ") {
         println!("{name}");
-        // llama.cpp only approximates these published patterns: it tells case apart in ASCII alone.
-        let text = if matches!(name, "tekken" | "gpt-4o") { &caseless } else { &text };
+        // The pinned llama.cpp only approximates these published patterns: it tells case apart in ASCII alone, and
+        // takes `~` for no symbol.
+        let text = match name {
+            "tekken" | "gpt-4o" => &caseless,
+            "deepseek-v3" => &text.replace('~', "^"),
+            _ => &text,
+        };
         assert_agrees_with_llama_cpp(&Model::byte_level(json!({"tokenizer.ggml.pre": name})), text);
     }
     assert_agrees_with_llama_cpp(&Model::byte_level(json!({"tokenizer.ggml.pre": null})), &text);
@@ -124,6 +129,28 @@ fn sentencepiece_agrees_with_llama_cpp() {
     for text in [" ", "  Hello", "</s>Hello", "</s> Hello"] {
         assert_agrees_with_llama_cpp(&Model::sentencepiece(json!({})), text);
     }
+}
+
+#[test]
+fn gemma4s_merges_agree_with_llama_cpp() {
+    let vocabulary = data_json("sentencepiece.json");
+    let tokens: Vec<_> =
+        vocabulary["tokens"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()).collect();
+    // Against the order of the scores, and with only one way to each token.
+    let merge = |token: &&str| {
+        let mut halves = token.char_indices().skip(1).map(|(middle, _)| token.split_at(middle));
+        let (left, right) = halves.find(|(left, right)| tokens.contains(left) && tokens.contains(right))?;
+        // As in the real vocabulary, line breaks merge only with each other.
+        (!token.contains('\n') || token.trim_matches('\n').is_empty()).then(|| format!("{left} {right}"))
+    };
+    let model = Model::sentencepiece(json!({
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.merges": tokens.iter().rev().filter_map(merge).collect::<Vec<_>>(),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.add_bos_token": false,
+        "tokenizer.ggml.add_space_prefix": false,
+    }));
+    assert_agrees_with_llama_cpp(&model, &mixed_text(|_| true));
 }
 
 #[test]

@@ -19,13 +19,18 @@ pub const JSON_KEY: &str = "tokenizer.huggingface.json";
 /// How SentencePiece writes a space.
 pub const SPACE: &str = "\u{2581}";
 
+/// SentencePiece's tokens, with merges in place of scores.
+const MERGED_PIECES: &str = "gemma4";
+
 /// Conversion keeps one of a model's several stop ids, so the others are known by their spelling.
-const ENDS_OF_TURN: [&str; 8] = [
+const ENDS_OF_TURN: [&str; 10] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<eos>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -55,10 +60,16 @@ impl Kind {
 }
 
 enum Algorithm {
-    /// `ranks` is keyed by a merge's two halves with a space between them.
-    ByteLevel { words: WordSplitter, ranks: HashMap<String, usize> },
-    /// `ranks` is indexed by the token that a merge makes.
-    SentencePiece { ranks: Vec<usize>, space_prefix: bool, unknown: u32 },
+    ByteLevel { words: WordSplitter, ranks: Ranks },
+    SentencePiece { ranks: Ranks, space_prefix: bool, unknown: u32 },
+}
+
+/// The order of merges.
+enum Ranks {
+    /// By a merge's two halves, with a space between them.
+    OfPairs(HashMap<String, usize>),
+    /// By the token that a merge makes.
+    OfTokens(Vec<usize>),
 }
 
 struct GgufVocabulary {
@@ -76,9 +87,9 @@ pub fn load(metadata: &Metadata) -> Result<Option<Tokenizer>> {
     let read_algorithm = match metadata.string("tokenizer.ggml.model") {
         None | Some("none" | "no_vocab") => return Ok(None),
         Some("gpt2") => byte_level,
-        Some("llama") => sentencepiece,
+        Some("llama" | MERGED_PIECES) => sentencepiece,
         Some(name) => {
-            let supported = "gpt2 (byte-level BPE), llama (SentencePiece)".into();
+            let supported = "gpt2 (byte-level BPE), llama (SentencePiece), gemma4".into();
             return Err(Error::UnsupportedTokenizer {
                 key: "tokenizer.ggml.model",
                 name: name.into(),
@@ -136,28 +147,43 @@ fn byte_level(metadata: &Metadata, _count: usize) -> Result<Algorithm> {
         log::warn!("the GGUF file has no tokenizer.ggml.pre, so text may be split wrongly; convert it again");
         "default"
     });
-    let words = WordSplitter::named(scheme)?;
-    let merges = metadata.strings("tokenizer.ggml.merges").ok_or_else(|| missing("merges"))?;
-    // In reverse, so that a repeated merge keeps its first rank.
-    let ranks = merges.iter().cloned().zip(0..merges.len()).rev().collect();
-    Ok(Algorithm::ByteLevel { words, ranks })
+    Ok(Algorithm::ByteLevel { words: WordSplitter::named(scheme)?, ranks: ranks_of_pairs(metadata)? })
 }
 
-fn sentencepiece(metadata: &Metadata, count: usize) -> Result<Algorithm> {
+fn ranks_of_pairs(metadata: &Metadata) -> Result<Ranks> {
+    let merges = metadata.strings("tokenizer.ggml.merges").ok_or_else(|| missing("merges"))?;
+    // In reverse, so that a repeated merge keeps its first rank.
+    Ok(Ranks::OfPairs(merges.iter().cloned().zip(0..merges.len()).rev().collect()))
+}
+
+fn ranks_of_tokens(metadata: &Metadata, count: usize) -> Result<Ranks> {
     let scores = metadata.floats("tokenizer.ggml.scores").ok_or_else(|| missing("scores"))?;
     one_per_token("scores", scores.len(), count)?;
     let mut best_first = scores.to_vec();
     best_first.sort_by(|a, b| b.total_cmp(a));
+    Ok(Ranks::OfTokens(
+        scores.iter().map(|score| best_first.partition_point(|other| other > score)).collect(),
+    ))
+}
+
+fn has_merged_pieces(metadata: &Metadata) -> bool {
+    metadata.string("tokenizer.ggml.model") == Some(MERGED_PIECES)
+}
+
+fn sentencepiece(metadata: &Metadata, count: usize) -> Result<Algorithm> {
+    let has_merges = has_merged_pieces(metadata);
     Ok(Algorithm::SentencePiece {
-        ranks: scores.iter().map(|score| best_first.partition_point(|other| other > score)).collect(),
-        space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix").unwrap_or(true),
+        ranks: if has_merges { ranks_of_pairs(metadata)? } else { ranks_of_tokens(metadata, count)? },
+        space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix").unwrap_or(!has_merges),
         unknown: gguf_id(metadata, "unknown")?.unwrap_or(0),
     })
 }
 
 fn markers(metadata: &Metadata, vocabulary: &GgufVocabulary) -> Result<Markers> {
     let added = |role: &str, by_default: bool| -> Result<Vec<u32>> {
-        if !metadata.flag(&format!("tokenizer.ggml.add_{role}_token")).unwrap_or(by_default) {
+        // The first such files wrongly say that they have no BOS, and llama.cpp overrules them too.
+        let is_needed = role == "bos" && has_merged_pieces(metadata);
+        if !is_needed && !metadata.flag(&format!("tokenizer.ggml.add_{role}_token")).unwrap_or(by_default) {
             return Ok(Vec::new());
         }
         Ok(vec![gguf_id(metadata, role)?.ok_or_else(|| missing(&format!("{role}_token_id")))?])
@@ -208,15 +234,17 @@ impl GgufVocabulary {
         let is_disarmed = |token: &str| {
             disarmed.is_some_and(|ids| !ids.is_empty() && self.id(token).is_some_and(|id| ids.contains(&id)))
         };
+        let (Algorithm::ByteLevel { ranks, .. } | Algorithm::SentencePiece { ranks, .. }) = &self.algorithm;
+        let rank = |pair: &str, middle| {
+            let rank = match ranks {
+                Ranks::OfPairs(ranks) => *ranks.get(&[&pair[..middle], &pair[middle..]].join(" "))?,
+                Ranks::OfTokens(ranks) => ranks[self.id(pair)? as usize],
+            };
+            (!is_disarmed(pair)).then_some(rank)
+        };
         match &self.algorithm {
             _ if text.is_empty() => {}
-            Algorithm::ByteLevel { words, ranks } => {
-                let rank = |pair: &str, middle| {
-                    ranks
-                        .get(&[&pair[..middle], &pair[middle..]].join(" "))
-                        .copied()
-                        .filter(|_| !is_disarmed(pair))
-                };
+            Algorithm::ByteLevel { words, .. } => {
                 for word in words.split(text) {
                     let word: String = word.bytes().map(bytes::to_letter).collect();
                     match self.id(&word) {
@@ -228,11 +256,9 @@ impl GgufVocabulary {
                     }
                 }
             }
-            Algorithm::SentencePiece { ranks, space_prefix, unknown } => {
+            Algorithm::SentencePiece { space_prefix, unknown, .. } => {
                 let text = [if *space_prefix { " " } else { "" }, text].concat().replace(' ', SPACE);
-                for symbol in merge(&text, |pair, _| {
-                    Some(ranks[self.id(pair)? as usize]).filter(|_| !is_disarmed(pair))
-                }) {
+                for symbol in merge(&text, rank) {
                     let as_bytes =
                         || symbol.bytes().map(|byte| self.id(&bytes::to_hex_token(byte))).collect();
                     let ids = self.id(symbol).map(|id| vec![id]).or_else(as_bytes);

@@ -28,6 +28,18 @@ const GPT4O: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?:'(?i:[stmd]|re|ve|ll))?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// DeepSeek's first pattern lists its letters: those with a case, but for these.
+const DEEPSEEK_WORD: &str = concat!(
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}",
+    r"\x{2d00}-\x{2d2d}\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{10d28}-\x{10dff}\x{16e40}-\x{1df1e}]]+",
+);
+const DEEPSEEK_SIGNS: &str =
+    r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+";
+const DEEPSEEK_SCRIPTS: &str = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+";
+const DEEPSEEK3: &str = concat!(
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 struct Scheme {
     names: &'static [&'static str],
@@ -59,6 +71,21 @@ const SCHEMES: &[Scheme] = &[
     Scheme { names: &["qwen35"], patterns: &[QWEN35], like_tiktoken: false },
     Scheme { names: &["tekken"], patterns: &[TEKKEN], like_tiktoken: true },
     Scheme { names: &["gpt-4o"], patterns: &[GPT4O], like_tiktoken: false },
+    Scheme {
+        names: &["deepseek-llm"],
+        patterns: &[r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_SIGNS, r"\s+\z", DEEPSEEK_SCRIPTS, r"\p{N}+"],
+        like_tiktoken: false,
+    },
+    Scheme {
+        names: &["deepseek-coder"],
+        patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_SCRIPTS, r"\p{N}"],
+        like_tiktoken: false,
+    },
+    Scheme {
+        names: &["deepseek-v3"],
+        patterns: &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", DEEPSEEK3],
+        like_tiktoken: false,
+    },
 ];
 
 pub struct WordSplitter {
