@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::Call;
 use crate::json::RawJson;
-use crate::new_id;
 use crate::tagged::{self, FUNCTION, Spellings};
+use crate::{braced, new_id};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -17,6 +17,8 @@ pub enum Format {
     Qwen,
     /// `<tool_call><function=name><parameter=key>…</parameter></function></tool_call>` for each.
     Tagged,
+    /// `<|tool_call>call:name{key:…}<tool_call|>` for each.
+    Braced,
     /// The whole reply is `{"name": …, "parameters": …}`.
     Llama,
     /// `<|tool_call|>[{"name": …, "arguments": …}, …]`
@@ -27,27 +29,27 @@ pub enum Format {
     Mistral,
 }
 
-const CLOSER: &str = "</tool_call>";
-
 impl Format {
     /// The one in which `prompt` shows a call to `name`. `None` if it is none of these.
     pub fn of_call(prompt: &str, name: &str) -> Option<Self> {
-        // A sign, the format, and what must come directly after the sign and after the call.
+        // A sign, the format, what must come directly after the sign, and whether the call must be closed.
         let frames = [
-            ("<tool_call>", Self::Qwen, "{", CLOSER),
-            ("<tool_call>", Self::Tagged, FUNCTION[0], CLOSER),
-            ("<|tool_call|>", Self::Granite, "[", ""),
-            ("[TOOL_CALLS]", Self::MistralList, "[", ""),
-            ("[TOOL_CALLS]", Self::Mistral, name, ""),
-            ("<|python_tag|>", Self::Llama, "{", ""),
-            ("<|end_header_id|>", Self::Llama, "{", ""),
+            ("<tool_call>", Self::Qwen, "{", true),
+            ("<tool_call>", Self::Tagged, FUNCTION[0], true),
+            ("<|tool_call>", Self::Braced, braced::CALL, true),
+            ("<|tool_call|>", Self::Granite, "[", false),
+            ("[TOOL_CALLS]", Self::MistralList, "[", false),
+            ("[TOOL_CALLS]", Self::Mistral, name, false),
+            ("<|python_tag|>", Self::Llama, "{", false),
+            ("<|end_header_id|>", Self::Llama, "{", false),
         ];
         let mut places = prompt.match_indices(name).flat_map(|(place, _)| frames.map(|frame| (place, frame)));
-        places.find_map(|(place, (sign, format, start, end))| {
+        places.find_map(|(place, (sign, format, start, is_closed))| {
             let text = prompt[prompt[..place].rfind(sign)? + sign.len()..].trim_start();
             let (calls, rest) =
                 format.read_first(text, &Spellings::default()).filter(|_| text.starts_with(start))?;
-            (calls[0].name == name && rest.trim_start().starts_with(end)).then_some(format)
+            (calls[0].name == name && (!is_closed || rest.trim_start().starts_with(format.closer())))
+                .then_some(format)
         })
     }
 
@@ -62,11 +64,17 @@ impl Format {
     pub fn openers(self) -> &'static [&'static str] {
         match self {
             Self::Qwen | Self::Tagged => &["<tool_call>"],
+            Self::Braced => &["<|tool_call>"],
             Self::Llama => &["<|python_tag|>"],
             // Granite 3.1 mostly writes the second.
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
             Self::MistralList | Self::Mistral => &["[TOOL_CALLS]"],
         }
+    }
+
+    /// What ends a call, where anything does.
+    pub fn closer(self) -> &'static str {
+        if self == Self::Braced { "<tool_call|>" } else { "</tool_call>" }
     }
 
     /// For a template that leaves earlier calls out.
@@ -79,6 +87,10 @@ impl Format {
                 Self::Qwen => markup("<tool_call>\n").and(&object).and(&markup("\n</tool_call>")),
                 Self::Tagged => {
                     markup("<tool_call>\n").and(&plain(&tagged::write(call))).and(&markup("\n</tool_call>"))
+                }
+                Self::Braced => {
+                    let call = plain(&format!("{}{name}{arguments}", braced::CALL));
+                    markup(self.openers()[0]).and(&call).and(&markup(self.closer()))
                 }
                 Self::Llama | Self::Granite | Self::MistralList => object,
                 Self::Mistral => {
@@ -96,7 +108,7 @@ impl Format {
     /// The calls in `text`, and what is left of it, without markup.
     pub fn read(self, mut text: &str, spellings: &Spellings) -> (Vec<Call>, String) {
         let (mut calls, mut others) = (Vec::new(), String::new());
-        let markup = || self.openers().iter().chain(&[CLOSER]);
+        let markup = || self.openers().iter().copied().chain([self.closer()]);
         loop {
             text = text.trim_start_matches(|letter: char| letter.is_whitespace() || letter == ';');
             if let Some(rest) = markup().find_map(|mark| text.strip_prefix(mark)) {
@@ -118,6 +130,9 @@ impl Format {
     fn read_first<'a>(self, text: &'a str, spellings: &Spellings) -> Option<(Vec<Call>, &'a str)> {
         if self == Self::Tagged {
             return spellings.read(text).map(|(call, rest)| (vec![call], rest));
+        }
+        if self == Self::Braced {
+            return braced::read(text).map(|(call, rest)| (vec![call], rest));
         }
         if self == Self::Mistral {
             let (head, rest) = text.split_once("[ARGS]")?;

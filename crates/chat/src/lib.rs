@@ -1,6 +1,7 @@
 //! From a conversation to a prompt, and from tokens to a reply: tools, reasoning, schemas and stops. The command,
 //! the library, Python and the server all come this way.
 
+mod braced;
 mod calls;
 mod conversation;
 mod dialect;

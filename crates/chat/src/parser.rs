@@ -3,17 +3,26 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use super::braced::QUOTE;
 use super::calls::Format;
 use super::tagged::Spellings;
 use super::{Call, Tool};
 
-pub const THINKING: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+pub const THINKING: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>thought", "<channel|>"]];
+/// How much of `ALL_MARKUP` is for reasoning.
+const REASONING_MARKUP: usize = 6;
 /// All that may be a special token, which would otherwise not be written out.
-const ALL_MARKUP: [&str; 11] = [
+const ALL_MARKUP: [&str; 16] = [
     "<think>",
     "</think>",
     "[THINK]",
     "[/THINK]",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    QUOTE,
     "<tool_call>",
     "</tool_call>",
     "<|tool_call|>",
@@ -86,11 +95,8 @@ impl Parser {
 
     /// The special tokens that it must be shown.
     pub fn markup(&self) -> &'static [&'static str] {
-        &ALL_MARKUP[if self.thinking.is_some() { 0 } else { 4 }..if self.format.is_some() {
-            ALL_MARKUP.len()
-        } else {
-            4
-        }]
+        let start = if self.thinking.is_some() { 0 } else { REASONING_MARKUP };
+        &ALL_MARKUP[start..if self.format.is_some() { ALL_MARKUP.len() } else { REASONING_MARKUP }]
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Part> {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::MAX_SCHEMA_BYTES;
 use super::{Form, Masks, constants, parameters, schema};
+use crate::braced::CALL;
 use crate::calls::Format;
 use crate::error::{Result, require};
 use crate::tagged::FUNCTION;
@@ -129,6 +130,7 @@ impl<'a> Rules<'a> {
                 (json!(tool.name), if format == Format::Llama { "parameters" } else { "arguments" });
             let call = match format {
                 Format::Mistral => format!("{name} {} arguments_{index}", literal("[ARGS]")),
+                Format::Braced => format!("{} arguments_{index}", json!([CALL, tool.name].concat())),
                 Format::Tagged => {
                     let [open, close] =
                         [format!("{}{}>\n", FUNCTION[0], tool.name), FUNCTION[1].into()].map(Value::from);
@@ -143,8 +145,9 @@ impl<'a> Rules<'a> {
         let open = if format == Format::Llama { String::new() } else { literal(format.openers()[0]) };
         let (before, call, between, after) = match format {
             Format::Qwen | Format::Tagged => {
-                ("", format!(r#""\n" call "\n" {}"#, literal("</tool_call>")), format!(r#""\n" {open}"#), "")
+                ("", format!(r#""\n" call "\n" {}"#, literal(format.closer())), format!(r#""\n" {open}"#), "")
             }
+            Format::Braced => ("", format!("call {}", literal(format.closer())), open.clone(), ""),
             Format::Granite | Format::MistralList => (r#""[""#, "call".into(), r#"", ""#.into(), r#""]""#),
             Format::Llama | Format::Mistral => ("", "call".into(), open.clone(), ""),
         };

@@ -4,8 +4,15 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const FORMATS: [Format; 6] =
-    [Format::Qwen, Format::Tagged, Format::Llama, Format::Granite, Format::MistralList, Format::Mistral];
+const FORMATS: [Format; 7] = [
+    Format::Qwen,
+    Format::Braced,
+    Format::Tagged,
+    Format::Llama,
+    Format::Granite,
+    Format::MistralList,
+    Format::Mistral,
+];
 
 /// The reasoning, the text and the calls, of a reply that comes in pieces of `length` characters.
 fn parse(mut parser: Parser, reply: &str, length: usize, is_whole: bool) -> Value {
@@ -42,6 +49,19 @@ fn each_familys_calls() {
             "Wait.",
             &two,
         ),
+        (
+            Format::Braced,
+            "So.<|tool_call>call:f{a:1}<tool_call|><|tool_call>call:g{}<tool_call|>".into(),
+            "So.",
+            &two,
+        ),
+        (
+            Format::Braced,
+            r#"<|tool_call>call:f{a b:[<|"|>"}, \x:<|"|>,{c:None}],d:-1.5}<tool_call|>"#.into(),
+            "",
+            &json!([["f", {"a b": ["\"}, \\x:", {"c": null}], "d": -1.5}]]),
+        ),
+        (Format::Braced, "<|tool_call>call:f{a:b}<tool_call|>".into(), "call:f{a:b}", &json!([])),
         (Format::Llama, call.replace("arguments", "parameters"), "", &one),
         (Format::Llama, format!("<|python_tag|>{call}; {{\"name\": \"g\", \"parameters\": {{}}}}"), "", &two),
         (Format::Llama, r#"{"name": "Ada"}"#.into(), r#"{"name": "Ada"}"#, &json!([])),
@@ -76,6 +96,11 @@ fn reasoning_goes_apart() {
     assert_eq!(parse(parser(), "<think>\nIs 1 < 2?\n</think>\n\nYes. <think> is a tag.", 1, true), want);
     assert_eq!(parse(parser().within_reasoning(), "Is 1 < 2?</think>Yes. <think> is a tag.", 2, true), want);
     assert_eq!(parse(parser(), "<think>Hmm", 1, false), json!(["Hmm", "", []]));
+    let in_channel = Parser::for_chat(None, Some(THINKING[2]), false);
+    assert_eq!(
+        parse(in_channel, "<|channel>thought\nHmm\n<channel|>Yes", 1, true),
+        json!(["Hmm", "Yes", []])
+    );
 }
 
 fn fragments() -> impl Strategy<Value = String> {

@@ -45,6 +45,10 @@ fn template_of(signs: &str) -> String {
              <parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
                 .into(),
         ),
+        (
+            "<|tool_call>",
+            r#"<|tool_call>call:{{ call.name }}{{ '{' }}{% for key, value in call.arguments | items %}{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>"#.into(),
+        ),
         ("<invoke>", "<tool_call><invoke>{{ call.name }}</invoke></tool_call>".into()),
         (
             "<|start_header_id|>",
@@ -183,6 +187,7 @@ fn each_familys_call_whether_free_or_forced_streamed_or_not() {
     for (signs, script) in [
         ("<tool_call>", format!("<tool_call>\n{CALL}\n</tool_call>")),
         ("<function=", tagged::call(&[("a", "1")])),
+        ("<|tool_call>", r#"<|tool_call>call:f{"a": 1}<tool_call|>"#.into()),
         ("<|start_header_id|>", CALL.replace("arguments", "parameters")),
         ("<|tool_call|>", format!("<|tool_call|>[{CALL}]")),
         ("[TOOL_CALLS]", format!("[TOOL_CALLS][{CALL}]")),
