@@ -56,11 +56,11 @@ const FORMAT: Format = Format {
 };
 
 /// Every sixth layer is global.
-const USUAL_PERIOD: usize = 6;
-const LOCAL: &str = "sliding_attention";
-const GLOBAL: &str = "full_attention";
-const LOGIT_CAP: &str = "final_logit_softcapping";
-const GGUF_PATTERN: &str = "attention.sliding_window_pattern";
+pub const USUAL_PERIOD: usize = 6;
+pub const LOCAL: &str = "sliding_attention";
+pub const GLOBAL: &str = "full_attention";
+pub const LOGIT_CAP: &str = "final_logit_softcapping";
+pub const GGUF_PATTERN: &str = "attention.sliding_window_pattern";
 
 #[derive(Deserialize)]
 struct Config {

@@ -4,6 +4,7 @@
 
 mod bert;
 mod gemma3;
+mod gemma4;
 mod gpt2;
 mod granite;
 mod llama;
@@ -18,6 +19,7 @@ mod whisper;
 
 pub use bert::BERT;
 pub use gemma3::GEMMA3;
+pub use gemma4::GEMMA4;
 pub use gpt2::GPT2;
 pub use granite::{GRANITE, GRANITE_MOE};
 pub use llama::{LLAMA, MISTRAL};
@@ -36,6 +38,7 @@ pub use whisper::WHISPER;
 pub const FAMILIES: &[Family] = &[
     BERT,
     GEMMA3,
+    GEMMA4,
     GPT2,
     GRANITE,
     GRANITE_MOE,

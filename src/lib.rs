@@ -27,8 +27,8 @@ pub mod nn {
     pub use burn::tensor::{Int, Tensor};
     pub use portfire_nn::{
         Activation, ActivationFn, Attention, AttentionShape, CausalConv, DeltaHeads, DeltaNet, Embedding,
-        Encoder, Error, Experts, ExpertsShape, Kv, Linear, Mlp, Model, Norm, Outputs, Result, Rotary, Slot,
-        Step, Weights, split,
+        Encoder, Error, Experts, ExpertsShape, Kv, Linear, Mlp, Model, Norm, Outputs, Result, Rotary,
+        SharedAttention, Slot, Step, Weights, split,
     };
 }
 

@@ -16,9 +16,15 @@ use crate::support::{On, PORTFIRE, Ran, data, exactly, expected, repository, run
 fn selftest_and_machine_code(target: &'static str, others: &str) {
     let (on, record) = (On::Amd(target), tempfile::tempdir().unwrap());
     assert_selftest_passes(on.portfire("selftest").env("HIP_DOUBLE_RECORD", record.path()));
-    for model in
-        ["tiny-llama3", "tiny-wide-q4_k_m.gguf", "tiny-gemma3", "tiny-qwen2", "tiny-qwen3", "tiny-phi3"]
-    {
+    for model in [
+        "tiny-llama3",
+        "tiny-wide-q4_k_m.gguf",
+        "tiny-gemma3",
+        "tiny-gemma4",
+        "tiny-qwen2",
+        "tiny-qwen3",
+        "tiny-phi3",
+    ] {
         let mut generate = on.portfire("generate --max-tokens 2 --token-ids 1,2,3,4,5 -m");
         run(generate.arg(data(model)).env("HIP_DOUBLE_RECORD", record.path()), "").ok();
     }
@@ -31,6 +37,7 @@ fn selftest_and_machine_code(target: &'static str, others: &str) {
         "matrix_matrix=v_wmma",
         "matrix_strips=v_wmma",
         "prefill_attention=v_wmma",
+        "sliced_attention=v_wmma",
         "quantized_vector=v_dot4",
         "resident_vector=v_dot4",
     ] {

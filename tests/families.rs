@@ -3,14 +3,16 @@
 use portfire::{Engine, Kernels, Message};
 use serde_json::json;
 
-use crate::agreement::assert_agrees;
+use crate::agreement::{alone_batched_and_after_a_shared_prefix, assert_agrees};
 use crate::on_every_device;
 use crate::support::{On, data, difference, exactly, expected, on_cpu, run, with_setting};
 
-const FAMILIES: [&str; 9] = [
+const FAMILIES: [&str; 11] = [
     "tiny-gemma3",
     "tiny-gemma3-multimodal",
     "tiny-gemma3-huge",
+    "tiny-gemma4",
+    "tiny-gemma4-moe",
     "tiny-qwen2",
     "tiny-qwen3",
     "tiny-phi3",
@@ -28,6 +30,11 @@ pub fn assert_fused(on: On, name: &str) {
 fn gemma3(on: On) {
     assert_fused(on, "tiny-gemma3");
     assert_fused(on, "tiny-gemma3-huge");
+}
+
+fn gemma4(on: On) {
+    alone_batched_and_after_a_shared_prefix(on, "tiny-gemma4");
+    assert_fused(on, "tiny-gemma4-moe");
 }
 
 fn qwen(on: On) {
@@ -61,7 +68,7 @@ fn whole_replies_in_short_steps(on: On) {
     }
 }
 
-on_every_device!(gemma3, qwen, phi3, granite_smollm3_and_ministral, whole_replies_in_short_steps);
+on_every_device!(gemma3, gemma4, qwen, phi3, granite_smollm3_and_ministral, whole_replies_in_short_steps);
 
 #[test]
 fn from_gguf_and_as_plain_kernels() {

@@ -49,11 +49,11 @@ fn each_family_keeps_its_settings_and_runs_in_llama_cpp() {
     let names = [
         &names[..],
         &["mixtral", "qwen3-sparse", "granite-moe", "granite", "smollm3", "ministral3"],
-        &["qwen35", "qwen35-moe", "qwen3-next"],
+        &["qwen35", "qwen35-moe", "qwen3-next", "gemma4", "gemma4-moe"],
     ]
     .concat();
     let from_folders = names.iter().map(|name| (format!("tiny-{name}"), format!("tiny-{name}")));
-    let from_files = ["llama3", "gemma3", "qwen2", "phi3", "qwen35"]
+    let from_files = ["llama3", "gemma3", "qwen2", "phi3", "qwen35", "gemma4"]
         .map(|name| (format!("tiny-{name}.gguf"), format!("tiny-{name}-gguf")));
     for (source, expected) in from_folders.chain(from_files) {
         let file = quantized(&source, "f16", &folder);

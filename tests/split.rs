@@ -16,6 +16,8 @@ fn on_two_cards(_: On) {
     for (name, share) in [
         ("tiny-llama3", None),
         ("tiny-gemma3", None),
+        ("tiny-gemma4", None),
+        ("tiny-gemma4-moe", Some(0.5)),
         ("tiny-granite-moe", None),
         ("tiny-ministral3", None),
         ("tiny-qwen35-moe", None),

@@ -53,6 +53,8 @@ AS_GGUF: dict[str, dict[str, Any]] = {
     "tiny-gemma3": {"layer_types": ["sliding_attention"] * 3, "query_pre_attn_scalar": 256},
     "tiny-gemma3-multimodal": {},
     "tiny-gemma3-huge": {"layer_types": ["sliding_attention"] * 2},
+    "tiny-gemma4": {},
+    "tiny-gemma4-moe": {},
     "tiny-qwen2": {"layer_types": ["full_attention"] * 2},
     "tiny-qwen3": {},
     "tiny-phi3": {},

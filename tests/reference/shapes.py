@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import gemma4
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -12,6 +14,8 @@ def of(config: dict[str, Any]) -> Shapes:
         return whisper(config)
     if config["model_type"] == "lfm2":
         return lfm2(config)
+    if config["model_type"].startswith("gemma4"):
+        return gemma4.shapes(config)
     if "linear_num_key_heads" in config.get("text_config", config):
         return hybrid(config)
     if "text_config" not in config:

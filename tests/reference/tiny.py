@@ -132,9 +132,10 @@ def random_tensor(model: Tiny, name: str, shape: tuple[int, ...]) -> NDArray[np.
         return 0.3 * noise + ("linear_attn" in name)
     if not model.config["model_type"].startswith("gemma"):
         return gain * (1 + 0.3 * noise)
-    # Gemma's norms multiply by one more than they store. The last has both signs: its embeddings
-    # are so large that a tied head would otherwise only repeat the last token.
-    return (noise if module == "norm" else gain * (1 + 0.3 * noise)) - 1
+    # Gemma's last norm has both signs: its embeddings are so large that a tied head would otherwise
+    # only repeat the last token. Gemma 3's norms multiply by one more than they store.
+    factors = noise if module == "norm" else gain * (1 + 0.3 * noise)
+    return factors - 1 if model.config["model_type"].startswith("gemma3") else factors
 
 
 def write(model: Tiny, folder: Path) -> None:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import gemma4
 from tiny import Tiny
 
 SHAPE = {
@@ -98,6 +99,8 @@ DECODERS = [
             "post_feedforward_layernorm": 20000.0,
         },
     ),
+    Tiny("tiny-gemma4", gemma4.SMALL, gains=gemma4.GAINS),
+    Tiny("tiny-gemma4-moe", gemma4.SPARSE, gains=gemma4.GAINS),
     Tiny(
         "tiny-qwen2",
         {

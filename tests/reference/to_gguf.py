@@ -15,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+import gemma4
 import to_gguf_hybrids as hybrids
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "phi3": gguf.MODEL_ARCH.PHI3,
@@ -103,6 +105,8 @@ def add_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
     if config["model_type"] in HYBRIDS:
         hybrids.add_settings(writer, config)
+    if config["model_type"] == "gemma4_text":
+        gemma4.add_settings(writer, config)
     if config["model_type"].startswith("granite"):
         writer.add_attention_scale(config["attention_multiplier"])
         writer.add_embedding_scale(config["embedding_multiplier"])
@@ -173,12 +177,13 @@ def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
         tensors |= load_file(file)
     if family in HYBRIDS:
         tensors = hybrids.convert(tensors, config)
-    for name, tensor in sorted(stack_experts(tensors).items()):
-        if (match := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and match[
-            2
-        ] in hybrids.NAMES:
+    is_gemma4 = family == "gemma4_text"
+    own_names = gemma4.NAMES if is_gemma4 else hybrids.NAMES
+    for stored_name, tensor in sorted((tensors if is_gemma4 else stack_experts(tensors)).items()):
+        name = stored_name.replace("model.language_model.", "model.")
+        if (match := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and match[2] in own_names:
             stored = tensor.astype(np.float32 if tensor.ndim == 1 else np.float16)
-            writer.add_tensor(f"blk.{match[1]}.{hybrids.NAMES[match[2]]}", stored)
+            writer.add_tensor(f"blk.{match[1]}.{own_names[match[2]]}", stored)
             continue
         module, kind = name.removeprefix("language_model.").rsplit(".", 1)
         if module.startswith(("vision_tower", "multi_modal_projector")):

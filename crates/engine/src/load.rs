@@ -50,7 +50,8 @@ impl<'a> Loader<'a> {
                 ledger.unquantized
             );
         }
-        let unused = self.checkpoint.unused(|name| ledger.used.contains_key(name));
+        let unused =
+            self.checkpoint.unused(|name| ledger.used.contains_key(name) || ledger.ignored.contains(name));
         if let Some(head) = unused.iter().find(|name| is_task_head(name)) {
             return Err(registry::headless(head));
         }

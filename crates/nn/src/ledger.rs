@@ -10,6 +10,8 @@ use crate::{DeviceMap, ExpertLayer, StateShapes};
 #[derive(Debug, Default)]
 pub struct Ledger {
     pub used: BTreeMap<String, Role>,
+    /// Tensors that the model knows to be no part of it.
+    pub ignored: BTreeSet<String>,
     /// On the device.
     pub bytes: usize,
     /// Of those, what a token does not read: tables of embeddings, and the experts that it leaves out.

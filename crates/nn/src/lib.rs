@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use family::{BuiltIn, Family, Load, ModelLoader};
 pub use layers::{
     ActivationFn, Attention, CausalConv, Convolution, CrossAttention, DeltaNet, Embedding, Experts, Kv,
-    Linear, Mlp, Norm, Slot, split,
+    Linear, Mlp, Norm, SharedAttention, Slot, split,
 };
 pub use ledger::{Ledger, Source};
 pub use offload::{ExpertCounts, ExpertLayer, Misses, Offload};

@@ -27,6 +27,8 @@ pub struct AttentionShape {
     pub is_causal: bool,
     /// For each query head, the score of a key that has no value, and so takes weight from the others.
     pub sinks: Option<Vec<f32>>,
+    /// The epsilon of an RMS norm of each head's value, which has no weights.
+    pub value_norm: Option<f32>,
     /// In cross-attention, the length of the other sequence.
     pub(crate) source: Option<usize>,
     /// The block of the model that it belongs to, which settles its device.
@@ -47,6 +49,7 @@ impl AttentionShape {
             window: None,
             is_causal: true,
             sinks: None,
+            value_norm: None,
             source: None,
             block: None,
         }
@@ -81,6 +84,10 @@ impl AttentionShape {
             format!("attention's soft cap cannot be {cap}")
         } else if let Some(sinks) = self.sinks.as_ref().filter(|sinks| sinks.len() != query_heads) {
             format!("{query_heads} query heads cannot have {} sinks", sinks.len())
+        } else if let Some(epsilon) =
+            self.value_norm.filter(|epsilon| !(0.0..f32::INFINITY).contains(epsilon))
+        {
+            format!("a norm's epsilon cannot be {epsilon}")
         } else if self.window == Some(0) {
             "a sliding window of 0 leaves nothing to attend to".into()
         } else if self.window.is_some() && !self.is_causal {

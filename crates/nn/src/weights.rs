@@ -94,6 +94,11 @@ impl<'a> Weights<'a> {
         self.source.checkpoint.info(&self.full_name(name)).is_some()
     }
 
+    /// Says that a tensor, if the checkpoint has it, is no part of the network. No warning then names it.
+    pub fn ignore(&self, name: &str) {
+        self.ledger.borrow_mut().ignored.insert(self.full_name(name));
+    }
+
     /// A tensor as f32, for Burn's own operations.
     pub fn tensor<const D: usize>(&self, name: &str, shape: [usize; D]) -> Result<Tensor<D>> {
         self.ledger.borrow_mut().has_own_tensors = true;
@@ -197,7 +202,10 @@ impl<'a> Weights<'a> {
     pub(crate) fn table(&self, rows: usize, columns: usize) -> Result<Matrix> {
         let before = self.ledger.borrow().bytes;
         let table = self.matrix(&[("weight".into(), rows.into())], columns, Role::Matrix)?;
-        if self.source.checkpoint.config().get("tie_word_embeddings").map_err(Error::new)? != Some(true) {
+        let config = self.source.checkpoint.config();
+        let fits_head =
+            config.get("hidden_size").map_err(Error::new)?.is_none_or(|width: usize| width == columns);
+        if !fits_head || config.get("tie_word_embeddings").map_err(Error::new)? != Some(true) {
             let mut ledger = self.ledger.borrow_mut();
             ledger.unread += ledger.bytes - before;
         }

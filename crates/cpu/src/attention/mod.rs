@@ -12,6 +12,7 @@ use std::iter::repeat;
 use self::kernel::Task;
 use self::pages::Pages;
 use crate::memory::Disjoint;
+use crate::norm::rms_norm_row;
 use crate::pool;
 use crate::simd::Isa;
 
@@ -53,6 +54,8 @@ pub struct AttendOptions<'a> {
     pub is_causal: bool,
     /// For each query head, the score of a key that has no value.
     pub sinks: Option<&'a [f32]>,
+    /// The epsilon of an RMSNorm of each value, which has no weights.
+    pub value_norm: Option<f32>,
 }
 
 /// RMSNorm of each query and key, ahead of the rotation.
@@ -103,7 +106,17 @@ impl Cache {
         let keys = rope::rotate(self.heads, qkv, &places, settings, out);
         let values = qkv.chunks_exact(query_width + 2 * key_width).map(|row| &row[query_width + key_width..]);
         let places = places.iter().map(|&(new, position)| (new.pages, position));
-        self.pages.write(places, keys.chunks_exact(key_width).zip(values));
+        let keys = keys.chunks_exact(key_width);
+        if let Some(epsilon) = settings.value_norm {
+            let (ones, mut normed) = (vec![1.0; dim], vec![0.0; tokens * key_width]);
+            for (head, out) in values.flat_map(|row| row.chunks_exact(dim)).zip(normed.chunks_exact_mut(dim))
+            {
+                rms_norm_row(head, &ones, epsilon, out);
+            }
+            self.pages.write(places, keys.zip(normed.chunks_exact(key_width)));
+        } else {
+            self.pages.write(places, keys.zip(values));
+        }
 
         self.mix(sequences, None, settings, out);
     }

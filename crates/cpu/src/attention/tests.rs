@@ -48,6 +48,7 @@ impl Case {
             window,
             is_causal: true,
             sinks: None,
+            value_norm: None,
         };
         cache.attend(qkv, &sequences, settings, &mut out);
         out

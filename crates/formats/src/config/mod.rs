@@ -14,8 +14,8 @@ use serde_json::{Map, Value};
 
 pub use format::Format;
 pub use gguf_format::{GgufFormat, GgufKey, Transform};
-pub(crate) use rope::MAX_HEAD_DIM;
 pub use rope::Rotary;
+pub(crate) use rope::{MAX_HEAD_DIM, PROPORTIONAL};
 
 use crate::file::read_json;
 use crate::{Error, Result};

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::Config;
 use crate::Result;
 
+pub(crate) const PROPORTIONAL: &str = "proportional";
 const DEFAULT_THETA: f64 = 10_000.0;
 pub(crate) const MAX_HEAD_DIM: usize = 1 << 16;
 
@@ -40,17 +41,18 @@ impl Config {
             "default" => {}
             "linear" => rope.linear(&mut rotary)?,
             "llama3" => rope.llama3(&mut rotary)?,
+            PROPORTIONAL => rope.proportional(&mut rotary)?,
             "yarn" => rope.yarn(&mut rotary, rope.width(head_dim)?)?,
             "longrope" | "su" => rope.longrope(&mut rotary)?,
             kind => {
                 return Err(self.error(format!(
                     "`{}` of type `{kind}` is not supported; \
-                     the supported types are default, linear, llama3, yarn and longrope",
+                     the supported types are default, linear, llama3, proportional, yarn and longrope",
                     rope.key
                 )));
             }
         }
-        if let Some(divisors) = &self.rope_divisors {
+        if let Some(divisors) = self.rope_divisors.as_ref().filter(|_| !rope.is_local) {
             let divisors: Vec<_> = divisors.iter().copied().map(f64::from).collect();
             rotary.frequencies = rope.divided(&rotary.frequencies, &divisors, "rope_freqs")?;
         }
@@ -71,12 +73,14 @@ pub(crate) struct Rope<'a> {
     /// The spelling to name in errors.
     key: &'static str,
     settings: Map<String, Value>,
+    /// Whether these are the settings of the layers with a window alone.
+    is_local: bool,
 }
 
 impl<'a> Rope<'a> {
     /// A file with both spellings has had the old one added by hand, so that one wins key by key.
     fn shared(config: &'a Config) -> Result<Self> {
-        let mut rope = Self { config, key: "rope_parameters", settings: Map::new() };
+        let mut rope = Self { config, key: "rope_parameters", settings: Map::new(), is_local: false };
         for key in ["rope_parameters", "rope_scaling"] {
             if let Some(settings) = config.get(key)? {
                 rope.merge(key, settings)?;
@@ -97,11 +101,12 @@ impl<'a> Rope<'a> {
             let problem = format!("`{key}` must be under `full_attention` or `sliding_attention`");
             return Err(config.error(format!("`rope_parameters`: {problem}")));
         }
-        let kind = if config.is_windowed(layer)? { "sliding_attention" } else { "full_attention" };
+        let is_local = config.is_windowed(layer)?;
+        let kind = if is_local { "sliding_attention" } else { "full_attention" };
         let Some(Value::Object(settings)) = kinds.remove(kind) else {
             return Err(config.error(format!("`rope_parameters` lacks `{kind}`")));
         };
-        let mut rope = Self { config, key: "rope_parameters", settings: Map::new() };
+        let mut rope = Self { config, key: "rope_parameters", settings: Map::new(), is_local };
         rope.merge("rope_parameters", settings)?;
         // `transformers` does not look for it among a kind of layer's settings.
         rope.settings.remove("truncate");
@@ -166,7 +171,8 @@ impl<'a> Rope<'a> {
                 return refuse(format!("`{key}` is not supported; write `partial_rotary_factor`"));
             }
         }
-        let part = self.number("partial_rotary_factor")?.unwrap_or(1.0);
+        let is_whole = self.kind()? == PROPORTIONAL;
+        let part = self.number("partial_rotary_factor")?.filter(|_| !is_whole).unwrap_or(1.0);
         let width = (head_dim as f64 * part) as usize;
         if part != 1.0 && self.config.format.rotates_whole_heads {
             let family = &self.config.model_type;

@@ -13,6 +13,16 @@ impl Rope<'_> {
         Ok(())
     }
 
+    /// The waves are those of a whole head, and all but the fastest `partial_rotary_factor` of them stand still.
+    pub fn proportional(&self, rotary: &mut Rotary) -> Result<()> {
+        let (part, factor) = (self.number("partial_rotary_factor")?, self.number("factor")?.unwrap_or(1.0));
+        let turning = (part.unwrap_or(1.0) * rotary.frequencies.len() as f64) as usize;
+        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
+            *frequency = if pair < turning { *frequency / factor } else { 0.0 };
+        }
+        Ok(())
+    }
+
     /// A wave that turns few times within the trained context is slowed by `factor`, one that turns many
     /// times is kept, and those between are blended.
     pub fn llama3(&self, rotary: &mut Rotary) -> Result<()> {

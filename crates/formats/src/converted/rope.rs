@@ -19,7 +19,9 @@ pub(super) fn settings(
     tensors: &mut Tensors,
 ) -> Result<[(&'static str, Value); 4]> {
     let width = keys.get("rope.dimension_count")?.map(NonZeroU32::get).filter(|&width| width != head_dim);
-    keys.refuse_unless("rope.dimension_count_swa", &[width.unwrap_or(head_dim).into()])?;
+    if !keys.was_asked_for("rope.dimension_count_swa") {
+        keys.refuse_unless("rope.dimension_count_swa", &[width.unwrap_or(head_dim).into()])?;
+    }
     let trained_context = match keys.get::<u32>("rope.scaling.original_context_length")? {
         None | Some(0) => keys.required("context_length")?,
         Some(length) => length,

@@ -3,8 +3,12 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::config::PROPORTIONAL;
 use crate::gguf::{Fields, GgufWriter};
 use crate::{Activation, Config, GgufFormat, GgufKey, RawTensor, Result, Rotary};
+
+/// The divisor in `rope_freqs` of a pair that does not turn.
+const STILL: f64 = 1e30;
 
 /// A reader could do without these, but for some values.
 const OPTIONAL_COUNTS: [(&str, &str); 4] = [
@@ -64,7 +68,8 @@ fn rope(
     let (rope, head_dim) = (config.rope(layer)?, config.required("head_dim")?);
     let (unscaled, rotary) = (rope.unscaled(head_dim)?, config.rotary(head_dim, layer)?);
     let divisors = |frequencies: &[f64]| {
-        let divisors = unscaled.iter().zip(frequencies).map(|(unscaled, scaled)| (unscaled / scaled) as f32);
+        let divisors =
+            unscaled.iter().zip(frequencies).map(|(unscaled, scaled)| (unscaled / scaled).min(STILL) as f32);
         RawTensor::of_f32(vec![unscaled.len()], divisors)
     };
     file.set("rope.dimension_count", 2 * unscaled.len() as u32);
@@ -94,7 +99,7 @@ fn rope(
     let mut tensors = Vec::new();
     if let Some(stored) = &config.rope_divisors {
         tensors.push(("rope_freqs.weight", RawTensor::of_f32(vec![stored.len()], stored.iter().copied())));
-    } else if kind == "llama3" && gguf.has_rope_freqs {
+    } else if matches!(kind, "llama3" | PROPORTIONAL) && gguf.has_rope_freqs {
         tensors.push(("rope_freqs.weight", divisors(&rotary.frequencies)));
     }
     Ok(tensors)
@@ -136,5 +141,6 @@ fn agree(first: &Rotary, second: &Rotary) -> bool {
         [vec![rotary.factor.into(), length as f64], rotary.frequencies.clone(), long].concat()
     };
     let (first, second) = (numbers(first), numbers(second));
-    first.len() == second.len() && first.iter().zip(second).all(|(a, b)| (a - b).abs() <= 1e-6 * a.abs())
+    first.len() == second.len()
+        && first.iter().zip(second).all(|(a, b)| (a - b).abs() <= 1e-6 * a.abs() + 2.0 / STILL)
 }

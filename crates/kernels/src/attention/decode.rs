@@ -7,10 +7,10 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::fresh::{Fresh, FreshLaunch};
+use super::fresh::{Fresh, FreshLaunch, Pair};
 use super::merge::{Merger, Part, Splitting, UNITS, merged, merger};
 use super::pages::{Reader, Side};
-use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, Span, capped, first_visible};
+use super::{Batch, Cache, HIDDEN, Heads, LOWEST, PAGE, Pattern, SLICE, Span, capped, first_visible};
 use crate::chunk::{Eight, Floats, unpack};
 use crate::gpu::{cubes, launch, units};
 use crate::target::{Isa, Target};
@@ -106,8 +106,12 @@ fn decode_attention(
     }
     let first_query = CUBE_POS_X as usize * queries;
     let head = first_query / comptime!(heads.group());
-    let has_pair = (UNIT_POS as usize) < dim / 2;
-    let pair = fresh.pair(UNIT_POS as usize % comptime!(dim / 2), &span, span.start);
+    let mut pairs = Sequence::<Pair>::new();
+    #[unroll]
+    for slice in 0..comptime!(heads.slices()) {
+        let index = (comptime!(slice * SLICE / 2) + UNIT_POS as usize) % comptime!(dim / 2);
+        pairs.push(fresh.pair(index, &span, span.start));
+    }
     let first_step = splitting.first_step + CUBE_POS_Y as usize * splitting.steps;
     let mut page = own_page(table, &span, first_step, head, config);
     #[unroll]
@@ -116,38 +120,12 @@ fn decode_attention(
         keys.prefetch(at, target);
         values.prefetch(at, target);
     }
-    pair.compute_now(target);
+    pairs.index(0usize).compute_now(target);
     await_previous(target);
 
-    let mut own = Array::<f32>::new(comptime!(2 * queries));
     #[unroll]
-    for q in 0..queries {
-        let (first, second) = fresh.query(span.first_row, first_query + q, &pair, heads);
-        own[2 * q] = first;
-        own[2 * q + 1] = second;
-    }
-    if comptime!(pattern.source == 0) {
-        let (key, value) = fresh.entry(span.first_row, head, &pair, heads);
-        if has_pair {
-            // Rounded as the cache will hold them, so that a token counts the same now as later.
-            let (first_key, second_key) = key.values();
-            let (first_value, second_value) = value.values();
-            newest[queries * dim + pair.place] = first_key;
-            newest[queries * dim + pair.place + 1] = second_key;
-            newest[(queries + 1) * dim + pair.place] = first_value;
-            newest[(queries + 1) * dim + pair.place + 1] = second_value;
-            if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
-                let page = span.page_start(table, span.start / PAGE, head, heads, pattern);
-                fresh.store(page, span.start % PAGE, &pair, &key, &value, heads);
-            }
-        }
-    }
-    if has_pair {
-        #[unroll]
-        for q in 0..queries {
-            newest[q * dim + pair.place] = own[2 * q];
-            newest[q * dim + pair.place + 1] = own[2 * q + 1];
-        }
+    for slice in 0..comptime!(heads.slices()) {
+        prepare_newest(fresh, &mut newest, table, &span, pairs.index(slice), config);
     }
     sync_cube();
 
@@ -167,6 +145,52 @@ fn decode_attention(
                 let part = merger.of_splits(query, quad, splitting.live);
                 merger.finish(span.first_row, query, quad, &part);
             }
+        }
+    }
+}
+
+/// Puts a pair of each query, and of the new key and value, in `newest`. One cube also stores the last two.
+#[cube]
+fn prepare_newest(
+    fresh: &mut Fresh,
+    newest: &mut [f32],
+    table: &[u32],
+    span: &Span,
+    pair: &Pair,
+    #[comptime] config: DecodeConfig,
+) {
+    let (heads, pattern, queries, dim) =
+        comptime!((config.heads, config.pattern, config.queries, config.heads.padded_dim()));
+    let (first_query, has_pair) = (CUBE_POS_X as usize * queries, (UNIT_POS as usize) < dim / 2);
+    let head = first_query / comptime!(heads.group());
+    let mut own = Array::<f32>::new(comptime!(2 * queries));
+    #[unroll]
+    for q in 0..queries {
+        let (first, second) = fresh.query(span.first_row, first_query + q, pair, heads);
+        own[2 * q] = first;
+        own[2 * q + 1] = second;
+    }
+    if comptime!(pattern.source == 0) {
+        let (key, value) = fresh.entry(span.first_row, head, pair, heads);
+        if has_pair {
+            // Rounded as the cache will hold them, so that a token counts the same now as later.
+            let (first_key, second_key) = key.values();
+            let (first_value, second_value) = value.values();
+            newest[queries * dim + pair.place] = first_key;
+            newest[queries * dim + pair.place + 1] = second_key;
+            newest[(queries + 1) * dim + pair.place] = first_value;
+            newest[(queries + 1) * dim + pair.place + 1] = second_value;
+            if CUBE_POS_Y == 0 && first_query % comptime!(heads.group()) == 0 {
+                let page = span.page_start(table, span.start / PAGE, head, heads, pattern);
+                fresh.store(page, span.start % PAGE, pair, &key, &value, heads);
+            }
+        }
+    }
+    if has_pair {
+        #[unroll]
+        for q in 0..queries {
+            newest[q * dim + pair.place] = own[2 * q];
+            newest[q * dim + pair.place + 1] = own[2 * q + 1];
         }
     }
 }
@@ -349,45 +373,54 @@ fn merge_teams(
     live: usize,
     #[comptime] config: DecodeConfig,
 ) {
-    let (queries, dim, team, lane_dims) =
-        comptime!((config.queries, config.heads.padded_dim(), config.target.team, config.lane_dims()));
-    let teams = comptime!(UNITS / team);
+    let (queries, dim, team) =
+        comptime!((config.queries, config.heads.padded_dim().min(SLICE), config.target.team));
+    let (teams, lane_dims) = comptime!((UNITS / team, dim / team));
     let mut sums = Shared::<[f32]>::new_aligned_slice(comptime!(queries * teams * dim), 16usize);
     let mut maxima = Shared::<[f32]>::new_slice(comptime!(queries * teams));
     let mut totals = Shared::<[f32]>::new_slice(comptime!(queries * teams));
     let unit = UNIT_POS as usize;
     #[unroll]
-    for q in 0..queries {
-        let part = q * teams + unit / team;
-        let total = across_team(running.totals[q], team, Fold::Sum);
-        if unit % team == 0 {
-            maxima[part] = running.maxima[q];
-            totals[part] = total;
+    for slice in 0..comptime!(config.heads.slices()) {
+        if comptime!(slice > 0) {
+            sync_cube();
         }
         #[unroll]
-        for i in 0..lane_dims {
-            sums[part * dim + i * team + unit % team] = running.sums[q * lane_dims + i];
-        }
-    }
-    sync_cube();
-    for at in range_stepped(unit, comptime!(queries * dim / 4), UNITS) {
-        let (q, quad) = (at / comptime!(dim / 4), at % comptime!(dim / 4));
-        let mut parts = Sequence::<Part>::new();
-        #[unroll]
-        for i in 0..teams {
-            let part = q * teams + i;
-            let mut four = Floats::new(0.0f32);
-            #[unroll]
-            for e in 0..4usize {
-                four.insert(e, sums[part * dim + 4 * quad + e]);
+        for q in 0..queries {
+            let part = q * teams + unit / team;
+            let total = across_team(running.totals[q], team, Fold::Sum);
+            if unit % team == 0 {
+                maxima[part] = running.maxima[q];
+                totals[part] = total;
             }
-            parts.push(Part { largest: maxima[part], total: totals[part], sums: four });
+            #[unroll]
+            for i in 0..lane_dims {
+                sums[part * dim + i * team + unit % team] =
+                    running.sums[comptime!(q * config.lane_dims() + slice * lane_dims + i)];
+            }
         }
-        let (query, part) = (CUBE_POS_X as usize * queries + q, merged(&parts, comptime!(config.target.isa)));
-        if live == 1 {
-            merger.finish(row, query, quad, &part);
-        } else {
-            merger.keep(query, quad, &part);
+        sync_cube();
+        for at in range_stepped(unit, comptime!(queries * dim / 4), UNITS) {
+            let (q, quad) = (at / comptime!(dim / 4), at % comptime!(dim / 4));
+            let mut parts = Sequence::<Part>::new();
+            #[unroll]
+            for i in 0..teams {
+                let part = q * teams + i;
+                let mut four = Floats::new(0.0f32);
+                #[unroll]
+                for e in 0..4usize {
+                    four.insert(e, sums[part * dim + 4 * quad + e]);
+                }
+                parts.push(Part { largest: maxima[part], total: totals[part], sums: four });
+            }
+            let (query, part) =
+                (CUBE_POS_X as usize * queries + q, merged(&parts, comptime!(config.target.isa)));
+            let quad = comptime!(slice * dim / 4) + quad;
+            if live == 1 {
+                merger.finish(row, query, quad, &part);
+            } else {
+                merger.keep(query, quad, &part);
+            }
         }
     }
 }

@@ -56,6 +56,9 @@ pub struct Fresh {
     /// Lanes that sum a head's squares.
     #[cube(comptime)]
     lanes: usize,
+    /// The bits of its epsilon.
+    #[cube(comptime)]
+    value_norm: Option<u32>,
 }
 
 pub fn fresh_argument(
@@ -78,6 +81,7 @@ pub fn fresh_argument(
         holds,
         cache.pairs,
         cache.gpu.target.team.min(TOKEN_UNITS),
+        cache.value_norm.map(f32::to_bits),
     )
 }
 
@@ -137,7 +141,7 @@ impl Fresh {
         }
     }
 
-    fn inverse_rms(&self, at: usize, #[comptime] heads: Heads) -> f32 {
+    fn inverse_rms(&self, at: usize, epsilon: f32, #[comptime] heads: Heads) -> f32 {
         let lanes = comptime!(self.lanes);
         let mut squares = 0.0f32;
         #[unroll]
@@ -146,8 +150,7 @@ impl Fresh {
             let x = self.joined[at + column.min(heads.dim - 1)];
             squares += select(column < heads.dim, x * x, 0.0);
         }
-        (across_team(squares, lanes, Fold::Sum) * comptime!(1.0 / heads.dim as f32) + self.epsilon)
-            .inverse_sqrt()
+        (across_team(squares, lanes, Fold::Sum) * comptime!(1.0 / heads.dim as f32) + epsilon).inverse_sqrt()
     }
 
     /// `head` counts on from the queries to the keys. A norm shuffles, so whole planes must make the call.
@@ -165,7 +168,7 @@ impl Fresh {
         match norm {
             ComptimeOption::Some(weights) => {
                 let (first_weight, second_weight) = read(weights, 0, pair.first, pair.second, heads);
-                let inverse = self.inverse_rms(at, heads);
+                let inverse = self.inverse_rms(at, self.epsilon, heads);
                 (first * inverse * first_weight, second * inverse * second_weight)
             }
             ComptimeOption::None => (first, second),
@@ -189,7 +192,15 @@ impl Fresh {
         let head = head + comptime!(self.holds.heads(heads).0);
         let (first_key, second_key) = self.rotated(row, head, &self.key_norm, pair, heads);
         let at = row * comptime!(self.holds.width(heads)) + (head + heads.key_value) * heads.dim;
-        let (first_value, second_value) = read(&self.joined, at, pair.place, pair.place + 1, heads);
+        let (first, second) = read(&self.joined, at, pair.place, pair.place + 1, heads);
+        let mut first_value = first;
+        let mut second_value = second;
+        if comptime!(self.value_norm.is_some()) {
+            let inverse =
+                self.inverse_rms(at, f32::new(comptime!(f32::from_bits(self.value_norm.unwrap()))), heads);
+            first_value *= inverse;
+            second_value *= inverse;
+        }
         // A value that f16 cannot hold would spoil whoever has the page next. A key spoils only those who see it.
         let is_sound = fits(first_key) && fits(second_key) && fits(first_value) && fits(second_value);
         (

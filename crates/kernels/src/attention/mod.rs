@@ -13,6 +13,7 @@ mod merge;
 mod pages;
 mod prefill;
 mod rotate;
+mod sliced;
 mod softmax;
 pub(crate) mod span;
 mod warpgroups;
@@ -34,6 +35,8 @@ use span::{Span, Tiling, first_visible};
 
 /// Tokens in a page.
 pub const PAGE: usize = 32;
+/// The most values of a head that a cube works on at a time.
+const SLICE: usize = 256;
 /// The score of a key that a query may not see, and the higher one from which a running maximum starts.
 const HIDDEN: f32 = -3e38;
 const LOWEST: f32 = -1e30;
@@ -49,14 +52,18 @@ pub struct Heads {
 }
 
 impl Heads {
-    pub const MAX_DIM: usize = 256;
+    pub const MAX_DIM: usize = 2 * SLICE;
 
     fn group(self) -> usize {
         self.query / self.key_value
     }
 
     fn padded_dim(self) -> usize {
-        self.dim.next_multiple_of(32)
+        self.dim.next_multiple_of(if self.slices() > 1 { SLICE } else { 32 })
+    }
+
+    fn slices(self) -> usize {
+        self.dim.div_ceil(SLICE)
     }
 
     /// One head's keys, or its values, in one page.
@@ -85,6 +92,8 @@ pub struct AttentionParams<'a> {
     pub keeps_window: bool,
     /// For each query head, the score of a key that has no value.
     pub sinks: Option<&'a [f32]>,
+    /// The epsilon of an RMSNorm of each value, which has no weights.
+    pub value_norm: Option<f32>,
     /// In cross-attention, the keys of the other sequence. Each slot has pages for that many.
     pub source: Option<usize>,
 }
@@ -142,6 +151,7 @@ pub struct Cache {
     /// Pairs that turn. `turns` has two lists of them.
     pairs: usize,
     rotary_factor: f32,
+    value_norm: Option<f32>,
     /// Queries are multiplied by it, so that softmax can use powers of two.
     scale: f32,
     window: u32,
@@ -162,6 +172,7 @@ impl Cache {
             is_causal,
             keeps_window,
             sinks,
+            value_norm,
             source,
         } = *settings;
         let pairs = frequencies[0].len();
@@ -193,6 +204,7 @@ impl Cache {
             turns: gpu.client.create_from_slice(bytemuck::cast_slice(&turns)),
             pairs,
             rotary_factor,
+            value_norm,
             scale: scale * LOG2_E,
             window: window.map_or(u32::MAX, |window| window.min(u32::MAX as usize) as u32),
         };
@@ -223,7 +235,10 @@ impl Cache {
         }
         if batch.shape.prefills {
             let queries = rotate::launch(self, fresh(), batch, batch.shape.rows);
-            if let Some(groups) = self.gpu.tuning.attention_groups.filter(|_| warpgroups::serves(self.heads))
+            if self.heads.slices() > 1 {
+                sliced::launch(self, &queries, batch, &out);
+            } else if let Some(groups) =
+                self.gpu.tuning.attention_groups.filter(|_| warpgroups::serves(self.heads))
             {
                 warpgroups::launch(self, groups, &queries, batch, &out);
             } else if let Some(config) = cooperative::config_for(self) {

@@ -56,15 +56,15 @@ pub fn shared_bytes(gpu: &Gpu, tile: AttentionTile) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-struct PrefillConfig {
+pub struct PrefillConfig {
     heads: Heads,
-    pattern: Pattern,
-    form: Form,
-    tile: AttentionTile,
+    pub pattern: Pattern,
+    pub form: Form,
+    pub tile: AttentionTile,
 }
 
 impl PrefillConfig {
-    fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
+    pub fn new(gpu: &Gpu, heads: Heads, pattern: Pattern) -> Self {
         let mut config = Self { heads, pattern, form: Form::of(gpu.target.isa), tile: gpu.tuning.attention };
         // Quantised pages take the small tile, since no larger one has been run with them.
         if heads.padded_dim() > 128 || heads.is_quantized {
@@ -93,19 +93,19 @@ impl PrefillConfig {
         self.heads.is_quantized || (self.form.isa == Isa::Rdna3 && self.heads.padded_dim() > 128)
     }
 
-    fn units(self) -> usize {
+    pub fn units(self) -> usize {
         self.tile.planes * LANES
     }
 
-    fn plane_rows(self) -> usize {
+    pub fn plane_rows(self) -> usize {
         self.tile.lane_rows * self.form.row_step
     }
 
-    fn cube_rows(self) -> usize {
+    pub fn cube_rows(self) -> usize {
         self.tile.planes * self.plane_rows()
     }
 
-    fn tiling(self) -> Tiling {
+    pub fn tiling(self) -> Tiling {
         Tiling::new(self.heads.group(), self.cube_rows())
     }
 
@@ -114,7 +114,7 @@ impl PrefillConfig {
     }
 
     /// A lane's chunks of one query.
-    fn query_chunks(self) -> usize {
+    pub fn query_chunks(self) -> usize {
         self.heads.padded_dim() / 8 / self.form.row_lanes
     }
 
@@ -130,16 +130,16 @@ impl PrefillConfig {
         }
     }
 
-    fn scores(self) -> Shape {
+    pub fn scores(self) -> Shape {
         self.shape(self.keys())
     }
 
-    fn outputs(self) -> Shape {
+    pub fn outputs(self) -> Shape {
         self.shape(self.heads.padded_dim())
     }
 
     /// Chunks of shared memory for keys, values and queries.
-    fn staged(self) -> (usize, usize, usize) {
+    pub fn staged(self) -> (usize, usize, usize) {
         let queries =
             if self.shares_queries() { self.units() * self.tile.lane_rows * self.query_chunks() } else { 0 };
         (
@@ -207,7 +207,7 @@ fn stage_pages(
 }
 
 #[cube]
-fn staged_at(chunk: usize, #[comptime] place: (usize, usize, usize, Form)) -> usize {
+pub fn staged_at(chunk: usize, #[comptime] place: (usize, usize, usize, Form)) -> usize {
     let (columns, row_stride, first, form) = comptime!(place);
     chunk / columns * row_stride + tile::staged_column(chunk % columns, form) + first
 }
@@ -324,7 +324,7 @@ fn prefill_attention<N: Size>(
         add_values(&scores, &staged_values, &mut sums, config);
         stage.finish(&mut staged_keys);
     }
-    softmax.store(&sums, &tile, lane_row, sinks, out);
+    softmax.store(&sums, &tile, lane_row, 0usize, sinks, out);
 }
 
 #[cube]
@@ -351,7 +351,7 @@ fn score(held: &Array<Chunk>, staged: &[Chunk], keys: &[Chunk], #[comptime] conf
 }
 
 #[cube]
-fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] config: PrefillConfig) {
+pub fn add_values(weights: &Sums, values: &[Chunk], sums: &mut Sums, #[comptime] config: PrefillConfig) {
     let (form, shape, runs) = comptime!((config.form, config.outputs(), config.scores().row_sums() / 8));
     let mut packed = Array::<Chunk>::new(comptime!(shape.rows * runs));
     #[unroll]

@@ -1,4 +1,4 @@
-//! What both kernels of prefill attention share: a cube's rows, the keys that they see, and online softmax.
+//! What the kernels of prefill attention share: a cube's rows, the keys that they see, and online softmax.
 
 use cubecl::prelude::*;
 
@@ -164,17 +164,18 @@ impl Softmax {
         }
     }
 
-    /// Writes the outputs of this lane's rows, from `first_row` on.
+    /// Writes the outputs of this lane's rows, from `first_row` and `first_dim` on.
     pub fn store<N: Size>(
         &self,
         sums: &Sums,
         tile: &TileRows,
         first_row: usize,
+        first_dim: usize,
         sinks: &ComptimeOption<Box<[f32]>>,
         out: &mut [Vector<f32, N>],
     ) {
         let (shape, form, heads) = comptime!((sums.shape, sums.shape.form, tile.heads));
-        let (vector, first_dim) = (N::value().comptime(), tile::first_column(form));
+        let (vector, first_dim) = (N::value().comptime(), first_dim + tile::first_column(form));
         #[unroll]
         for r in 0..comptime!(shape.rows) {
             let row = first_row + comptime!(r * form.row_step);

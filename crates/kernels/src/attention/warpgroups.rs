@@ -145,7 +145,7 @@ fn warpgroup_attention(
         ring.release(turn);
     }
     sync_plane();
-    softmax.store::<Const<2>>(&sums, &tile, lane_row, sinks, out);
+    softmax.store::<Const<2>>(&sums, &tile, lane_row, 0usize, sinks, out);
 }
 
 /// As the left operand of the scores.

@@ -32,8 +32,16 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// Of experts with equal `logits`, the first is taken. Weights are multiplied by `scale`.
-    pub fn choose(gpu: &Gpu, logits: &Handle, tokens: usize, routing: Routing, scale: f32) -> Self {
+    /// Of experts with equal `logits`, the first is taken. Weights are multiplied by `scale`, and by their
+    /// experts' `factors`.
+    pub fn choose(
+        gpu: &Gpu,
+        logits: &Handle,
+        tokens: usize,
+        routing: Routing,
+        scale: f32,
+        factors: Option<&Handle>,
+    ) -> Self {
         assert!((1..=routing.experts).contains(&routing.active));
         let picks = tokens * routing.active;
         let [experts, weights] = [(); 2].map(|()| gpu.floats(picks));
@@ -48,6 +56,7 @@ impl Routes {
                 slice::<u32>(&experts, picks),
                 slice::<f32>(&weights, picks),
                 scale,
+                factors.map(|factors| slice::<f32>(factors, routing.experts)).into(),
                 routing,
                 gpu.target
             )
@@ -80,6 +89,7 @@ fn choose_experts(
     experts: &mut [u32],
     weights: &mut [f32],
     scale: f32,
+    factors: &ComptimeOption<Box<[f32]>>,
     #[comptime] routing: Routing,
     #[comptime] target: Target,
 ) {
@@ -117,6 +127,10 @@ fn choose_experts(
     for i in 0..each {
         if ranks[i] < active {
             experts[token * active + ranks[i]] = (i * UNITS + unit) as u32;
+            #[comptime]
+            if let ComptimeOption::Some(factors) = factors {
+                own[i] *= factors[i * UNITS + unit];
+            }
             weights[token * active + ranks[i]] = scale * own[i] / total;
         }
     }

@@ -86,6 +86,7 @@ impl Storage {
                     is_causal: shape.is_causal,
                     keeps_window: capacity.window_pool_of(shape).is_some(),
                     sinks: shape.sinks.as_deref(),
+                    value_norm: shape.value_norm,
                     source: shape.source,
                 };
                 Self::Gpu(placement.resident(|| portfire_kernels::Cache::new(gpu, heads, pages, &settings)))

@@ -36,6 +36,9 @@ impl Range {
             [sizes[0], sizes[1]] =
                 [query, key].map(|weight| largest(weight.clone()) * (shape.head_dim as f32).sqrt());
         }
+        if shape.value_norm.is_some() {
+            sizes[2] = (shape.head_dim as f32).sqrt();
+        }
         sizes[0] *= shape.scale.abs();
         self.largest = [0, 1, 2].map(|part| self.largest[part].max(sizes[part]));
 

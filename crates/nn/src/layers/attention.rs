@@ -9,11 +9,11 @@ use crate::{AttentionShape, Error, Kv, Linear, Norm, Result, Step, Weights};
 /// for every token. For another arrangement, put your own steps between [`project`](Self::project),
 /// [`attend`](Self::attend) and [`output`](Self::output).
 pub struct Attention {
-    joined: Linear,
-    head_norms: Option<HeadNorms>,
+    pub(super) joined: Linear,
+    pub(super) head_norms: Option<HeadNorms>,
     output: Linear,
-    head_dim: usize,
-    kv: Kv,
+    pub(super) head_dim: usize,
+    pub(super) kv: Kv,
 }
 
 impl Attention {

@@ -8,11 +8,12 @@ use crate::{AttentionShape, Result, Step, Weights};
 
 /// A layer of the cache, and attention over it: rotation, soft cap, window and sinks are as its shape says. Call it
 /// once in each `forward`, on a row for every token.
+#[derive(Clone)]
 pub struct Kv {
     cache_layer: usize,
     /// Of the queries, and of the keys or the values.
-    widths: (usize, usize),
-    layer_device: LayerDevice,
+    pub(super) widths: (usize, usize),
+    pub(super) layer_device: LayerDevice,
 }
 
 impl Kv {

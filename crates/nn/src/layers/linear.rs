@@ -108,6 +108,11 @@ impl Linear {
         self.after(x, Some(norm))
     }
 
+    /// `self.forward(activation(gate) * up)`, where a row of `x` is `[gate, up]`.
+    pub fn forward_gated(&self, x: Tensor<2>, activation: Activation) -> Tensor<2> {
+        self.layer_device.visit(x, |x| self.fused(x, Before::Gate(activation), None))
+    }
+
     /// `self.forward(x) + residual`, in less time.
     pub fn forward_plus(&self, x: Tensor<2>, residual: Tensor<2>) -> Tensor<2> {
         let x = self.layer_device.receive(x);

@@ -12,6 +12,7 @@ mod kv;
 mod linear;
 mod mlp;
 mod norm;
+mod shared_attention;
 mod slot;
 
 use burn::tensor::Tensor;
@@ -27,6 +28,7 @@ pub use kv::Kv;
 pub use linear::Linear;
 pub use mlp::{ActivationFn, Mlp};
 pub use norm::Norm;
+pub use shared_attention::SharedAttention;
 pub use slot::Slot;
 
 /// The columns of `x`, in `N` equal parts.

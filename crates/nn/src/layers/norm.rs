@@ -20,13 +20,19 @@ pub struct Norm {
 impl Norm {
     /// `x / rms(x) * weight`.
     pub fn rms(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
-        Self::new(weights, weights.place(weights.values("weight", &[width])?, [width]), None, epsilon)
+        Self::rms_of(weights, weights.values("weight", &[width])?, epsilon)
+    }
+
+    /// `x / rms(x) * values`, for the layer that `weights` belongs to.
+    pub fn rms_of(weights: &Weights, values: Vec<f32>, epsilon: f32) -> Result<Self> {
+        let width = values.len();
+        Self::new(weights, weights.place(values, [width]), None, epsilon)
     }
 
     /// `x / rms(x) * (1 + weight)`, as in Gemma.
     pub fn rms_plus_one(weights: &Weights, width: usize, epsilon: f32) -> Result<Self> {
         let values = weights.values("weight", &[width])?.iter().map(|weight| 1.0 + weight).collect();
-        Self::new(weights, weights.place(values, [width]), None, epsilon)
+        Self::rms_of(weights, values, epsilon)
     }
 
     /// `(x - mean(x)) / deviation(x) * weight`, plus `bias` if the checkpoint has one.

@@ -72,7 +72,11 @@ impl Fused for Flex {
             panic!("the experts are on another device than their input")
         };
         let ExpertsShape { count, active, normalizes, scale, activation, .. } = *mixture.shape;
-        let picks = portfire_cpu::route(values(&contiguous(logits)), count, active, normalizes, scale);
+        let mut picks = portfire_cpu::route(values(&contiguous(logits)), count, active, normalizes, scale);
+        if let Some(factors) = mixture.factors {
+            let factors = Vec::from_iter(factors.to_data().iter::<f32>());
+            picks.iter_mut().for_each(|pick| pick.weight *= factors[pick.expert]);
+        }
         let x = Self::transform(x, transform, Addend::Absent);
         filled(x.shape().dims(), |out| {
             experts.add_outputs(values(&x), picks, activation, out);
@@ -117,6 +121,7 @@ impl Fused for Flex {
             window: shape.window,
             is_causal: shape.is_causal,
             sinks: shape.sinks.as_deref(),
+            value_norm: shape.value_norm,
         };
         filled([joined.shape()[0], shape.widths().0], |out| {
             let joined = contiguous(joined);

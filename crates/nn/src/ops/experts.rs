@@ -33,6 +33,8 @@ pub enum ExpertWeights {
 pub struct Mixture<'a> {
     pub weights: &'a ExpertWeights,
     pub shape: &'a ExpertsShape,
+    /// What each expert's weight is multiplied by.
+    pub factors: Option<&'a Tensor<1>>,
     /// Whether each sequence has one new token, so that the step may be recorded.
     pub is_decode: bool,
 }

@@ -53,7 +53,9 @@ impl Fused for CubeBackend {
     ) -> CubeTensor {
         let ExpertsShape { count: experts, active, normalizes, scale, activation, .. } = *mixture.shape;
         let routing = Routing { experts, active, normalizes };
-        let route = |gpu| Routes::choose(gpu, &floats(&logits), x.shape()[0], routing, scale);
+        let factors = mixture.factors.map(|factors| floats(&primitive(factors.clone())));
+        let route =
+            |gpu| Routes::choose(gpu, &floats(&logits), x.shape()[0], routing, scale, factors.as_ref());
         let residual = residual.into_option().map(|tensor| floats(&tensor));
         let mixed = with_input(&x, transform, |input| match mixture.weights {
             ExpertWeights::Resident(gpu, pool, placed) => {

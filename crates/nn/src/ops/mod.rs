@@ -181,7 +181,7 @@ pub(crate) fn mix(
     residual: Option<Tensor<2>>,
 ) -> Tensor<2> {
     if let ExpertWeights::Plain(experts) = mixture.weights {
-        let mixed = plain::mix(plain::transform(x, before), logits, experts, mixture.shape);
+        let mixed = plain::mix(plain::transform(x, before), logits, experts, mixture);
         return residual.into_iter().fold(mixed, Tensor::add);
     }
     Tensor::from_dispatch(Dispatch::mix(

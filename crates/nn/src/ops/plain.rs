@@ -6,8 +6,8 @@ use burn::tensor::activation::{gelu, sigmoid, silu, softmax};
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use portfire_formats::RawTensor;
 
-use super::Before;
-use crate::{Activation, ExpertsShape};
+use super::{Before, Mixture};
+use crate::Activation;
 
 pub fn transform(x: Tensor<2>, before: Before) -> Tensor<2> {
     match before {
@@ -64,7 +64,8 @@ pub fn stack(tensors: &[RawTensor], device: &Device) -> Tensor<2> {
 }
 
 /// Runs every expert on every token, and gives most of them a weight of zero.
-pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: &ExpertsShape) -> Tensor<2> {
+pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], mixture: &Mixture) -> Tensor<2> {
+    let shape = mixture.shape;
     let numbers =
         Tensor::<1, Int>::arange(0..shape.count as i64, &x.device()).unsqueeze::<2>().expand(logits.dims());
     let mut rest = logits.clone();
@@ -73,6 +74,8 @@ pub fn mix(x: Tensor<2>, logits: Tensor<2>, experts: &[[Tensor<2>; 2]], shape: &
     }
     let shares = softmax(logits, 1).mask_fill(rest.greater_elem(f32::MIN), 0.0);
     let weights = if shape.normalizes { shares.clone() / shares.sum_dim(1) } else { shares } * shape.scale;
+    let weights =
+        mixture.factors.iter().fold(weights, |weights, &factors| weights * factors.clone().unsqueeze());
 
     let gate = Before::Gate(shape.activation);
     experts.iter().enumerate().fold(x.zeros_like(), |sum, (number, [up, down])| {

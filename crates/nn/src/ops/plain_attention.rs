@@ -33,7 +33,11 @@ pub fn attend(
         let pages = layer.pages(span);
         if shape.source.is_none() {
             let keys = prepare(heads, kv_heads, norms.map(|norms| (&norms.key, norms.epsilon)));
-            cache.store(span.start, &pages, entries(keys, rows.narrow(1, heads + kv_heads, kv_heads)));
+            let mut values = rows.narrow(1, heads + kv_heads, kv_heads);
+            if let Some(epsilon) = shape.value_norm {
+                values = rms_norm(values, &Tensor::ones([dim], &joined.device()), epsilon);
+            }
+            cache.store(span.start, &pages, entries(keys, values));
         }
         let oldest = shape.window.map_or(0, |window| (span.start + 1).saturating_sub(window));
         let seen = oldest..shape.source.unwrap_or(span.end());

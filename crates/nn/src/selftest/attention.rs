@@ -28,6 +28,7 @@ const WHOLE: Steps = &[[150, 37]];
 pub enum Extra {
     Window(usize),
     HeadNorms,
+    ValueNorm,
     SoftCap,
     /// Part of each head turns, and the second sequence takes the long frequencies.
     LongRope,
@@ -55,6 +56,7 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         (8, 1, 128, SHORT, &[]),
         (2, 1, 96, SHORT, &[LongRope]),
         (2, 1, 256, MANY, &[Window(50), HeadNorms]),
+        (2, 1, 512, SHORT, &[HeadNorms, ValueNorm]),
         (4, 2, 32, SHORT, &[Sinks]),
         (2, 1, 32, SHORT, &[Huge]),
         (2, 1, 32, SHORT, &[Spoilt]),
@@ -65,6 +67,7 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         (2, 2, 48, SHORT, &[HeadNorms, Q8Cache, Spoilt]),
         (8, 1, 128, SHORT, &[Q8Cache]),
         (2, 1, 256, MANY, &[Window(50), Q8Cache]),
+        (8, 2, 400, SHORT, &[Window(45), Q8Cache]),
     ];
     // Plain kernels have no quantised cache, and a software adapter takes minutes to compile one's long heads.
     let quantizes = |dim| placement.kernels() == Kernels::Fused && (dim <= 64 || card.kind != Kind::Software);
@@ -101,6 +104,7 @@ fn with_extra(mut shape: AttentionShape, extra: &Extra) -> AttentionShape {
         Extra::Sinks => {
             shape.sinks = Some(noise(shape.query_heads, 6).iter().map(|sink| 3.0 + 2.0 * sink).collect())
         }
+        Extra::ValueNorm => shape.value_norm = Some(EPSILON),
         Extra::SoftCap => shape.soft_cap = Some(2.5),
         Extra::LongRope => {
             (rotary.frequencies, rotary.long) = (frequencies(36, 1e4), Some((0, frequencies(36, 300.0))));
@@ -176,13 +180,17 @@ fn worst_step(placement: &Placement, shape: &AttentionShape, extras: &[Extra], s
 }
 
 fn normed(mut row: Vec<f64>, weights: Option<&[Vec<f32>; 2]>, shape: &AttentionShape) -> Vec<f64> {
-    let Some(weights) = weights else { return row };
-    for (index, head) in
-        row.chunks_mut(shape.head_dim).take(shape.query_heads + shape.key_value_heads).enumerate()
-    {
+    let ones = vec![1.0; shape.head_dim];
+    for (index, head) in row.chunks_mut(shape.head_dim).enumerate() {
+        let weight = if index < shape.query_heads + shape.key_value_heads {
+            weights.map(|weights| &weights[usize::from(index >= shape.query_heads)])
+        } else {
+            shape.value_norm.map(|_| &ones)
+        };
         let rms = (dot(head, head) / head.len() as f64 + f64::from(EPSILON)).sqrt();
-        let weight = &weights[usize::from(index >= shape.query_heads)];
-        head.iter_mut().zip(weight).for_each(|(value, &weight)| *value *= f64::from(weight) / rms);
+        head.iter_mut()
+            .zip(weight.into_iter().flatten())
+            .for_each(|(value, &weight)| *value *= f64::from(weight) / rms);
     }
     row
 }

@@ -112,7 +112,7 @@ impl Layers {
             tensor(logits, [tokens, self.shape.count], placement),
             tensor(residual, [tokens, width], placement),
         );
-        let mixture = Mixture { weights, shape: &self.shape, is_decode: tokens == 1 };
+        let mixture = Mixture { weights, shape: &self.shape, factors: None, is_decode: tokens == 1 };
         ops::mix(input.x.clone(), input.before(), logits, &mixture, Some(residual))
     }
 
