@@ -16,6 +16,7 @@ mod locate;
 mod mix;
 mod names;
 mod pooling;
+mod quantization_config;
 mod quantized;
 mod safetensors;
 mod stored;

@@ -11,7 +11,8 @@ use serde::Deserialize;
 
 use crate::file::{ModelFile, read_json};
 use crate::names::{CONFIG, INDEX, WEIGHTS, stays_inside};
-use crate::quantized::{self, Entry, Method};
+use crate::quantization_config::{self, Method};
+use crate::quantized::Entry;
 use crate::stored::{self, Stored, Tensors};
 use crate::{Config, DType, Error, Format, Result, TensorInfo};
 
@@ -52,7 +53,7 @@ pub(crate) fn open(folder: &Path, formats: &[Format]) -> Result<(Config, Tensors
     if let Some(method) = Method::of(&config)? {
         let matrices = method.gather(&mut entries, &config)?.into_iter();
         tensors.extend(matrices.map(|(name, matrix)| (name, Stored::quantized(Arc::new(matrix)))));
-        config.remove(quantized::KEY);
+        config.remove(quantization_config::KEY);
     }
     entries.into_iter().try_for_each(|(name, entry)| add_floats(&mut tensors, name, entry))?;
     settle_tied_head(&mut config, &mut tensors)?;

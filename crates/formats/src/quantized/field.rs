@@ -20,13 +20,13 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Axis {
+pub(crate) enum Axis {
     Rows,
     Columns,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Field {
+pub(crate) struct Field {
     pub entry: Entry,
     /// Whether it is stored as `[columns, rows]`.
     is_turned: bool,
@@ -118,7 +118,7 @@ impl Field {
     }
 }
 
-pub(super) struct Numbers<'a> {
+pub(crate) struct Numbers<'a> {
     field: &'a Field,
     bytes: Mmap,
     stride: usize,

@@ -26,7 +26,7 @@ pub(crate) struct Quantized {
 
 impl Quantized {
     /// `None` if the `fields` disagree. `rectangles` are those that may share a scale, beside any that divide evenly.
-    pub(super) fn new(fields: Fields, rectangles: &[[usize; 2]]) -> Result<Option<Self>> {
+    pub(crate) fn new(fields: Fields, rectangles: &[[usize; 2]]) -> Result<Option<Self>> {
         let Fields { shape, codes, scales, zeros, .. } = &fields;
         let is_sound = |&grid: &[usize; 2]| {
             codes.covers(*shape) && scales.is_float() && zeros.as_ref().is_none_or(|zeros| zeros.covers(grid))
