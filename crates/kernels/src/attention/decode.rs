@@ -24,7 +24,10 @@ const MAX_QUERY_VALUES: usize = 1024;
 
 pub fn launch(cache: &Cache, fresh: FreshLaunch, batch: &Batch, out: &Handle) {
     let (gpu, heads) = (&cache.gpu, cache.heads);
-    let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim()).clamp(1, 8);
+    // Unpacking the longest heads leaves AMD's registers room for one query.
+    let is_crowded = heads.is_quantized && heads.slices() > 1 && gpu.target.isa != Isa::Nvidia;
+    let most = (MAX_QUERY_VALUES * gpu.target.team / LANES / heads.padded_dim())
+        .clamp(1, if is_crowded { 1 } else { 8 });
     let queries = (1..=most).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1);
     let config = DecodeConfig { heads, pattern: cache.pattern, target: gpu.target, queries };
     let groups = batch.shape.spans * heads.query / queries;

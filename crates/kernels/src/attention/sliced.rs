@@ -78,19 +78,21 @@ fn sliced_attention<N: Size>(
         positions[r] = tile.last_visible(row);
         starts[r] = tile.head(row) * comptime!(heads.padded_dim() / 8) + tile::sum_part(form);
     }
+    // The grid has a layer for each slice. AMD's compiler unrolls any loop whose count it knows, and would spill.
+    let slices = CUBE_COUNT_Z as usize;
+    let products = slices * comptime!(config.query_chunks() / heads.slices());
     let mut softmax = Softmax::new(rows);
     let mut sums = Sums::zeros(comptime!(config.outputs()));
     for index in cube.first_key / PAGE..cube.last_key / PAGE + 1 {
         let page = tile.span.page_start(table, index, CUBE_POS_X as usize, heads, pattern);
         let mut scores = Sums::zeros(comptime!(config.scores()));
-        // The grid has a layer for each slice. A count that the compiler knew, it would unroll.
-        for part in 0..CUBE_COUNT_Z as usize {
+        for part in 0..slices {
             for chunk in range_stepped(unit, CHUNKS, units) {
                 staged[staged_at(chunk, comptime!((PAGE, config.scores().chunk_stride, 0usize, form)))] =
                     keys.chunk(page + part * CHUNKS + chunk, Side::Keys, comptime!(form.isa));
             }
             sync_cube();
-            add_scores(&mut scores, queries, &starts, part * comptime!(SLICE / 8), &staged, config);
+            add_scores(&mut scores, queries, &starts, part * comptime!(SLICE / 8), &staged, products, config);
             sync_cube();
         }
         cap(&mut scores, pattern);
@@ -111,7 +113,7 @@ fn sliced_attention<N: Size>(
     softmax.store(&sums, &tile, lane_row, first_dim, sinks, out);
 }
 
-/// Adds the products of a slice of `keys` with that of each row's query, which lies `offset` after its start.
+/// Adds the `products` of a slice of `keys` with that of each row's query, which lies `offset` after its start.
 #[cube]
 fn add_scores(
     scores: &mut Sums,
@@ -119,10 +121,11 @@ fn add_scores(
     starts: &Array<usize>,
     offset: usize,
     keys: &[Chunk],
+    products: usize,
     #[comptime] config: PrefillConfig,
 ) {
     let (form, shape) = comptime!((config.form, config.scores()));
-    for product in 0..comptime!(config.query_chunks()) {
+    for product in 0..products {
         let mut left = Sequence::<Chunk>::new();
         #[unroll]
         for r in 0..comptime!(shape.rows) {
