@@ -43,6 +43,9 @@ GRANITE_TEXTS = {
     **GPT2_TEXTS,
 }
 
+ROUTERS = ("mlp.gate", "moe.router", "router.proj")
+ROUTER_LEAD = 0.001
+
 LENGTHS = {"long": 81, "short": 5}
 # Phi-3's frequencies change for sequences of more than 80 tokens.
 LONGROPE_LENGTHS = {"long": 90, "short": 70, "crossing": 77}
@@ -126,6 +129,24 @@ def real_cases(path: Path) -> Iterator[Case]:
         yield {"name": name, **text, **reply}
 
 
+def has_tied_experts(model: Any, tokens: list[int]) -> bool:
+    """Whether rounding could swap an expert that has some weight for one that was left out."""
+    config, ties = model.config.get_text_config(), []
+    active = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
+
+    def note(router: Any, inputs: Any, _: Any) -> None:
+        best = (inputs[0] @ router.weight.T).topk(active + 1).values
+        is_near = best[..., -2] - best[..., -1] < ROUTER_LEAD
+        ties.append(bool((is_near & (best[..., :-1].softmax(-1)[..., -1] > 0.02)).any()))
+
+    routers = (own for name, own in model.named_modules() if name.endswith(ROUTERS))
+    hooks = [router.register_forward_hook(note) for router in routers]
+    model(torch.tensor([tokens]))
+    for hook in hooks:
+        hook.remove()
+    return any(ties)
+
+
 def tiny_cases(path: Path) -> Iterator[Case]:
     model = load(path)
     stops = set(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())
@@ -136,7 +157,8 @@ def tiny_cases(path: Path) -> Iterator[Case]:
             reply = greedy(model, prompt.tolist(), 8)
             decisive = all(top[0][1] - top[1][1] >= LEAD for top in reply["logprobs"])
             varied = len(set(reply["tokens"])) >= 6
-            if decisive and varied and stops.isdisjoint(reply["tokens"]):
+            is_sound = decisive and varied and stops.isdisjoint(reply["tokens"])
+            if is_sound and not has_tied_experts(model, prompt.tolist() + reply["tokens"][:-1]):
                 yield {"name": name, **reply}
                 break
 
