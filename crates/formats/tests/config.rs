@@ -70,7 +70,10 @@ fn a_malformed_setting_is_named() {
 #[test]
 fn rope_that_is_not_implemented_is_refused_by_name() {
     let cases: [(Value, &[&str]); _] = [
-        (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), &["`dynamic`", "llama3, yarn"]),
+        (
+            json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }),
+            &["`dynamic`", "llama3, proportional, yarn"],
+        ),
         (json!({ "rope_parameters": { "rope_type": "axial" } }), &["rope_parameters", "`axial`"]),
         (json!({ "rope_parameters": { "full_attention": { "rope_theta": 1 } } }), &["full_attention"]),
         (json!({ "rope_parameters": { "partial_rotary_factor": 0.5 } }), &["partial_rotary_factor"]),

@@ -94,9 +94,16 @@ fn the_largest_codes_do_not_overflow() {
         for fill in [0xff, 0x7f, 0x80] {
             let mut block = vec![fill; dtype.block_bytes()];
             let scale_bytes = if dtype.scheme().unwrap().has_minimum { 4 } else { 2 };
-            let are_last = matches!(dtype, DType::Q2K | DType::Q3K | DType::Q6K);
-            let scales = if are_last { block.len() - scale_bytes..block.len() } else { 0..scale_bytes };
-            block[scales].fill(0x2c);
+            let end = block.len();
+            match dtype {
+                DType::Q2K | DType::Q3K | DType::Q6K | DType::TQ1_0 | DType::TQ2_0 => {
+                    block[end - scale_bytes..].fill(0x2c)
+                }
+                // Its f16 is spread over the words of the smaller scales.
+                DType::IQ1M => block[end - 8..].fill(0x2c),
+                DType::MXFP4 => block[0] = 123,
+                _ => block[..scale_bytes].fill(0x2c),
+            }
             let part = [RawTensor::new(dtype, vec![1, dtype.block_len()], block)];
             for x in [1.0, -1.0] {
                 assert_matmul(&part, &vec![x; 5 * dtype.block_len()], 1e-4);
@@ -161,7 +168,11 @@ fn rows_read_back_exactly() {
 fn weights_take_about_the_bytes_of_the_file() {
     for dtype in DType::ALL {
         let (file, packed) = (576 * dtype.row_bytes(1536), Matrix::bytes(dtype, 576, 1536));
-        assert!((file..file * 104 / 100).contains(&packed), "{dtype}: {packed} bytes for {file}");
+        // Those that the manual lists as larger, in its tenths of a bit for each weight.
+        let listed = [("TQ", 26), ("IQ1", 36), ("IQ2", 36), ("IQ3", 46), ("MXFP4", 45)];
+        let tenths = listed.into_iter().find(|(name, _)| dtype.to_string().starts_with(name));
+        let limit = tenths.map_or(file * 104 / 100, |(_, tenths)| 576 * 1536 * tenths / 80 + 1);
+        assert!((file..limit).contains(&packed), "{dtype}: {packed} bytes for {file}");
     }
 }
 

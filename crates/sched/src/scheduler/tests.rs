@@ -225,9 +225,14 @@ fn a_new_turn_prefills_only_its_own_tokens_whoever_came_between() {
 #[test]
 fn a_turn_whose_reply_was_rewritten_goes_on_from_the_end_of_its_prompt() {
     for mut scheduler in each_kind_of_state(8) {
-        answer(&mut scheduler, &[5; 100]);
-        assert_eq!(answer(&mut scheduler, &[&[5; 100][..], &[8; 9]].concat()), 100);
+        answer(&mut scheduler, &[5; 105]);
+        assert_eq!(answer(&mut scheduler, &[&[5; 105][..], &[8; 9]].concat()), 105);
         assert!(answer(&mut scheduler, &[&[5; 98][..], &[9; 9]].concat()) >= 96);
+    }
+    // The tokens that open the reply, and that the next turn lacks, lie across a page's edge.
+    for mut scheduler in each_kind_of_state(8) {
+        answer(&mut scheduler, &[5; 98]);
+        assert!(answer(&mut scheduler, &[&[5; 94][..], &[9; 9]].concat()) >= 64);
     }
 }
 
@@ -242,8 +247,9 @@ fn a_shared_beginning_outlives_the_window_that_has_moved_past_it() {
 #[test]
 fn no_scope_reuses_or_waits_for_what_another_has_sent() {
     for mut scheduler in each_kind_of_state(16) {
-        let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..Request::greedy(&[5; 65], 2) };
-        assert_eq!(["a", "b", "", "a"].map(|name| answer_request(&mut scheduler, of(name))), [0, 0, 0, 64]);
+        let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..Request::greedy(&[5; 73], 2) };
+        let reused = ["a", "b", "", "a"].map(|name| answer_request(&mut scheduler, of(name)));
+        assert_eq!(reused.map(|tokens| tokens.min(64)), [0, 0, 0, 64]);
         let ids = ["c", "d"].map(|name| scheduler.submit(of(name), false));
         scheduler.plan();
         assert_eq!(ids.map(|id| scheduler.reused(id)), [Some(0); 2]);
@@ -259,9 +265,9 @@ fn the_least_recently_used_prefix_goes_first() {
 
 #[test]
 fn prompts_that_come_together_share_their_pages() {
-    for (mut scheduler, rows) in each_kind_of_state(6).into_iter().zip([[101, 11], [101, 11], [96, 15]]) {
+    for (mut scheduler, rows) in each_kind_of_state(6).into_iter().zip([[105, 19], [105, 19], [96, 27]]) {
         let ids = [1, 2, 3]
-            .map(|own| scheduler.submit(Request::greedy(&[&[5; 100][..], &[own]].concat(), 9), false));
+            .map(|own| scheduler.submit(Request::greedy(&[&[5; 104][..], &[own]].concat(), 9), false));
         assert_eq!([0; 2].map(|_| scheduler.plan().unwrap().rows()), rows);
         assert_eq!(ids.map(|id| scheduler.reused(id).unwrap()), [0, 96, 96]);
     }
