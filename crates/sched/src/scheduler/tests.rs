@@ -246,10 +246,10 @@ fn a_shared_beginning_outlives_the_window_that_has_moved_past_it() {
 
 #[test]
 fn no_scope_reuses_or_waits_for_what_another_has_sent() {
-    for mut scheduler in each_kind_of_state(16) {
+    for (mut scheduler, again) in each_kind_of_state(16).into_iter().zip([72, 72, 64]) {
         let of = |name: &str| Request { scope: Scope::new(name.as_bytes()), ..Request::greedy(&[5; 73], 2) };
         let reused = ["a", "b", "", "a"].map(|name| answer_request(&mut scheduler, of(name)));
-        assert_eq!(reused.map(|tokens| tokens.min(64)), [0, 0, 0, 64]);
+        assert_eq!(reused, [0, 0, 0, again]);
         let ids = ["c", "d"].map(|name| scheduler.submit(of(name), false));
         scheduler.plan();
         assert_eq!(ids.map(|id| scheduler.reused(id)), [Some(0); 2]);
