@@ -41,8 +41,8 @@ fn with_room_for_most_half_or_the_fewest(on: On) {
         let engine = Engine::load(&data(QWEN), &offloaded(on, share, misses)).unwrap();
         let reply = engine.generate(&case.prompt_tokens, &exactly(8)).unwrap();
         assert_same(&reply, &resident, 0.01);
+        assert_eq!(engine.has_hardware_graph(), matches!(on, On::Amd(_) | On::Cuda), "{misses:?}");
         if misses == Misses::Copy {
-            assert_eq!(engine.has_hardware_graph(), matches!(on, On::Amd(_) | On::Cuda));
             rates.extend(reply.stats.expert_hit_rate);
         }
     }
@@ -50,12 +50,15 @@ fn with_room_for_most_half_or_the_fewest(on: On) {
 }
 
 fn offloaded_in_a_batch(on: On) {
-    let (mut options, cases) = (offloaded(on, 0.2, Misses::Copy), expected(QWEN).cases);
-    (options.sequences, options.step_tokens) = (3, 60);
+    let cases = expected(QWEN).cases;
     let cases = [&cases[1], &cases[0], &cases[1]];
-    let engine = Engine::load(&data(QWEN), &options).unwrap();
-    let replies = engine.generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
-    assert!(replies.iter().map(|reply| &reply.tokens).eq(cases.map(|case| &case.tokens)));
+    for misses in [Misses::Copy, Misses::Cpu] {
+        let mut options = offloaded(on, 0.2, misses);
+        (options.sequences, options.step_tokens) = (3, 60);
+        let engine = Engine::load(&data(QWEN), &options).unwrap();
+        let replies = engine.generate_all(&cases.map(|case| &case.prompt_tokens), &exactly(8)).unwrap();
+        assert!(replies.iter().map(|reply| &reply.tokens).eq(cases.map(|case| &case.tokens)), "{misses:?}");
+    }
 }
 
 fn gpt_oss(on: On) {

@@ -3,7 +3,11 @@
 use portfire_core::{Activation, DType, Deferred, Result, Routing};
 use rayon::prelude::*;
 
+use crate::matrix::{Product, multiply_all};
 use crate::{Matrix, gate};
+
+/// Experts run together until they have about so many picks: more would outgrow the caches.
+const JOINT_PICKS: usize = 16;
 
 /// One token's use of one expert.
 #[derive(Clone, Copy, Debug)]
@@ -71,23 +75,47 @@ impl Experts {
         biases: Option<&[Vec<f32>; 2]>,
         out: &mut [f32],
     ) {
+        picks.retain(|pick| (self.first..self.first + self.matrices.len()).contains(&pick.expert));
         picks.sort_by_key(|pick| pick.expert);
-        for picks in picks.chunk_by(|a, b| a.expert == b.expert) {
-            let own = picks[0].expert.checked_sub(self.first).and_then(|index| self.matrices.get(index));
-            let Some((up, down)) = own else { continue };
-            let (width, inner) = (up.columns(), down.columns());
-            let rows: Vec<&[f32]> = picks.iter().map(|pick| &x[pick.token * width..][..width]).collect();
-            let bias =
-                |side: usize, width: usize| biases.map(|all| &all[side][picks[0].expert * width..][..width]);
-            let mut gated = vec![0.0; picks.len() * inner];
-            gate(activation, &up.matmul(&rows.concat(), bias(0, 2 * inner), None), inner, &mut gated);
-            let outputs = down.matmul(&gated, bias(1, width), None);
-            for (pick, output) in picks.iter().zip(outputs.chunks_exact(width)) {
-                out[pick.token * width..]
-                    .iter_mut()
-                    .zip(output)
-                    .for_each(|(sum, value)| *sum += pick.weight * value);
+        let mut rest = &picks[..];
+        while let Some(last) = rest[..rest.len().min(JOINT_PICKS)].last() {
+            let (joint, others) = rest.split_at(rest.partition_point(|pick| pick.expert <= last.expert));
+            let (outputs, width) = (self.outputs(x, joint, activation, biases), self.matrices[0].0.columns());
+            for (pick, output) in joint.iter().zip(outputs.iter().flat_map(|own| own.chunks_exact(width))) {
+                let sums = out[pick.token * width..].iter_mut();
+                sums.zip(output).for_each(|(sum, value)| *sum += pick.weight * value);
             }
+            rest = others;
         }
+    }
+
+    /// For each expert of `picks`, which are in their order, a row for each of its own.
+    fn outputs(
+        &self,
+        x: &[f32],
+        picks: &[Pick],
+        activation: Activation,
+        biases: Option<&[Vec<f32>; 2]>,
+    ) -> Vec<Vec<f32>> {
+        let groups = Vec::from_iter(picks.chunk_by(|a, b| a.expert == b.expert));
+        let (width, inner) = (self.matrices[0].0.columns(), self.matrices[0].1.columns());
+        let project = |side: usize, inputs: Vec<Vec<f32>>| {
+            let product = |(picks, x): (&&[Pick], _)| {
+                let (up, down) = &self.matrices[picks[0].expert - self.first];
+                let matrix = [up, down][side];
+                let bias = biases.map(|all| &all[side][picks[0].expert * matrix.rows()..][..matrix.rows()]);
+                Product { matrix, x, bias, residual: None }
+            };
+            multiply_all(&Vec::from_iter(groups.iter().zip(inputs.iter().map(Vec::as_slice)).map(product)))
+        };
+        let rows = |picks: &&[Pick]| {
+            Vec::from_iter(picks.iter().map(|pick| &x[pick.token * width..][..width])).concat()
+        };
+        let gated = |joined: Vec<f32>| {
+            let mut gated = vec![0.0; joined.len() / 2];
+            gate(activation, &joined, inner, &mut gated);
+            gated
+        };
+        project(1, project(0, groups.iter().map(rows).collect()).into_iter().map(gated).collect())
     }
 }

@@ -43,6 +43,7 @@ unsafe impl Sync for Pinned {}
 
 impl Pinned {
     /// One that cards may be reading or writing.
+    #[inline]
     pub fn word(&self, byte: usize) -> &AtomicU32 {
         assert!(byte.is_multiple_of(4) && byte + 4 <= self.len);
         // SAFETY: it lies within the memory, which drivers align to far more.

@@ -230,15 +230,15 @@ impl Loader<'_> {
         let used: Vec<_> =
             candidates.iter().zip(&fit.shares).filter(|(_, share)| !share.blocks.is_empty()).collect();
         // The CPU's layers and the cards' experts share the host, of which the system keeps a tenth.
-        let has_host_room = candidates[0].ledger.experts.is_empty() || {
+        let host_copies = || {
             let on_cpu = used.iter().filter(|(candidate, _)| candidate.card.backend == Backend::Cpu);
             let layers: usize = on_cpu
                 .flat_map(|(cpu, share)| {
                     blocks[share.blocks.clone()].iter().filter_map(|block| cpu.ledger.blocks.get(block))
                 })
                 .sum();
-            (all_bytes(&candidates[0].ledger.experts) + layers) as u64
-                <= portfire_devices::host_memory() / 10 * 9
+            let room = (portfire_devices::host_memory() / 10 * 9) as usize;
+            room.saturating_sub(layers) / all_bytes(&candidates[0].ledger.experts)
         };
         let stage = |(Candidate { card, placement, ledger, .. }, share): &(&Candidate, &memory::Share)| {
             let (own, misses) = (&blocks[share.blocks.clone()], self.options.misses);
@@ -250,8 +250,13 @@ impl Loader<'_> {
             if fit.reach != Reach::Cards || used.len() > 1 {
                 log::info!("{}", describe(card, ledger, own, room, all));
             }
-            let offload =
-                room.map(|room| Offload { card: card.clone(), layers, room, misses, has_host_room });
+            let offload = room.map(|room| Offload {
+                card: card.clone(),
+                layers,
+                room,
+                misses,
+                host_copies: host_copies(),
+            });
             (Stage::new(placement.clone(), own[0], offload), card.clone())
         };
         used.iter().map(stage).unzip()

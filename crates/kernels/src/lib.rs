@@ -11,6 +11,7 @@ mod ahead;
 mod attention;
 mod bandwidth;
 mod chunk;
+mod columns;
 mod edit;
 mod entries;
 mod experts;
@@ -41,9 +42,10 @@ pub use attention::{
     ABSENT, AXES, AttentionParams, Batch, Cache, HeadNorms, Heads, PAGE, SPAN_WORDS, StepShape,
 };
 pub use bandwidth::copy_bandwidth;
+pub use columns::pick_columns;
 pub use edit::edit;
 pub use entries::Entries;
-pub use experts::{Demand, ExpertPool, HeadMatrices, Lru, NO_SLOT, Placed, Routes, fetch};
+pub use experts::{Demand, Desk, ExpertPool, HeadMatrices, Lru, NO_SLOT, Placed, Routes, fetch};
 pub use gate::sigmoid_gate;
 pub use gpu::{Gpu, Limits};
 pub use linear::{Addends, Input, Matrix, Transform};

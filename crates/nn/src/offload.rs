@@ -9,7 +9,7 @@ use portfire_layout::ExpertForm;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Misses {
-    /// Whichever of the two is measured to be sooner.
+    /// Whichever is measured to be sooner: one of the two, or both at once.
     #[default]
     Auto,
     /// Copy it to the card.
@@ -57,8 +57,8 @@ pub struct Offload {
     /// Bytes of the card.
     pub room: usize,
     pub misses: Misses,
-    /// Whether host memory has room for a copy of every expert.
-    pub has_host_room: bool,
+    /// How many copies of every expert host memory has room for.
+    pub host_copies: usize,
 }
 
 /// Experts that steps needed, other than in long prompts.

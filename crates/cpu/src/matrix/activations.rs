@@ -57,7 +57,6 @@ pub struct Remainder {
 }
 
 /// Some tokens' activations.
-#[derive(Default)]
 pub struct Rounded {
     /// Token by token.
     groups: Vec<Activations>,

@@ -12,11 +12,13 @@ mod tests;
 mod tile;
 
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use memmap2::MmapMut;
 use portfire_core::{DType, RawTensor};
 use rayon::prelude::*;
 
+use self::activations::Rounded;
 pub use self::activations::with_fine_rounding;
 use self::layout::Layout;
 use self::tile::Task;
@@ -100,48 +102,98 @@ impl Matrix {
     ///
     /// For block-quantised parts, `x` is rounded to eight bits in groups of 32.
     pub fn matmul(&self, x: &[f32], bias: Option<&[f32]>, residual: Option<&[f32]>) -> Vec<f32> {
-        let (rows, columns) = (self.rows(), self.columns);
-        let tokens = x.len() / columns;
-        assert_eq!(x.len(), tokens * columns, "the input is not whole rows for {self:?}");
-        assert!(bias.is_none_or(|bias| bias.len() == rows), "the bias is not one row for {self:?}");
-        assert!(
-            residual.is_none_or(|own| own.len() == tokens * rows),
-            "the residual is not {tokens} rows for {self:?}"
-        );
-        let mut values = Vec::with_capacity(tokens * rows);
-        if tokens * rows == 0 {
-            return values;
-        }
-        let quantized = self.parts.iter().any(|part| part.dtype.is_quantized());
-        let rounded =
-            if quantized { activations::quantize(self.isa, x, columns) } else { Default::default() };
+        multiply_all(&[Product { matrix: self, x, bias, residual }]).remove(0)
+    }
+}
 
-        let token_bytes = if quantized { size_of_val(rounded.groups(0)) } else { size_of_val(x) / tokens };
+/// The arguments of [`Matrix::matmul`].
+pub struct Product<'a> {
+    pub matrix: &'a Matrix,
+    pub x: &'a [f32],
+    pub bias: Option<&'a [f32]>,
+    pub residual: Option<&'a [f32]>,
+}
+
+/// As one job, so that the threads meet only once.
+pub fn multiply_all(products: &[Product]) -> Vec<Vec<f32>> {
+    let rounded = Vec::from_iter(products.iter().map(Product::rounded));
+    let mut results = Vec::from_iter(products.iter().map(|product| Vec::with_capacity(product.outputs())));
+    let outs = Vec::from_iter(results.iter_mut().map(|values| Disjoint::new(values.spare_capacity_mut())));
+    let mut tasks = Vec::new();
+    for ((product, rounded), out) in products.iter().zip(&rounded).zip(&outs) {
+        product.cut(rounded.as_ref(), out, products.len(), |task| tasks.push((task, product, rounded)));
+    }
+    pool::run(tasks.len(), &|index| match &tasks[index] {
+        (task, product, Some(rounded)) if task.part.dtype.is_quantized() => {
+            quantized::multiply(product.matrix.isa, task, rounded)
+        }
+        (task, Product { matrix, x, .. }, _) => dense::multiply(matrix.isa, task, x, matrix.columns),
+    });
+    for (values, product) in results.iter_mut().zip(products) {
+        // SAFETY: the tasks cover every strip of every part for every token, and each has written all of its own.
+        unsafe { values.set_len(product.outputs()) };
+    }
+    results
+}
+
+impl Product<'_> {
+    fn tokens(&self) -> usize {
+        self.x.len() / self.matrix.columns
+    }
+
+    fn outputs(&self) -> usize {
+        self.tokens() * self.matrix.rows()
+    }
+
+    /// `None` where no part needs that.
+    fn rounded(&self) -> Option<Rounded> {
+        let Self { matrix, x, bias, residual } = *self;
+        assert_eq!(x.len(), self.tokens() * matrix.columns, "the input is not whole rows for {matrix:?}");
+        assert!(
+            bias.is_none_or(|bias| bias.len() == matrix.rows()),
+            "the bias is not one row for {matrix:?}"
+        );
+        assert!(
+            residual.is_none_or(|own| own.len() == self.outputs()),
+            "the residual is not {} rows for {matrix:?}",
+            self.tokens()
+        );
+        let is_needed = self.outputs() > 0 && matrix.parts.iter().any(|part| part.dtype.is_quantized());
+        is_needed.then(|| activations::quantize(matrix.isa, x, matrix.columns))
+    }
+
+    /// Into tasks, as one of so many `products`.
+    fn cut<'a>(
+        &'a self,
+        rounded: Option<&Rounded>,
+        out: &'a Disjoint<MaybeUninit<f32>>,
+        products: usize,
+        mut take: impl FnMut(Task<'a>),
+    ) {
+        if self.outputs() == 0 {
+            return;
+        }
+        let (&Self { matrix, bias, residual, .. }, tokens, rows) = (self, self.tokens(), self.matrix.rows());
+        let token_bytes =
+            rounded.map_or(size_of_val(self.x) / tokens, |rounded| size_of_val(rounded.groups(0)));
         let task_tokens = tile::whole_tiles(TASK_ACTIVATION_BYTES / token_bytes).min(tokens);
-        let task_strips = task_strips(rows.div_ceil(STRIP), STRIP * columns * task_tokens);
-        let out = Disjoint::new(values.spare_capacity_mut());
-        let mut tasks = Vec::new();
+        let task_strips = task_strips(products * rows.div_ceil(STRIP), STRIP * matrix.columns * task_tokens);
         for first_token in (0..tokens).step_by(task_tokens) {
-            for part in &self.parts {
+            for part in &matrix.parts {
                 let strips = part.rows.div_ceil(STRIP);
-                tasks.extend((0..strips).step_by(task_strips).map(|first_strip| Task {
-                    part,
-                    strips: first_strip..strips.min(first_strip + task_strips),
-                    tokens: first_token..tokens.min(first_token + task_tokens),
-                    out: &out,
-                    bias,
-                    residual,
-                    out_width: rows,
-                }));
+                for first_strip in (0..strips).step_by(task_strips) {
+                    take(Task {
+                        part,
+                        strips: first_strip..strips.min(first_strip + task_strips),
+                        tokens: first_token..tokens.min(first_token + task_tokens),
+                        out,
+                        bias,
+                        residual,
+                        out_width: rows,
+                    });
+                }
             }
         }
-        pool::run(tasks.len(), &|index| match &tasks[index] {
-            task if task.part.dtype.is_quantized() => quantized::multiply(self.isa, task, &rounded),
-            task => dense::multiply(self.isa, task, x, columns),
-        });
-        // SAFETY: the tasks cover every strip of every part for every token, and each has written all of its own.
-        unsafe { values.set_len(tokens * rows) };
-        values
     }
 }
 

@@ -4,9 +4,9 @@ use cubecl::prelude::*;
 
 use super::{ExpertPool, Placed};
 use crate::chunk::Chunk;
-use crate::gpu::{Gpu, cubes, slice, units};
-use crate::target::Isa;
-use crate::vendor::read_address;
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
+use crate::vendor::{follow_previous, read_address};
 
 // Half a megabyte in flight fills any host link, and leaves most of the card to another stream.
 const CUBES: usize = 32;
@@ -26,33 +26,22 @@ pub unsafe fn fetch(gpu: &Gpu, pool: &ExpertPool, placed: &Placed, mut address: 
         let (table, out) = (placed.argument(), slice::<u32>(&part.bytes, part.matrices * bytes / 4));
         let (experts, chunks) = (placed.experts as u32, (bytes / 16) as u32);
         // SAFETY: the caller vouches for the source, and `Placed` for the experts and their slots.
-        unsafe {
-            fetch_experts::launch_unchecked(
-                &gpu.client,
-                grid,
-                cube,
-                table,
-                out,
-                address,
-                experts,
-                chunks,
-                gpu.target.isa,
-            )
-        };
+        unsafe { launch!(gpu, fetch_experts, grid, cube, table, out, address, experts, chunks, gpu.target) };
         address += (placed.experts * bytes) as u64;
     }
 }
 
 /// The misses' chunks count as one run, so that the link does not rest between them.
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn fetch_experts(
     table: &[u32],
     out: &mut [Chunk],
     address: u64,
     experts: u32,
     chunks: u32,
-    #[comptime] isa: Isa,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let (total, step) = (table[experts as usize] * chunks, CUBE_COUNT_X * CUBE_DIM_X);
     for first in range_stepped(ABSOLUTE_POS_X, total, step * EACH as u32) {
         let mut held = Array::<Chunk>::new(EACH);
@@ -64,7 +53,7 @@ fn fetch_experts(
             let (expert, chunk) = (table[(experts + 1 + index / chunks) as usize], index % chunks);
             held[i] = read_address(
                 address + (u64::cast_from(expert) * u64::cast_from(chunks) + u64::cast_from(chunk)) * 16,
-                isa,
+                comptime!(target.isa),
             );
             places[i] = table[expert as usize] * chunks + chunk;
         }

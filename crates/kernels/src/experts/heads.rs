@@ -8,6 +8,8 @@ use portfire_layout::Layout;
 use super::{Placed, Routes, matmul};
 use crate::gpu::Gpu;
 use crate::linear::Part;
+use crate::linear::output::Destination;
+use crate::linear::resident::{self, Matrices};
 use crate::{Input, Transform};
 
 pub struct HeadMatrices {
@@ -39,10 +41,19 @@ impl HeadMatrices {
         self.part.matrices * self.part.rows
     }
 
-    /// A token's row has each head's values in turn, in `values` and in the result.
-    pub fn matmul(&self, values: &Handle, tokens: usize) -> Handle {
+    /// A token's row has each head's values in turn, in `values` and in the result. In `values` they follow `skip` others.
+    pub fn matmul(&self, values: &Handle, tokens: usize, skip: usize) -> Handle {
         let (gpu, heads) = (&self.gpu, self.part.matrices);
-        let input = Input { values, tokens: tokens * heads, width: self.columns, transform: Transform::None };
+        let input =
+            Input { values, tokens: tokens * heads, width: self.columns, transform: Transform::Skip(skip) };
+        if let Some(tile) =
+            resident::tile_for(gpu, self.part.layout, 1, 1).filter(|_| tokens <= gpu.tuning.vector_tokens)
+        {
+            let products = gpu.floats(tokens * self.rows());
+            let out = Destination::whole(&products, input.tokens, self.part.rows);
+            resident::launch(gpu, tile, &self.part, input, Matrices::Heads, out);
+            return products;
+        }
         matmul(
             gpu,
             std::slice::from_ref(&self.part),

@@ -8,7 +8,9 @@ use cubecl::server::{Handle, ServerError};
 use portfire_core::MAX_EXPERTS;
 
 use super::{NO_SLOT, Routes};
-use crate::gpu::{Gpu, cubes, slice, units};
+use crate::gpu::{Gpu, cubes, launch, slice, units};
+use crate::target::Target;
+use crate::vendor::follow_previous;
 
 const UNITS: usize = 256;
 /// To keep one unit's search short, it is told the largest key in each of so many columns of slots, and the
@@ -26,8 +28,10 @@ const PASSING: u32 = 2 << 30;
 const CLASS: u32 = 3 << 30;
 const EMPTY: u32 = u32::MAX;
 
-/// The state begins with the counts of hits and of misses. Then each slot has its key and its layer.
-const COUNTS: usize = 2;
+/// The state begins with the counts of hits and of misses, and the credit. Then each slot has its key and its layer.
+const COUNTS: usize = 3;
+/// The credit that a copy takes. Each miss earns its share of that.
+const FEE: u32 = 1 << 16;
 
 /// Which of a layer's experts are wanted.
 #[derive(Clone, Copy)]
@@ -97,14 +101,14 @@ impl Lru {
     }
 
     /// Gives a slot to each wanted expert of `range`, and to no other. A miss takes the one that has been unused
-    /// for longest, the lower expert's first; but after `admitted` misses, or with all slots in use, it gets none.
+    /// for longest, the lower expert's first; but only the `admitted` share of misses get one, and none once all are in use.
     pub fn place(
         &self,
         gpu: &Gpu,
         layer: usize,
         demand: Demand,
         range: Range<usize>,
-        admitted: usize,
+        admitted: f64,
     ) -> Placed {
         let placed =
             Placed { table: gpu.floats(2 * self.experts + 1), experts: self.experts, capacity: self.slots };
@@ -119,15 +123,16 @@ impl Lru {
             layer as u32,
             first,
             end,
-            admitted.min(self.experts) as u32,
+            (admitted * f64::from(FEE)).ceil() as u32,
             self.slots as u32,
         );
         let (state, chosen) =
             (slice::<u32>(&self.state, COUNTS + 2 * self.slots), slice::<u32>(chosen, picks));
         // SAFETY: experts outside the range are passed over, and the keys hold only those inside it.
         unsafe {
-            place_experts::launch_unchecked(
-                &gpu.client,
+            launch!(
+                gpu,
+                place_experts,
                 cubes(1, 1, 1),
                 units(UNITS),
                 state,
@@ -136,6 +141,7 @@ impl Lru {
                 call,
                 self.experts,
                 kind,
+                gpu.target,
             )
         };
         placed
@@ -143,7 +149,7 @@ impl Lru {
 
     /// The hits and the misses so far. Each wraps round.
     pub fn counts(&self, gpu: &Gpu) -> Result<[u32; 2], ServerError> {
-        Ok(bytemuck::pod_read_unaligned(&gpu.client.read_one(self.state.clone())?[..4 * COUNTS]))
+        Ok(bytemuck::pod_read_unaligned(&gpu.client.read_one(self.state.clone())?[..size_of::<[u32; 2]>()]))
     }
 }
 
@@ -167,7 +173,7 @@ struct Call {
 /// In place of a slot, for an expert that is wanted and has none yet.
 const WANTED: u32 = NO_SLOT - 1;
 
-#[cube(launch_unchecked)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn place_experts(
     state: &mut [u32],
     chosen: &[u32],
@@ -175,7 +181,9 @@ fn place_experts(
     call: &Call,
     #[comptime] experts: usize,
     #[comptime] kind: Kind,
+    #[comptime] target: Target,
 ) {
+    follow_previous(target);
     let (unit, slots) = (UNIT_POS as usize, call.slots as usize);
     let runs = comptime!(experts.div_ceil(RUN));
     let mut places = Shared::<[u32]>::new_slice(comptime!(runs * RUN));
@@ -228,10 +236,13 @@ fn place_experts(
     if unit == 0 {
         let mut total = 0u32;
         let mut copies = 0u32;
+        let mut credit = state[2];
         for run in 0..runs {
             total += tallies[run];
             for expert in run * RUN..select(tallies[run] > 0xffff, run + 1, run) * RUN {
-                if places[expert] == WANTED && copies < call.admitted {
+                credit += select(places[expert] == WANTED, call.admitted, 0);
+                if credit >= FEE {
+                    credit -= FEE;
                     let slot = evict(&mut keys, &mut largest, slots);
                     if slot != NO_SLOT {
                         let class = comptime!(if kind == Kind::Picked { USED } else { PASSING });
@@ -245,6 +256,7 @@ fn place_experts(
             }
         }
         table[experts] = copies;
+        state[2] = credit;
         if comptime!(kind == Kind::Picked) {
             state[0] += total & 0xffff;
             state[1] += total >> 16u32;

@@ -1,5 +1,6 @@
 //! Mixtures of experts. The choice of experts never leaves the card, so a step can be one graph.
 
+mod errands;
 mod fetch;
 mod group;
 mod heads;
@@ -16,10 +17,13 @@ use crate::gpu::{Gpu, cubes, launch, slice, units};
 use crate::linear::gather::GatherLaunch;
 pub use crate::linear::gather::NO_SLOT;
 use crate::linear::output::{Destination, Output};
+use crate::linear::picks::{PicksLaunch, Uses};
+use crate::linear::resident::{self, Matrices};
 use crate::linear::{MAX_PART_BYTES, Part, encode, halves, tiled, vector};
 use crate::target::Target;
 use crate::vendor::follow_previous;
 use crate::{Addends, Input, Transform};
+pub use errands::Desk;
 pub use fetch::fetch;
 pub use heads::HeadMatrices;
 pub use lru::{Demand, Lru, Placed};
@@ -88,16 +92,19 @@ impl ExpertPool {
         let (gpu, ExpertForm { width, inner, .. }, picks) = (&self.gpu, self.form, routes.count());
         assert!((input.tokens, input.width) == (routes.tokens, width), "the input has another shape");
         assert!(placed.experts == routes.routing.experts && placed.capacity <= self.slots());
+        let values = gpu.floats(input.tokens * width);
+        let addends = Addends { bias: None, residual };
+        let out = Destination { addends, ..Destination::whole(&values, input.tokens, width) };
+        if self.mix_few(input, routes, placed, activation, biases, out).is_some() {
+            return values;
+        }
+
         let (down, up) = self.parts.split_last().expect("an expert has pieces");
         let joined = matmul(gpu, up, input, routes, placed, biases.map(|both| &both[0]));
         let transform = Transform::Gate(activation);
         let gated = Input { values: &joined, tokens: picks, width: inner, transform };
         let outputs =
             matmul(gpu, std::slice::from_ref(down), gated, routes, placed, biases.map(|both| &both[1]));
-
-        let values = gpu.floats(input.tokens * width);
-        let addends = Addends { bias: None, residual };
-        let out = Destination { addends, ..Destination::whole(&values, input.tokens, width) };
         // SAFETY: there is a cube row for each token, units past `width` do nothing, and `Routes` and `Placed`
         // vouch for their experts.
         unsafe {
@@ -117,6 +124,36 @@ impl ExpertPool {
             )
         };
         values
+    }
+
+    /// The same in two kernels, if the resident product can take these tokens and experts.
+    fn mix_few(
+        &self,
+        input: Input,
+        routes: &Routes,
+        placed: &Placed,
+        activation: Activation,
+        biases: Option<&[Handle; 2]>,
+        out: Destination,
+    ) -> Option<()> {
+        let (gpu, inner, count, active) = (&self.gpu, self.form.inner, routes.count(), routes.routing.active);
+        let [up, down] = self.parts.as_array().filter(|_| input.tokens <= gpu.tuning.vector_tokens)?;
+        let tiles =
+            [resident::tile_for(gpu, up.layout, 1, 1)?, resident::tile_for(gpu, down.layout, 1, active)?];
+        let picked = |part: &Part, side: usize, uses| {
+            let bias = biases.map(|both| slice::<f32>(&both[side], part.rows * placed.experts));
+            let (experts, weights) =
+                (slice::<u32>(&routes.experts, count), slice::<f32>(&routes.weights, count));
+            let picks =
+                PicksLaunch::new(experts, weights, placed.argument(), bias.into(), biases.is_some(), uses);
+            Matrices::Picked(picks.into(), uses)
+        };
+        let values = &gpu.floats(count * inner);
+        let between = Destination { gate: Some(activation), ..Destination::whole(values, count, inner) };
+        resident::launch(gpu, tiles[0], up, input, picked(up, 0, Uses::Apart(active)), between);
+        let gated = Input { values, tokens: count, width: inner, transform: Transform::None };
+        resident::launch(gpu, tiles[1], down, gated, picked(down, 1, Uses::Summed(active)), out);
+        Some(())
     }
 }
 

@@ -12,6 +12,8 @@ use crate::team::{Fold, across_cube};
 use crate::vendor::follow_previous;
 
 const UNITS: usize = 128;
+/// Keys that a unit asks for at once.
+const RUN: usize = 16;
 
 /// The picks of a step, token by token.
 pub struct Routes {
@@ -43,7 +45,7 @@ impl Routes {
                 gpu,
                 choose_experts,
                 cubes(tokens, 1, 1),
-                units(UNITS),
+                units(choosers(routing)),
                 slice::<f32>(logits, tokens * routing.experts),
                 slice::<u32>(&experts, picks),
                 slice::<f32>(&weights, picks),
@@ -95,6 +97,11 @@ fn count_in_turn(experts: &mut [u32], picks: u32, count: u32, #[comptime] target
     }
 }
 
+/// The units that rank one token's experts.
+fn choosers(routing: Routing) -> usize {
+    routing.experts.next_power_of_two().clamp(UNITS / 2, 2 * UNITS)
+}
+
 /// What experts are ranked by.
 #[cube]
 fn key(logit: f32, expert: usize, preferences: &ComptimeOption<Box<[f32]>>) -> i32 {
@@ -131,30 +138,34 @@ fn choose_experts(
     #[comptime] target: Target,
 ) {
     follow_previous(target);
-    let team = comptime!(target.team);
-    let (count, active, each) = comptime!((routing.experts, routing.active, routing.experts.div_ceil(UNITS)));
+    let (team, units) = comptime!((target.team, choosers(routing)));
+    let (count, active, each) = comptime!((routing.experts, routing.active, routing.experts.div_ceil(units)));
     let (token, unit) = (CUBE_POS_X as usize, UNIT_POS as usize);
-    let mut keys = Shared::<[i32]>::new_slice(comptime!(each * UNITS));
+    let mut keys = Shared::<[i32]>::new_aligned_slice(comptime!(each * units), 16usize);
     let mut own = Array::<f32>::new(each);
     let mut largest = f32::new(-3e38f32);
     #[unroll]
     for i in 0..each {
-        let expert = (i * UNITS + unit).min(count - 1);
+        let expert = (i * units + unit).min(count - 1);
         own[i] = logits[token * count + expert];
-        keys[i * UNITS + unit] = key(own[i], expert, preferences);
+        keys[i * units + unit] = select(i * units + unit < count, key(own[i], expert, preferences), i32::MIN);
         largest = largest.max(own[i]);
     }
     // Its barrier also publishes the keys.
-    let largest = across_cube(largest, UNITS, team, Fold::Max);
+    let largest = across_cube(largest, units, team, Fold::Max);
 
     let mut ranks = Array::<usize>::new(each);
     let mut total = 0.0f32;
     #[unroll]
     for i in 0..each {
-        let (expert, key) = (i * UNITS + unit, keys[i * UNITS + unit]);
+        let (expert, key) = (i * units + unit, keys[i * units + unit]);
         let mut rank = 0usize;
-        for other in 0..count {
-            rank += usize::cast_from(keys[other] > key || (keys[other] == key && other < expert));
+        for first in range_stepped(0usize, count, RUN) {
+            #[unroll]
+            for j in 0..RUN {
+                let other = keys[first + j];
+                rank += usize::cast_from((other > key) | ((other == key) & (first + j < expert)));
+            }
         }
         ranks[i] = select(expert < count, rank, count);
         own[i] = if comptime!(routing.is_sigmoid) { sigmoid(own[i]) } else { (own[i] - largest).exp() };
@@ -163,15 +174,15 @@ fn choose_experts(
     let total = if comptime!(routing.is_sigmoid && !routing.normalizes) {
         1.0f32.runtime()
     } else {
-        across_cube(total, UNITS, team, Fold::Sum) + 1e-20
+        across_cube(total, units, team, Fold::Sum) + 1e-20
     };
     #[unroll]
     for i in 0..each {
         if ranks[i] < active {
-            experts[token * active + ranks[i]] = (i * UNITS + unit) as u32;
+            experts[token * active + ranks[i]] = (i * units + unit) as u32;
             #[comptime]
             if let ComptimeOption::Some(factors) = factors {
-                own[i] *= factors[i * UNITS + unit];
+                own[i] *= factors[i * units + unit];
             }
             weights[token * active + ranks[i]] = scale * own[i] / total;
         }

@@ -11,7 +11,7 @@ use portfire_core::blocks::{Scheme, SubField};
 use crate::chunk::{Chunk, Halves};
 use crate::gpu::slice;
 use crate::target::Isa;
-use crate::vendor::{mask_and_set, pick_bytes, set_aside, stream_chunk, stream_scalar};
+use crate::vendor::{mask_and_set, pick_by_nibbles, pick_bytes, set_aside, stream_chunk, stream_scalar};
 use portfire_layout::{Layout, ROUND};
 
 /// One buffer of rows, seen at three widths.
@@ -181,18 +181,23 @@ pub fn zero_code(layout: Layout) -> f32 {
     if has_byte_codes(layout) { 128.0 } else { layout.zero as f32 }
 }
 
-/// The unsigned codes of weights `4 * index..4 * index + 4`. Those of a table are looked up.
+/// The unsigned codes of weights `4 * index..4 * index + 4`. Those of a table are looked up. Whole bytes may be asked
+/// for as signed ones.
 #[cube]
 pub fn quad(
     blocks: &Array<u32>,
     #[comptime] slot: usize,
     #[comptime] index: usize,
+    #[comptime] is_signed: bool,
     #[comptime] layout: Layout,
     #[comptime] isa: Isa,
 ) -> u32 {
     let (at, scheme) = comptime!((slot * layout.registers(), scheme(layout)));
+    let table = comptime!(table_words(scheme, is_signed));
     if comptime!(scheme.bits == 8) {
-        blocks[at + index]
+        blocks[at + index] ^ comptime!(if is_signed { 0x8080_8080u32 } else { 0 })
+    } else if comptime!(scheme.bits == 4 && scheme.table.is_some() && isa == Isa::Nvidia) {
+        look_up_nibbles(blocks[comptime!(at + index / 2)], comptime!(index % 2), table)
     } else {
         let (low, high) = comptime!((scheme.planes()[0], scheme.planes()[1]));
         let mut codes = (blocks[comptime!(at + low.word(index))] >> comptime!(low.shift(index) as u32))
@@ -201,27 +206,38 @@ pub fn quad(
             let bits = blocks[comptime!(at + high.word(index))] >> comptime!(high.shift(index) as u32);
             codes |= (bits << comptime!(high.first_bit as u32)) & comptime!(high.mask() << high.first_bit);
         }
-        if comptime!(scheme.table.is_some()) { look_up(codes, scheme, isa) } else { codes }
+        if comptime!(scheme.table.is_some()) { look_up(codes, table, isa) } else { codes }
     }
 }
 
-/// Four entries of a table as a word, each raised by 128.
-fn table_word(scheme: Scheme, word: usize) -> u32 {
-    let table = scheme.table.unwrap_or_default();
-    u32::from_le_bytes(std::array::from_fn(|byte| table[4 * word + byte].cast_unsigned() ^ 128))
+/// Unless they are signed, its entries are raised by 128.
+fn table_words(scheme: Scheme, is_signed: bool) -> [u32; 4] {
+    let entry = |entry: i8| entry.cast_unsigned() ^ if is_signed { 0 } else { 128 };
+    bytemuck::cast(scheme.table.unwrap_or_default().map(entry))
 }
 
 #[cube]
-fn look_up(codes: u32, #[comptime] scheme: Scheme, #[comptime] isa: Isa) -> u32 {
+fn look_up(codes: u32, #[comptime] table: [u32; 4], #[comptime] isa: Isa) -> u32 {
     let indices = codes & 0x0707_0707u32;
-    let mut table = Array::<u32>::new(4usize);
-    #[unroll]
-    for word in 0..4usize {
-        table[word] = comptime!(table_word(scheme, word));
-    }
     let is_high = ((codes >> 3u32) & 0x0101_0101u32) * 255u32;
-    (pick_bytes(table[0], table[1], indices, isa) & (is_high ^ 0xffff_ffffu32))
-        | (pick_bytes(table[2], table[3], indices, isa) & is_high)
+    (pick_bytes(comptime!(table[0]), comptime!(table[1]), indices, isa) & (is_high ^ 0xffff_ffffu32))
+        | (pick_bytes(comptime!(table[2]), comptime!(table[3]), indices, isa) & is_high)
+}
+
+/// The low or the high `nibble` of each byte. Both are looked up as they lie, so two calls share all but their last step.
+#[cube]
+fn look_up_nibbles(word: u32, #[comptime] nibble: usize, #[comptime] table: [u32; 4]) -> u32 {
+    let indices = word & 0x7777_7777u32;
+    let sides = mask_and_set(word >> 1u32, 0x4444_4444u32, 0x3210_3210u32, Isa::Nvidia);
+    let mut found = Array::<u32>::new(2usize);
+    #[unroll]
+    for half in 0..2usize {
+        let shift = comptime!(16 * half as u32);
+        let low = pick_by_nibbles(comptime!(table[0]), comptime!(table[1]), indices >> shift);
+        let high = pick_by_nibbles(comptime!(table[2]), comptime!(table[3]), indices >> shift);
+        found[half] = pick_by_nibbles(low, high, sides >> shift);
+    }
+    pick_by_nibbles(found[0], found[1], comptime!([0x6420u32, 0x7531][nibble]))
 }
 
 #[cube]
@@ -355,7 +371,7 @@ pub fn dequantize(
         let codes = if is_nibbles {
             blocks[comptime!(slot * layout.registers() + index)]
         } else {
-            quad(blocks, slot, comptime!(2 * index + half), layout, isa)
+            quad(blocks, slot, comptime!(2 * index + half), false, layout, isa)
         };
         let zero = Halves::new(f16::new(comptime!(base + zero_code(layout))));
         #[unroll]

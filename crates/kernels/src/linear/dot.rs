@@ -18,8 +18,6 @@ pub fn quantized_dot(
     #[comptime] isa: Isa,
 ) -> f32 {
     let scales = Floats::reinterpret(x[at + comptime!(2 * layout.blocks)]);
-    // Codes of eight bits become signed; smaller ones already fit, and their zero is taken off below.
-    let flip = comptime!(if block::has_byte_codes(layout) { 0x8080_8080u32 } else { 0 });
     let mut dots = Array::<i32>::new(2usize);
     #[unroll]
     for half in 0..2usize {
@@ -27,7 +25,8 @@ pub fn quantized_dot(
         let mut dot = 0i32;
         #[unroll]
         for i in 0..4usize {
-            let weights = quad(blocks, slot, comptime!(4 * half + i), layout, isa) ^ flip;
+            // Codes of under eight bits already fit a signed byte, and their zero is taken off below.
+            let weights = quad(blocks, slot, comptime!(4 * half + i), true, layout, isa);
             dot = dot4(weights, codes.extract(i), dot, isa);
         }
         dots[half] = dot;

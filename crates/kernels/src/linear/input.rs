@@ -31,6 +31,8 @@ pub enum Transform<'a> {
     Activate(Activation),
     /// The row is `[gate, up]`, and becomes `activation(gate) * up`.
     Gate(Activation),
+    /// The row begins with so many other values.
+    Skip(usize),
 }
 
 /// `tokens` rows of f32, each `width` long after its transform.
@@ -60,7 +62,7 @@ impl Input<'_> {
 
     pub(super) fn source<N: Size>(&self) -> (usize, SourceLaunch<N>) {
         let (weight, bias, epsilon, activation) = match self.transform {
-            Transform::None => (None, None, 0.0, None),
+            Transform::None | Transform::Skip(_) => (None, None, 0.0, None),
             Transform::RmsNorm { weight, epsilon } => (Some(weight), None, epsilon, None),
             Transform::LayerNorm { weight, bias, epsilon } => (Some(weight), Some(bias), epsilon, None),
             Transform::Activate(activation) | Transform::Gate(activation) => {
@@ -68,11 +70,12 @@ impl Input<'_> {
             }
         };
         let gated = matches!(self.transform, Transform::Gate(_));
-        let values = slice::<f32>(self.values, self.tokens * self.width * if gated { 2 } else { 1 });
+        let skip = if let Transform::Skip(count) = self.transform { count } else { 0 };
+        let values = slice::<f32>(self.values, self.tokens * (skip + self.width * if gated { 2 } else { 1 }));
         let [weight, bias] = [weight, bias].map(|row| row.map(|row| slice::<f32>(row, self.width)));
         let (weight, bias) = (weight.into(), bias.into());
-        let vector = if self.width.is_multiple_of(4) { 4 } else { 1 };
-        (vector, SourceLaunch::new(values, weight, bias, epsilon, activation, gated, self.width))
+        let vector = if self.width.is_multiple_of(4) && skip.is_multiple_of(4) { 4 } else { 1 };
+        (vector, SourceLaunch::new(values, weight, bias, epsilon, activation, gated, skip, self.width))
     }
 }
 
@@ -87,6 +90,8 @@ pub struct Source<N: Size> {
     activation: Option<Activation>,
     #[cube(comptime)]
     gated: bool,
+    #[cube(comptime)]
+    skip: usize,
     #[cube(comptime)]
     pub width: usize,
 }
@@ -158,7 +163,8 @@ pub fn read<N: Size>(source: &Source<N>, chunk: usize, #[comptime] team: usize) 
 pub fn load<N: Size>(source: &Source<N>, token: usize, chunk: usize) -> Sequence<Vector<f32, N>> {
     let vector = N::value().comptime();
     let (length, count) = comptime!((source.width / vector, 8 / vector));
-    let row = token * comptime!(if source.gated { 2 * length } else { length });
+    let skip = comptime!(source.skip / vector);
+    let row = token * comptime!(skip + if source.gated { 2 * length } else { length }) + skip;
     let mut loaded = Sequence::<Vector<f32, N>>::new();
     #[unroll]
     for i in 0..count {

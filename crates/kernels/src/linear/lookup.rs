@@ -69,7 +69,7 @@ fn weight(
     if comptime!(layout.is_dense()) {
         f16_at(blocks[comptime!(i / 2)], comptime!(i % 2))
     } else {
-        let code = (quad(blocks, 0usize, comptime!(i / 4), layout, isa)
+        let code = (quad(blocks, 0usize, comptime!(i / 4), false, layout, isa)
             >> comptime!(8 * QUAD_ORDER[i % 4] as u32))
             & 255u32;
         let scaled = scale(blocks, 0usize, comptime!(i / 16), layout)

@@ -10,9 +10,11 @@ pub(crate) mod gather;
 pub(crate) mod halves;
 mod input;
 mod lookup;
+mod narrow;
 pub(crate) mod output;
 mod part;
-mod resident;
+pub(crate) mod picks;
+pub(crate) mod resident;
 mod slab;
 pub(crate) mod tiled;
 pub(crate) mod vector;
@@ -29,6 +31,7 @@ pub use output::Addends;
 use output::Destination;
 pub(crate) use part::Part;
 use portfire_layout::Layout;
+use resident::Matrices;
 use warpgroups::Partition;
 
 /// Bounds the host memory that repacking takes, and keeps every index within 32 bits.
@@ -125,10 +128,12 @@ impl Matrix {
     fn by_vectors(&self, input: Input, out: Destination) {
         let (gpu, encoding) = (&self.gpu, |part: &Part| vector::encoding(part.layout));
         for parts in self.parts.chunk_by(|a, b| encoding(a) == encoding(b)) {
-            if let Some(tile) = resident::tile_for(gpu, parts[0].layout, input.tokens) {
-                parts
-                    .iter()
-                    .for_each(|part| resident::launch(gpu, tile, part, input, out.starting_at(part.first)));
+            if let Some(tile) = resident::tile_for(gpu, parts[0].layout, input.tokens, 1) {
+                for part in parts {
+                    resident::launch(gpu, tile, part, input, Matrices::One, out.starting_at(part.first));
+                }
+            } else if parts.iter().all(|part| narrow::serves(part, input, &out)) {
+                parts.iter().for_each(|part| narrow::launch(gpu, part, input, out.starting_at(part.first)));
             } else {
                 let x = encode::launch(gpu, input, encoding(&parts[0]), input.tokens.next_power_of_two());
                 parts.iter().for_each(|part| vector::launch(gpu, part, &x, out.starting_at(part.first)));

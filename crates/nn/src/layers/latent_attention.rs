@@ -5,7 +5,9 @@
 
 use burn::tensor::{Int, Tensor};
 
-use crate::{AttentionShape, Error, HeadLinear, Kv, Linear, Norm, Outputs, Result, Rotary, Step, Weights};
+use crate::{
+    AttentionShape, Error, HeadLinear, Kv, Linear, Norm, Outputs, Result, Rotary, Step, Weights, ops,
+};
 
 /// The sizes of a [`LatentAttention`].
 #[derive(Clone, Debug)]
@@ -35,7 +37,7 @@ pub struct LatentAttention {
     latent_norm: Norm,
     query: Option<(Norm, Linear)>,
     keys: HeadLinear,
-    /// Makes the kernels' row of the latent, the rotary key, the queries' rotary parts and their products with `keys`.
+    /// Makes the kernels' row of the outputs of `input`, the queries, and their products with `keys`.
     columns: Tensor<1, Int>,
     kv: Kv,
     values: HeadLinear,
@@ -86,19 +88,16 @@ impl LatentAttention {
     /// `x + attention(norm(x))`. The norm may be `None`.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
         let (&LatentShape { heads, rank, .. }, turning) = (&self.shape, self.shape.turning_dim());
-        let parted =
-            |x: Tensor<2>, at: usize| (x.clone().narrow(1, 0, at), x.clone().narrow(1, at, x.dims()[1] - at));
+        let from = |at: usize, x: &Tensor<2>| x.clone().narrow(1, at, x.dims()[1] - at);
         self.input.layer_device.carry(x, |x| {
             let projected =
                 Norm::forward_each(&[&self.latent_norm], self.input.after(x.clone(), norm.into()));
-            let (shared, queries) = parted(projected, rank + turning);
+            let queries = from(rank + turning, &projected);
             let queries = self.query.iter().fold(queries, |own, (norm, up)| up.forward_normed(own, norm));
-            let (turned, still) = parted(queries, heads * turning);
-            let joined = Tensor::cat(vec![shared, turned, self.keys.forward(still)], 1);
-            let mixed = self.kv.attend_joined(joined.select(1, self.columns.clone()), step);
-            let [tokens, _] = mixed.dims();
-            let latents = mixed.reshape([tokens * heads, turning + rank]).narrow(1, turning, rank);
-            self.output.forward_plus(self.values.forward(latents.reshape([tokens, heads * rank])), x)
+            let absorbed = self.keys.forward(from(heads * turning, &queries));
+            let joined =
+                ops::pick_columns([projected, queries, absorbed], &self.columns, self.input.kernels());
+            self.output.forward_plus(self.values.skipping(self.kv.attend_joined(joined, step), turning), x)
         })
     }
 }
@@ -115,7 +114,9 @@ impl LatentShape {
             let pairs = (turned..turned + turning).step_by(2);
             pairs.clone().chain(pairs.map(|first| first + 1)).chain(rest..rest + rank)
         };
-        let (turned, rest) = (rank + turning, rank + turning + heads * turning);
+        let queries = heads * (turning + self.still_dim);
+        let turned = rank + turning + self.query_rank.unwrap_or(queries);
+        let rest = turned + queries;
         let queries = (0..heads).flat_map(|own| head(turned + own * turning, rest + own * rank));
         queries.chain(head(rank, 0)).chain(head(rank, 0)).map(|column| column as i32).collect()
     }

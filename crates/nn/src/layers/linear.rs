@@ -245,7 +245,7 @@ impl Linear {
         self.tag.summed(residual, |residual| self.matmul(x, before, residual))
     }
 
-    fn kernels(&self) -> Kernels {
+    pub(super) fn kernels(&self) -> Kernels {
         if matches!(self.matrix, Matrix::Plain(_)) { Kernels::Plain } else { Kernels::Fused }
     }
 

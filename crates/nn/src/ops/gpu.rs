@@ -1,7 +1,7 @@
 //! The fused operations on every CubeCL device: `portfire-kernels`.
 
 use burn::backend::TensorMetadata;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
@@ -120,6 +120,17 @@ pub fn sigmoid_gate(x: &Tensor<2>, logits: &Tensor<2>, residual: Option<&Tensor<
     let (shape, residual) = ([rows, width, logits.dims()[1]], residual.map(buffer));
     let values = kernels::sigmoid_gate(&gpu, [&buffer(x), &buffer(logits)], shape, residual.as_ref());
     Some(tensor_beside(x, x.dims(), values))
+}
+
+/// `None` on the CPU.
+pub fn pick_columns(sources: &[Tensor<2>; 3], columns: &Tensor<1, Int>) -> Option<Tensor<2>> {
+    let gpu = Gpu::new(sources[0].clone().try_into_primitive::<CubeBackend>().ok()?.client);
+    let list = columns.clone().try_into_primitive::<CubeBackend>().ok()?;
+    let buffers = sources.each_ref().map(|source| floats(&primitive(source.clone())));
+    let (parts, [rows, _], [count]) =
+        ([0, 1, 2].map(|at| (&buffers[at], sources[at].dims()[1])), sources[0].dims(), columns.dims());
+    let values = kernels::pick_columns(&gpu, parts, rows, &contiguous(&list), count);
+    Some(tensor_beside(&sources[0], [rows, count], values))
 }
 
 /// `values` as a tensor on the card of `like`.

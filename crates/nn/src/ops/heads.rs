@@ -25,20 +25,26 @@ impl HeadMatrices {
         Self::Each(heads.map(|bytes| Matrix::new(placement, &[own(bytes)])).collect())
     }
 
-    /// A row has each head's values in turn, in `x` and in the result.
-    pub fn matmul(&self, x: Tensor<2>) -> Tensor<2> {
+    /// A row has each head's values in turn, in `x` and in the result. In `x` they follow `skip` others.
+    pub fn matmul(&self, x: Tensor<2>, skip: usize) -> Tensor<2> {
         match self {
             Self::Each(matrices) => {
                 let columns = x.dims()[1] / matrices.len();
                 let of_head = |(head, matrix)| {
-                    matmul(x.clone().narrow(1, head * columns, columns), Before::Nothing, matrix, None, None)
+                    matmul(
+                        x.clone().narrow(1, head * columns + skip, columns - skip),
+                        Before::Nothing,
+                        matrix,
+                        None,
+                        None,
+                    )
                 };
                 Tensor::cat((0usize..).zip(matrices).map(of_head).collect(), 1)
             }
             #[cfg(feature = "gpu")]
             Self::Gpu(matrices) => {
                 let [tokens, _] = x.dims();
-                let values = matrices.matmul(&crate::buffer_of(x.clone()), tokens);
+                let values = matrices.matmul(&crate::buffer_of(x.clone()), tokens, skip);
                 super::gpu::tensor_beside(&x, [tokens, matrices.rows()], values)
             }
         }

@@ -231,6 +231,19 @@ pub fn norm_runs(x: Tensor<2>, runs: &[(&Tensor<1>, f32)], kernels: Kernels) -> 
     Tensor::cat(parts, 1)
 }
 
+/// These 32-bit `columns` of the three, side by side.
+pub fn pick_columns(sources: [Tensor<2>; 3], columns: &Tensor<1, Int>, kernels: Kernels) -> Tensor<2> {
+    #[cfg(feature = "gpu")]
+    if kernels == Kernels::Fused
+        && let Some(picked) = gpu::pick_columns(&sources, columns)
+    {
+        return picked;
+    }
+    #[cfg(not(feature = "gpu"))]
+    let _ = kernels;
+    Tensor::cat(sources.into(), 1).select(1, columns.clone())
+}
+
 /// `x * sigmoid(logits) + residual`, where each logit is for an equal run of its row's columns.
 pub fn sigmoid_gate(
     x: Tensor<2>,

@@ -54,7 +54,7 @@ impl Layers {
             layers,
             room: slots * bytes,
             misses,
-            has_host_room: true,
+            host_copies: 2,
         };
         let stage = Stage::new(placement.clone(), None, self.store.map(offload));
         let weights = std::array::from_fn(|layer| {
@@ -215,20 +215,22 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
     for dtype in
         DType::ALL.into_iter().filter(|dtype| !matches!(dtype, F32 | BF16) && !dtype.is_like_an_earlier_one())
     {
-        add(Layers::new([dtype; 3], 5, 2), &[3, 37]);
+        add(Layers::new([dtype; 3], 5, 2), &[2, 3, 37]);
     }
     add(Layers::new([Q4K, Q5K, Q6K], 5, 2), &[1, 37]);
+    add(Layers::new([Q4K, Q4K, Q6K], 27, 5), &[1, 5]);
     add(Layers::new([F16; 3], 3, 2), &[150]);
     let mut many = Layers::new([F16; 3], 131, 8);
     many.shape.normalizes = false;
     add(many, &[1, 20]);
-    let biased = |store| {
-        let mut layers = Layers { store, ..Layers::new([F16; 3], 5, 2) };
+    let biased = |dtype, store| {
+        let mut layers = Layers { store, ..Layers::new([dtype; 3], 5, 2) };
         (layers.shape.is_sigmoid, layers.shape.activation, layers.shape.scale) =
             (true, Activation::ClampedSwiglu, 0.1);
         layers
     };
-    add(biased(None), &[3, 37]);
+    add(biased(F16, None), &[3, 37]);
+    add(biased(Q8_0, None), &[2]);
     // More picks than a short grid has cubes.
     #[cfg(feature = "gpu")]
     if placement.gpu().is_some_and(|gpu| gpu.client.properties().hardware.max_cube_count.0 < 1 << 16) {
@@ -241,7 +243,8 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         for store in [(2, Misses::Copy), (6, Misses::Copy), (10, Misses::Copy), (4, Misses::Cpu)] {
             add(stored(store), &[37, 1, 3, 1, 37]);
         }
-        add(biased(Some((4, Misses::Cpu))), &[37, 1, 3]);
+        add(biased(F16, Some((4, Misses::Cpu))), &[37, 1, 3]);
+        add(biased(Q8_0, Some((4, Misses::Cpu))), &[1, 2, 1, 2]);
         let (layers, card) =
             (Layers { store: Some((70, Misses::Copy)), ..Layers::new([F16; 3], 131, 8) }, card.clone());
         let name = "experts, a store's hits against a reference LRU".into();

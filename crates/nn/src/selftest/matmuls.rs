@@ -1,6 +1,6 @@
 //! Products, with what is fused into them, and embedding lookup.
 
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{Int, Tensor, TensorData};
 use portfire_formats::{DType, RawTensor};
 
 use super::input::{Fusion, Input};
@@ -52,6 +52,8 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
     ] {
         matmul(&[(dtype, 37)], 5376, tokens, NormAndBias);
     }
+    // Too many rows for the narrow product.
+    matmul(&[(DType::F16, 530)], 2100, 1, NormAndBias);
     // More rows than a grid of resident cubes takes at once, and more tokens than any one tile.
     for (rows, columns, tokens) in [(40_003, 32, 1), (17_003, 32, 7), (203, 1024, 300)] {
         matmul(&[(DType::Q4_0, rows)], columns, tokens, GeluAndResidual);
@@ -108,6 +110,7 @@ pub fn cases(placement: &Placement) -> Vec<Case> {
         let name = format!("{gates} sigmoid gates on a row of 300");
         cases.push(Case::new(name, SINGLE, move |placement| sigmoid_error(placement, gates)));
     }
+    cases.push(Case::new("columns picked from three rows".into(), 0.0, columns_error));
     cases.push(Case::new("Burn's own product of f32".into(), SINGLE, matmul_error));
     cases
 }
@@ -187,6 +190,22 @@ fn sigmoid_error(placement: &Placement, gates: usize) -> f64 {
         ops::sigmoid_gate(rows(&x), rows(&logits), residual.as_deref().map(rows), placement.kernels()),
         &want,
     )
+}
+
+fn columns_error(placement: &Placement) -> f64 {
+    const ROWS: usize = 3;
+    let sources = [(5, 1), (300, 2), (12, 3)].map(|(width, seed)| (noise(ROWS * width, seed), width));
+    let columns = Vec::from_iter((0..400).map(|at| at * 7 % 317));
+    let picked = |row: usize| {
+        let joined = Vec::from_iter(sources.iter().flat_map(|(all, width)| &all[row * width..][..*width]));
+        columns.iter().map(move |&column| f64::from(*joined[column as usize]))
+    };
+    let list = Tensor::from_data(
+        TensorData::new(columns.clone(), [400]),
+        (&placement.device, burn::tensor::DType::I32),
+    );
+    let tensors = sources.each_ref().map(|(all, width)| tensor(all, [ROWS, *width], placement));
+    error(ops::pick_columns(tensors, &list, placement.kernels()), &Vec::from_iter((0..ROWS).flat_map(picked)))
 }
 
 /// As a model calls it between its layers. With TF32 it would be off by about 1e-3.

@@ -1,5 +1,6 @@
 //! Where a layer's experts wait in host memory, and how a miss is soonest served from there.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use portfire_core::Result;
@@ -11,104 +12,120 @@ use portfire_layout::StoredExpert;
 use super::bank::Bank;
 use crate::{Activation, Misses, Offload};
 
-/// About what a layer loses when the host takes part, as measured beside an H100: its kernels are launched one by
-/// one, and it is waited for.
+/// About what a layer loses when the CPU takes part, as measured beside an H100: through pinned memory, and where its
+/// kernels are launched one by one and it is waited for.
+const ERRAND_SECONDS: f64 = 25e-6;
 const ROUND_TRIP_SECONDS: f64 = 2e-3;
 /// The share of the experts that the card lacks which text is taken to miss, since some are far busier than others.
 const MISSED_SHARE: f64 = 0.5;
+/// Where the CPU is to take the misses, this much of its time again goes on copies, so that the card's set follows the text.
+const COPYING_SHARE: f64 = 0.25;
 
+/// With neither copy, misses are repacked from their files.
 pub struct Backing {
     stored: Vec<StoredExpert>,
-    pub copies: Copies,
-}
-
-pub enum Copies {
-    /// Misses are repacked from their files.
-    None,
     /// As on the card, which reads them itself.
-    Pinned(Pinned),
-    Cpu(Experts, Costs),
+    pub pinned: Option<Pinned>,
+    pub on_cpu: Option<(Arc<Experts>, Costs)>,
 }
 
 /// Seconds for one expert.
 #[derive(Clone, Copy)]
 pub struct Costs {
-    /// From its file to the card.
-    pub copy: f64,
+    /// To the card: from pinned memory, and from its file.
+    fetch: f64,
+    upload: f64,
     /// On the CPU, for one token.
-    pub compute: f64,
+    compute: f64,
     /// For each of many tokens. `None` where the CPU is to be used whatever it costs.
     each_of_many: Option<f64>,
 }
 
-impl Costs {
-    pub fn is_cpu_sooner(&self, tokens: usize) -> bool {
-        self.each_of_many.is_none_or(|each| self.compute.max(tokens as f64 * each) < self.copy)
-    }
-}
-
 impl Backing {
-    /// Tries the first layer both ways.
+    /// Tries the first layer each way.
     pub fn soonest(gpu: &Gpu, offload: &Offload, bank: &Bank, experts: &[StoredExpert]) -> Result<Self> {
-        let Offload { card, misses, has_host_room, .. } = offload;
-        let with = |copies| Self { stored: experts.to_vec(), copies };
-        if !has_host_room {
+        let &Offload { ref card, misses, host_copies, .. } = offload;
+        let mut backing = Self { stored: experts.to_vec(), pinned: None, on_cpu: None };
+        if host_copies == 0 {
             log::warn!(
                 "host memory cannot hold the experts: those that {card} lacks are read from the model's file, slowly"
             );
-            return Ok(with(Copies::None));
+            return Ok(backing);
         }
-        let pinned =
-            if *misses != Misses::Cpu && gpu.reads_host_memory() { pin(card, bank, experts)? } else { None };
-        let pinned = pinned.map(|pinned| with(Copies::Pinned(pinned)));
-        let speed = |seconds: f64| format!("{:.1} GB/s", bank.form.bytes() as f64 / seconds / 1e9);
-        if *misses == Misses::Copy {
-            return Ok(pinned.unwrap_or_else(|| with(unpinned(card))));
+        let wants_pin = gpu.reads_host_memory() && (misses != Misses::Cpu || host_copies > 1);
+        let pinned = if wants_pin { pin(card, bank, experts)? } else { None };
+        if misses == Misses::Copy {
+            return Ok(Self { pinned: pinned.or_else(|| unpinned(card)), ..backing });
         }
 
-        let on_cpu = Experts::load(experts, bank.form.dtypes)?;
-        let compute = time_cpu(&on_cpu, bank, bank.experts, 1);
-        if let Some(pinned) = pinned {
-            let link = pinned.time_copy(gpu, bank, bank.experts)?;
-            let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
-            let missed = offload.layers[0].active as f64 * lacking * MISSED_SHARE;
-            let is_sooner = missed * link <= missed * compute + ROUND_TRIP_SECONDS;
-            let way = if is_sooner { "copied" } else { "computed on the CPU" };
-            log::info!(
-                "missing experts are {way}: {card} reads them at {}, and the CPU at {}",
-                speed(link),
-                speed(compute)
-            );
-            if is_sooner {
-                return Ok(pinned);
-            }
-        } else if *misses == Misses::Auto {
+        let (on_cpu, active) = (Experts::load(experts, bank.form.dtypes)?, offload.layers[0].active);
+        let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
+        let missed = active as f64 * lacking * MISSED_SHARE;
+        let compute = time_cpu(&on_cpu, bank, bank.experts, [missed.ceil().max(1.0) as usize, 1]);
+        let each_of_many = (misses == Misses::Auto).then(|| time_cpu(&on_cpu, bank, 2, [2, 32]));
+        let upload = backing.time_copy(gpu, bank, 4)?;
+        backing.pinned = pinned;
+        let fetch = if backing.is_pinned() { backing.time_copy(gpu, bank, bank.experts)? } else { upload };
+        backing.on_cpu = Some((on_cpu.into(), Costs { fetch, upload, compute, each_of_many }));
+        if misses == Misses::Cpu {
+            return Ok(backing);
+        } else if !backing.is_pinned() {
             log::warn!(
                 "{card} cannot pin host memory: missing experts are computed on the CPU, or read from the model's file"
             );
+            return Ok(backing);
         }
-        let each_of_many = (*misses == Misses::Auto).then(|| time_cpu(&on_cpu, bank, 2, 32));
-        let copy = with(Copies::None).time_copy(gpu, bank, 4)?;
-        Ok(with(Copies::Cpu(on_cpu, Costs { copy, compute, each_of_many })))
+
+        let has_both = host_copies > 1;
+        let with_cpu = if has_both {
+            missed * fetch * compute / (fetch + compute) + ERRAND_SECONDS
+        } else {
+            missed * compute + ROUND_TRIP_SECONDS
+        };
+        let way = if missed * fetch <= with_cpu {
+            backing.on_cpu = None;
+            "copied"
+        } else if has_both {
+            "shared between copies and the CPU"
+        } else {
+            backing.pinned = None;
+            "computed on the CPU"
+        };
+        let [link, cpu] = [fetch, compute].map(|seconds| bank.form.bytes() as f64 / seconds / 1e9);
+        log::info!(
+            "missing experts are {way}: {card} reads them at {link:.1} GB/s, and the CPU at {cpu:.1} GB/s"
+        );
+        Ok(backing)
     }
 
     /// For the layer after `last`.
     pub fn like(last: &Self, card: &Card, bank: &Bank, experts: &[StoredExpert]) -> Result<Self> {
-        let copies = match &last.copies {
-            Copies::None => Copies::None,
-            Copies::Pinned(_) => pin(card, bank, experts)?.map_or_else(|| unpinned(card), Copies::Pinned),
-            Copies::Cpu(_, costs) => Copies::Cpu(Experts::load(experts, bank.form.dtypes)?, *costs),
+        let pinned =
+            if last.is_pinned() { pin(card, bank, experts)?.or_else(|| unpinned(card)) } else { None };
+        let on_cpu = |&(_, costs): &(_, Costs)| {
+            Experts::load(experts, bank.form.dtypes).map(|own| (own.into(), costs))
         };
-        Ok(Self { stored: experts.to_vec(), copies })
+        Ok(Self { stored: experts.to_vec(), pinned, on_cpu: last.on_cpu.as_ref().map(on_cpu).transpose()? })
     }
 
     pub fn is_pinned(&self) -> bool {
-        matches!(self.copies, Copies::Pinned(_))
+        self.pinned.is_some()
+    }
+
+    /// If the CPU is to take misses that each have so many tokens: its experts, and the share that is still copied.
+    pub fn for_cpu(&self, tokens: usize) -> Option<(&Arc<Experts>, f64)> {
+        let (experts, costs) = self.on_cpu.as_ref()?;
+        let copy = if self.is_pinned() { costs.fetch } else { costs.upload };
+        let is_sooner = costs.each_of_many.is_none_or(|each| costs.compute.max(tokens as f64 * each) < copy);
+        // Both then work at once, and should end together.
+        let is_shared = self.is_pinned() && costs.each_of_many.is_some();
+        let seconds = costs.compute * if is_shared { 1.0 } else { COPYING_SHARE };
+        (is_sooner || is_shared).then_some((experts, seconds / (seconds + copy)))
     }
 
     /// Copies the experts that have just been given slots.
     pub fn supply(&self, gpu: &Gpu, bank: &Bank, placed: &Placed) -> Result<()> {
-        if let Copies::Pinned(pinned) = &self.copies {
+        if let Some(pinned) = &self.pinned {
             // SAFETY: `pin` laid the experts out so, and the memory outlives the kernel: see `Store`'s `drop`.
             unsafe { fetch(gpu, &bank.pool, placed, pinned.address()) };
             return Ok(());
@@ -123,7 +140,7 @@ impl Backing {
         let count = most.min(bank.experts).min(bank.pool.slots());
         let once = || {
             let (lru, start) = (Lru::new(gpu, count, bank.experts), Instant::now());
-            self.supply(gpu, bank, &lru.place(gpu, 0, Demand::Ahead, 0..count, count))?;
+            self.supply(gpu, bank, &lru.place(gpu, 0, Demand::Ahead, 0..count, 1.0))?;
             lru.counts(gpu).unwrap_or_else(|error| panic!("{error}"));
             Ok(start.elapsed().as_secs_f64() / count as f64)
         };
@@ -143,20 +160,22 @@ fn pin(card: &Card, bank: &Bank, experts: &[StoredExpert]) -> Result<Option<Pinn
     Ok(Some(pinned))
 }
 
-fn unpinned(card: &Card) -> Copies {
+fn unpinned(card: &Card) -> Option<Pinned> {
     log::warn!("{card} cannot pin host memory: missing experts are read from the model's file, more slowly");
-    Copies::None
+    None
 }
 
-/// Seconds for each token of each of up to `most` experts.
-fn time_cpu(experts: &Experts, bank: &Bank, most: usize, tokens: usize) -> f64 {
+/// Seconds for each token of each of up to `most` experts, of which so many come `together`.
+fn time_cpu(experts: &Experts, bank: &Bank, most: usize, [together, tokens]: [usize; 2]) -> f64 {
     let count = most.min(bank.experts) * tokens;
+    let picks =
+        Vec::from_iter((0..count).map(|at| Pick { token: at % tokens, expert: at / tokens, weight: 1.0 }));
     let (x, mut out) = (vec![1.0; tokens * bank.form.width], vec![0.0; tokens * bank.form.width]);
     let mut once = || {
-        let picks =
-            (0..count).map(|at| Pick { token: at % tokens, expert: at / tokens, weight: 1.0 }).collect();
         let start = Instant::now();
-        experts.add_outputs(&x, picks, Activation::Silu, None, &mut out);
+        for picks in picks.chunks(together * tokens) {
+            experts.add_outputs(&x, picks.into(), Activation::Silu, None, &mut out);
+        }
         start.elapsed().as_secs_f64() / count as f64
     };
     once().min(once())

@@ -2,8 +2,9 @@
 
 mod backing;
 mod bank;
+mod helper;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cubecl::server::Handle;
@@ -13,13 +14,12 @@ use portfire_layout::StoredExpert;
 
 use crate::ops::Mixture;
 use crate::{Error, ExpertCounts, Offload, Placement, Result};
-use backing::{Backing, Copies, Costs};
+use backing::Backing;
 use bank::Bank;
+use helper::Helper;
 
 /// A prompt with this many picks for each expert is taken to need them all.
 const PASSING_PICKS: usize = 4;
-/// Where the CPU is sooner, this much of its time again goes on copies, so that the card's set follows the text.
-const COPYING_SHARE: f64 = 0.25;
 
 pub struct Store {
     pub(crate) gpu: Gpu,
@@ -31,8 +31,8 @@ pub struct Store {
     backings: RefCell<Vec<Backing>>,
     /// A layer whose experts are on their way, on the second stream.
     ahead: Cell<Option<(usize, Placed)>>,
-    /// Seconds that may go on copies.
-    credit: Cell<f64>,
+    /// Where experts are both pinned and on the CPU.
+    helper: OnceCell<Option<Helper>>,
     counts: Cell<ExpertCounts>,
 }
 
@@ -47,7 +47,7 @@ impl Store {
             offload,
             backings: RefCell::default(),
             ahead: Cell::default(),
-            credit: Cell::default(),
+            helper: OnceCell::new(),
             counts: Cell::default(),
         }
     }
@@ -60,18 +60,15 @@ impl Store {
             Some(last) => Backing::like(last, &self.offload.card, bank, experts)?,
             None => Backing::soonest(&self.gpu, &self.offload, bank, experts)?,
         };
-        if matches!(backing.copies, Copies::None) && backings.last().is_some_and(Backing::is_pinned) {
+        if !backing.is_pinned() && backings.last().is_some_and(Backing::is_pinned) {
             // The driver has no more to pin, and CubeCL needs a little for each transfer.
-            backings.iter_mut().for_each(|earlier| earlier.copies = Copies::None);
+            backings.iter_mut().for_each(|earlier| earlier.pinned = None);
         }
-        if matches!(backing.copies, Copies::Cpu(..)) {
+        if backing.on_cpu.is_some() {
+            self.helper.get_or_init(|| backing.is_pinned().then(|| Helper::start(&self.offload)).flatten());
             // Few misses will be copied, so an empty store would stay so for long.
             let share = 0..bank.pool.slots() / bank.layers.len();
-            backing.supply(
-                &self.gpu,
-                bank,
-                &bank.lru.place(&self.gpu, layer, Demand::Ahead, share, usize::MAX),
-            )?;
+            backing.supply(&self.gpu, bank, &bank.lru.place(&self.gpu, layer, Demand::Ahead, share, 1.0))?;
         }
         backings.push(backing);
         Ok(layer)
@@ -82,7 +79,7 @@ impl Store {
     }
 
     pub fn uses_cpu(&self) -> bool {
-        self.backings.borrow().iter().any(|backing| matches!(backing.copies, Copies::Cpu(..)))
+        self.backings.borrow().iter().any(|backing| backing.on_cpu.is_some())
     }
 
     /// As `ExpertPool::mix`, wherever the experts are.
@@ -103,28 +100,40 @@ impl Store {
         let on_card = |placed: &Placed, sum: Option<&Handle>| {
             bank.pool.mix(input, routes, placed, mixture.shape.activation, biases.as_ref(), sum)
         };
+        let place = |range, admitted| bank.lru.place(gpu, layer, demand, range, admitted);
+        let supply =
+            |placed: &Placed| backing.supply(gpu, bank, placed).unwrap_or_else(|error| panic!("{error}"));
         let bring = |range, admitted| {
-            let placed = bank.lru.place(gpu, layer, demand, range, admitted);
-            backing.supply(gpu, bank, &placed).unwrap_or_else(|error| panic!("{error}"));
+            let placed = place(range, admitted);
+            supply(&placed);
             placed
         };
 
         let ahead = self.ahead.take().inspect(|_| gpu.wait_for(&self.second_stream));
-        if let Copies::Cpu(on_cpu, costs) = &backing.copies
-            && costs.is_cpu_sooner(picks.div_ceil(experts))
-        {
-            let admitted = (self.credit.get() / costs.copy) as usize;
-            self.credit.set(self.credit.get() % costs.copy);
-            let placed = bring(0..experts, admitted);
-            let (x, missed) = self.read_misses(input, routes, &placed);
-            let sum = on_card(&placed, sum.as_ref());
-            return self.add_from_cpu(on_cpu, costs, input, (x, missed), mixture, sum);
+        if let Some((on_cpu, admitted)) = backing.for_cpu(picks.div_ceil(experts)) {
+            if !backing.is_pinned() {
+                let placed = bring(0..experts, admitted);
+                let (x, missed) = self.read_misses(input, routes, &placed);
+                return self.add_from_cpu(
+                    on_cpu,
+                    input,
+                    (x, missed),
+                    mixture,
+                    on_card(&placed, sum.as_ref()),
+                );
+            } else if let Some(helper) = self.helper().filter(|_| input.tokens <= helper::MAX_TOKENS) {
+                let placed = place(0..experts, admitted);
+                return helper.beside(gpu, (layer, on_cpu, mixture), input, routes, &placed, || {
+                    supply(&placed);
+                    on_card(&placed, sum.as_ref())
+                });
+            }
         }
         let mut ready = ahead.filter(|ahead| is_passing && ahead.0 == layer).map(|ahead| ahead.1);
         // More experts than there are slots take turns.
         let turn = if picks <= slots { experts } else { slots };
         for first in (0..experts).step_by(turn) {
-            let placed = ready.take().unwrap_or_else(|| bring(first..first + turn, usize::MAX));
+            let placed = ready.take().unwrap_or_else(|| bring(first..first + turn, 1.0));
             if is_passing && first == 0 && backings.get(layer + 1).is_some_and(Backing::is_pinned) {
                 self.start_ahead(layer + 1, bank_of(&banks, layer + 1), &backings[layer + 1]);
             }
@@ -133,11 +142,15 @@ impl Store {
         sum.expect("a layer has experts")
     }
 
+    fn helper(&self) -> Option<&Helper> {
+        self.helper.get()?.as_ref()
+    }
+
     fn start_ahead(&self, layer: usize, bank: &Bank, backing: &Backing) {
         if bank.pool.slots() >= 2 * bank.experts {
             let stream = &self.second_stream;
             stream.wait_for(&self.gpu);
-            let placed = bank.lru.place(stream, layer, Demand::Ahead, 0..bank.experts, usize::MAX);
+            let placed = bank.lru.place(stream, layer, Demand::Ahead, 0..bank.experts, 1.0);
             backing.supply(stream, bank, &placed).expect("pinned experts are read from no file");
             self.ahead.set(Some((layer, placed)));
         }
@@ -164,7 +177,6 @@ impl Store {
     fn add_from_cpu(
         &self,
         experts: &portfire_cpu::Experts,
-        costs: &Costs,
         input: Input,
         (x, missed): (Vec<f32>, Vec<Pick>),
         mixture: &Mixture,
@@ -174,8 +186,6 @@ impl Store {
             return sum;
         }
         self.gpu.client.flush().unwrap_or_else(|error| panic!("{error}"));
-        let seconds = missed.len() as f64 * costs.compute / input.tokens as f64;
-        self.credit.set(self.credit.get() + COPYING_SHARE * seconds);
         let mut outputs = vec![0.0; x.len()];
         experts.add_outputs(&x, missed, mixture.shape.activation, mixture.host_biases(), &mut outputs);
         let values = &self.gpu.client.create_from_slice(bytemuck::cast_slice(&outputs));
@@ -192,17 +202,26 @@ impl Store {
     /// Replaces every buffer on the card.
     pub fn renew(&self) {
         self.ahead.take().inspect(|_| self.gpu.wait_for(&self.second_stream));
+        if let Some(helper) = self.helper() {
+            self.wait();
+            helper.await_clear_desk();
+        }
         self.banks.take();
         self.banks.replace(bank::furnish(&self.placement, &self.gpu, &self.offload));
+    }
+
+    /// For all that is queued. A device that has failed does none of it.
+    fn wait(&self) {
+        for stream in [&self.gpu, &self.second_stream] {
+            let _ = catch_unwind(AssertUnwindSafe(|| cubecl::future::block_on(stream.client.sync())));
+        }
     }
 }
 
 impl Drop for Store {
-    /// Queued kernels may still read the pinned memory. A device that has failed reads none.
+    /// Queued kernels may still read the pinned memory, or wait for the helper.
     fn drop(&mut self) {
-        for stream in [&self.gpu, &self.second_stream] {
-            let _ = catch_unwind(AssertUnwindSafe(|| cubecl::future::block_on(stream.client.sync())));
-        }
+        self.wait();
     }
 }
 

@@ -1,0 +1,140 @@
+//! The thread that computes the misses which a card leaves on its desk. It calls no driver, so a card that waits for it
+//! cannot hold it up.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use cubecl::server::Handle;
+use portfire_cpu::{Experts, Pick};
+use portfire_devices::Pinned;
+use portfire_kernels::{Desk, Gpu, Input, NO_SLOT, Placed, Routes};
+
+use crate::ops::Mixture;
+use crate::{Activation, Offload};
+
+/// In an errand. More than that share their experts, which are then worth copying.
+pub const MAX_TOKENS: usize = 8;
+/// Nothing can wake it. So it stays awake this long after an errand, and then naps for a share of its idle time.
+const AWAKE: Duration = Duration::from_millis(5);
+const NAP_DIVISOR: u32 = 64;
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+
+pub struct Helper {
+    office: Arc<Office>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Office {
+    desk: Desk,
+    memory: Pinned,
+    layers: Vec<OnceLock<Layer>>,
+    is_closed: AtomicBool,
+}
+
+struct Layer {
+    experts: Arc<Experts>,
+    width: usize,
+    active: usize,
+    activation: Activation,
+    biases: Option<[Vec<f32>; 2]>,
+}
+
+impl Helper {
+    /// `None` if the system refuses the memory or the thread.
+    pub fn start(Offload { card, layers, .. }: &Offload) -> Option<Self> {
+        let picks = MAX_TOKENS * layers.iter().map(|layer| layer.active).max()?;
+        let desk = Desk { picks, values: MAX_TOKENS * layers.iter().map(|layer| layer.form.width).max()? };
+        let (memory, layers) =
+            (card.pin_for_all(4 * desk.words())?, layers.iter().map(|_| OnceLock::new()).collect());
+        let office = Arc::new(Office { desk, memory, layers, is_closed: false.into() });
+        office.word(Desk::TOKENS).store(0, Release);
+        let own = office.clone();
+        let thread = thread::Builder::new().name("portfire-misses".into()).spawn(move || own.work()).ok()?;
+        Some(Self { office, thread: Some(thread) })
+    }
+
+    /// What `on_card` gives, plus the outputs of the picks that have no slot by then.
+    pub fn beside(
+        &self,
+        gpu: &Gpu,
+        (layer, experts, mixture): (usize, &Arc<Experts>, &Mixture),
+        input: Input,
+        routes: &Routes,
+        placed: &Placed,
+        on_card: impl FnOnce() -> Handle,
+    ) -> Handle {
+        let Office { desk, memory, layers, .. } = &*self.office;
+        layers[layer].get_or_init(|| Layer {
+            experts: experts.clone(),
+            width: input.width,
+            active: mixture.shape.active,
+            activation: mixture.shape.activation,
+            biases: mixture.host_biases().cloned(),
+        });
+        let x = (&input.transformed(gpu, None), input.width);
+        // SAFETY: the memory is of that size and kind, and outlives the card's work: see `Store`'s `drop`.
+        let errand = unsafe { desk.send(gpu, memory.address(), layer, x, routes, placed) };
+        desk.collect(gpu, errand, &on_card())
+    }
+
+    /// A failed step may have left an errand that no kernel waits for.
+    pub fn await_clear_desk(&self) {
+        while self.office.word(Desk::TOKENS).load(Acquire) != 0 {
+            thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        self.office.is_closed.store(true, Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Office {
+    fn word(&self, index: usize) -> &AtomicU32 {
+        self.memory.word(4 * index)
+    }
+
+    fn work(&self) {
+        let mut latest = Instant::now();
+        while !self.is_closed.load(Relaxed) {
+            match (self.word(Desk::TOKENS).load(Acquire), latest.elapsed()) {
+                (0, idle) if idle < AWAKE => thread::yield_now(),
+                (0, idle) => thread::sleep(LONGEST_NAP.min(idle / NAP_DIVISOR)),
+                (tokens, _) => {
+                    // The card must not wait for ever, and what is not finite fails its step.
+                    let outputs = catch_unwind(AssertUnwindSafe(|| self.outputs(tokens as usize)));
+                    for (at, value) in
+                        (self.desk.rows()..).zip(outputs.unwrap_or_else(|_| vec![f32::NAN; self.desk.values]))
+                    {
+                        self.word(at).store(value.to_bits(), Relaxed);
+                    }
+                    self.word(Desk::TOKENS).store(0, Release);
+                    latest = Instant::now();
+                }
+            }
+        }
+    }
+
+    fn outputs(&self, tokens: usize) -> Vec<f32> {
+        let read = |index: usize| self.word(index).load(Relaxed);
+        let layer =
+            self.layers[read(Desk::LAYER) as usize].get().expect("a layer is known before its errands");
+        let pick = |at: usize| Pick {
+            token: at / layer.active,
+            expert: read(Desk::PICKS + 2 * at) as usize,
+            weight: f32::from_bits(read(Desk::PICKS + 2 * at + 1)),
+        };
+        let picks = (0..tokens * layer.active).map(pick).filter(|pick| pick.expert != NO_SLOT as usize);
+        let x = Vec::from_iter((self.desk.rows()..).take(tokens * layer.width).map(read).map(f32::from_bits));
+        let mut outputs = vec![0.0; x.len()];
+        layer.experts.add_outputs(&x, picks.collect(), layer.activation, layer.biases.as_ref(), &mut outputs);
+        outputs
+    }
+}
