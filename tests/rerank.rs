@@ -41,11 +41,12 @@ fn tiny_rerankers(on: On) {
 
 on_every_device!(slow: tiny_rerankers);
 
-/// More pairs than one batch holds.
-#[test]
-fn ms_marco() {
-    assert_scores(On::Cpu, "ms-marco", 13);
+/// With more pairs than one batch holds, where that is quick.
+fn ms_marco(on: On) {
+    assert_scores(on, "ms-marco", if matches!(on, On::Cpu | On::Cuda) { 13 } else { 1 });
 }
+
+on_every_device!(real: ms_marco);
 
 #[test]
 fn the_command() {

@@ -13,7 +13,8 @@ fn spread(devices: &str, share: Option<f64>) -> Options {
     options
 }
 
-fn on_two_cards(_: On) {
+fn on_two_cards(on: On) {
+    let both = format!("{},{}", on.device(), on.device().replace(":0", ":1"));
     for (name, share) in [
         ("tiny-llama3", None),
         ("tiny-gemma3", None),
@@ -24,10 +25,10 @@ fn on_two_cards(_: On) {
         ("tiny-qwen35-moe", None),
         ("tiny-qwen3-moe", Some(0.5)),
     ] {
-        let mut options = spread("hip:0,hip:1", share);
+        let mut options = spread(&both, share);
         options.misses = portfire::Misses::Copy;
         let engine = assert_agrees(name, None, &options, 0.04);
-        assert_eq!((&engine.device()[..], engine.has_hardware_graph()), ("hip:0,hip:1", true), "{name}");
+        assert_eq!((&engine.device()[..], engine.has_hardware_graph()), (&both[..], true), "{name}");
     }
 }
 
@@ -48,6 +49,12 @@ fn prompts_in_chunks_on_three_cards_of_two_generations() {
 #[test]
 fn two_cards() {
     On::Amd("gfx1201,gfx1201").test(on_two_cards);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn an_nvidia_card_as_two() {
+    On::TwinCuda.test(on_two_cards);
 }
 
 /// Seeks a cap at which the model is neither refused nor wholly on the card.

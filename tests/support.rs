@@ -44,6 +44,8 @@ pub enum On {
     Amd(&'static str),
     /// A real card.
     Cuda,
+    /// The same, which the driver shows twice.
+    TwinCuda,
     /// These devices of another, split by tensors.
     Ranks(&'static On, &'static str),
 }
@@ -54,7 +56,7 @@ impl On {
             Self::Cpu => "cpu",
             Self::Lavapipe => "vulkan:0",
             Self::Amd(_) => "hip:0",
-            Self::Cuda => "cuda:0",
+            Self::Cuda | Self::TwinCuda => "cuda:0",
             Self::Ranks(_, devices) => devices,
         }
     }
@@ -68,6 +70,7 @@ impl On {
         let script = |name: &str| Command::new(repository().join("scripts").join(name));
         let mut command = match self {
             Self::Cpu | Self::Cuda => Command::new("env"),
+            Self::TwinCuda => script("on-twin-cuda"),
             Self::Lavapipe => script("on-lavapipe"),
             Self::Amd(_) => script("on-amd"),
             Self::Ranks(machine, _) => return machine.command(program),
@@ -115,20 +118,24 @@ impl On {
 }
 
 /// Makes each function of an `On` a test on the CPU, on lavapipe, and on a simulated RDNA3 and RDNA4 card;
-/// and, when asked for, on an NVIDIA card. After `slow:`, the repeat on RDNA4 is left to the slow tier.
+/// and, when asked for, on an NVIDIA card. After `slow:`, the repeat on RDNA4 is left to the slow tier. After
+/// `real:`, all but that on the CPU are.
 #[macro_export]
 macro_rules! on_every_device {
-    (slow: $($test:ident),+) => {$($crate::on_every_device!(@ $test ignore = "slow");)+};
-    ($($test:ident),+) => {$($crate::on_every_device!(@ $test);)+};
-    (@ $test:ident $($rdna4:meta)?) => {
+    (real: $($test:ident),+) => {$($crate::on_every_device!(@ $test [ignore = "slow"] [ignore = "slow"]);)+};
+    (slow: $($test:ident),+) => {$($crate::on_every_device!(@ $test [] [ignore = "slow"]);)+};
+    ($($test:ident),+) => {$($crate::on_every_device!(@ $test [] []);)+};
+    (@ $test:ident [$($first:meta)?] [$($rdna4:meta)?]) => {
         mod $test {
             use $crate::support::On;
 
             #[test]
             fn cpu() { On::Cpu.test(super::$test) }
             #[test]
+            $(#[$first])?
             fn lavapipe() { On::Lavapipe.test(super::$test) }
             #[test]
+            $(#[$first])?
             fn gfx1100() { On::Amd("gfx1100").test(super::$test) }
             #[test]
             $(#[$rdna4])?

@@ -111,12 +111,15 @@ fn plain_kernels() {
     assert_matches(&options, "tiny-t5", 1);
 }
 
-#[test]
-fn real_models() {
-    for name in ["t5-small", "flan-t5-small", "bart-large-cnn"] {
-        assert_matches(&On::Cpu.options(), name, 1);
-    }
+fn real_t5(on: On) {
+    ["t5-small", "flan-t5-small"].into_iter().for_each(|name| assert_matches(&on.options(), name, 1));
 }
+
+fn real_bart(on: On) {
+    assert_matches(&on.options(), "bart-large-cnn", 1);
+}
+
+on_every_device!(real: real_t5, real_bart);
 
 #[test]
 fn in_eight_bits() {

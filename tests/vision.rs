@@ -1,6 +1,7 @@
 //! Models that see, against `transformers`: from an image's file to the log-probabilities.
 
 use std::ops::ControlFlow;
+use std::process::Command;
 
 use portfire::{Completion, Engine, Image, Kernels, Message, Options, Speculate};
 use serde::Deserialize;
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::on_every_device;
-use crate::support::{On, data, difference, edited, exactly, on_cpu, recorded, run, with_setting};
+use crate::support::{On, PORTFIRE, data, difference, edited, exactly, on_cpu, recorded, run, with_setting};
 
 const FAMILIES: [&str; 7] =
     ["smolvlm", "qwen35", "qwen3-vl", "qwen3-vl-moe", "gemma3", "gemma4", "gemma4-large"];
@@ -157,10 +158,11 @@ fn an_image_is_cached_and_one_that_differs_in_a_pixel_is_not() {
     }
 }
 
-#[test]
-fn the_real_smolvlm_reads_a_word() {
+fn the_real_smolvlm_reads_a_word(on: On) {
     let case = &cases("real")[0];
-    let mut command = on_cpu("generate --temperature 0 --json --logprobs 5 --max-tokens 6", "smolvlm");
+    let mut command = Command::new(PORTFIRE);
+    command.args("generate --temperature 0 --json --logprobs 5 --max-tokens 6 --device".split(' '));
+    command.args([on.device(), "-m", &data("smolvlm")]);
     let reply = run(command.args(["--image", &path(&case.parts[0]), "--chat", &case.parts[1]]), "").json();
     assert_eq!(reply["prompt_tokens"], json!(case.prompt_tokens));
     assert!(reply["text"].as_str().unwrap().to_uppercase().contains("TIGER"), "{}", reply["text"]);
@@ -172,6 +174,8 @@ fn the_real_smolvlm_reads_a_word() {
         );
     }
 }
+
+on_every_device!(real: the_real_smolvlm_reads_a_word);
 
 #[test]
 fn a_chat_encodes_an_image_once_and_saves_it() {
