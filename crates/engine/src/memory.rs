@@ -166,7 +166,7 @@ fn longest(rooms: &[Room], reach: Reach, wanted: Wanted, most: usize) -> usize {
 
 /// Runs of blocks that fill the same share of each card. The processor gets only what they cannot hold.
 fn deal(rooms: &[Room], reach: Reach, context: usize, pool: Option<usize>) -> Option<Vec<Range<usize>>> {
-    const WHOLE: u64 = 1 << 16;
+    const WHOLE: u64 = 1 << 20;
     let usable = if reach == Reach::Processor {
         rooms.len()
     } else {
