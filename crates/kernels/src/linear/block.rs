@@ -229,13 +229,14 @@ fn look_up(codes: u32, #[comptime] table: [u32; 4], #[comptime] isa: Isa) -> u32
 fn look_up_nibbles(word: u32, #[comptime] nibble: usize, #[comptime] table: [u32; 4]) -> u32 {
     let indices = word & 0x7777_7777u32;
     let sides = mask_and_set(word >> 1u32, 0x4444_4444u32, 0x3210_3210u32, Isa::Nvidia);
-    let mut found = Array::<u32>::new(2usize);
+    // In an array, since `gpu_asm!` would take the address of a variable that another has set.
+    let mut found = Array::<u32>::new(4usize);
     #[unroll]
     for half in 0..2usize {
         let shift = comptime!(16 * half as u32);
-        let low = pick_by_nibbles(comptime!(table[0]), comptime!(table[1]), indices >> shift);
-        let high = pick_by_nibbles(comptime!(table[2]), comptime!(table[3]), indices >> shift);
-        found[half] = pick_by_nibbles(low, high, sides >> shift);
+        found[2] = pick_by_nibbles(comptime!(table[0]), comptime!(table[1]), indices >> shift);
+        found[3] = pick_by_nibbles(comptime!(table[2]), comptime!(table[3]), indices >> shift);
+        found[half] = pick_by_nibbles(found[2], found[3], sides >> shift);
     }
     pick_by_nibbles(found[0], found[1], comptime!([0x6420u32, 0x7531][nibble]))
 }
