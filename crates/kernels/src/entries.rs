@@ -1,7 +1,9 @@
 //! Copying some of a buffer's pages or slots to the host, and back.
 
+use cubecl::bytes::Bytes;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+use rayon::prelude::*;
 
 use crate::gpu::{Gpu, cubes, slice, units};
 
@@ -31,7 +33,7 @@ impl Entries {
             let packed = self.gpu.client.empty(numbers.len() * self.bytes);
             self.copy(numbers, &packed, true);
             let bytes = self.gpu.client.read_one(packed).map_err(|error| error.to_string())?;
-            entries.extend(bytes.chunks_exact(self.bytes).take(numbers.len()).map(<[u8]>::to_vec));
+            entries.par_extend(bytes.par_chunks_exact(self.bytes).take(numbers.len()).map(<[u8]>::to_vec));
         }
         Ok(entries)
     }
@@ -39,9 +41,22 @@ impl Entries {
     /// No number may come twice.
     pub fn write(&self, numbers: &[u32], entries: &[&[u8]]) -> Result<(), String> {
         for (numbers, entries) in numbers.chunks(self.at_once()).zip(entries.chunks(self.at_once())) {
-            self.copy(numbers, &self.gpu.client.create_from_slice(&entries.concat()), false);
-            // Or the copies that wait in the queue could take as much memory as the cache.
-            cubecl::future::block_on(self.gpu.client.sync()).map_err(|error| error.to_string())?;
+            let (client, length) = (&self.gpu.client, numbers.len() * self.bytes);
+            let packed = client.empty(length);
+            // Either way this waits, or the copies in the queue could take as much memory as the cache.
+            let mut staged = if self.gpu.reads_host_memory() {
+                // A read is the one way to get CubeCL's pinned memory, which a write need not copy again.
+                client.read_one(packed.clone())
+            } else {
+                cubecl::future::block_on(client.sync()).map(|()| Bytes::from_bytes_vec(vec![0; length]))
+            }
+            .map_err(|error| error.to_string())?;
+            staged
+                .par_chunks_exact_mut(self.bytes)
+                .zip(entries)
+                .for_each(|(room, entry)| room.copy_from_slice(entry));
+            client.write(&packed, staged);
+            self.copy(numbers, &packed, false);
         }
         Ok(())
     }
