@@ -15,6 +15,8 @@ pub struct Shortlists {
     /// The logits that were set apart; and for each row its log-sum, and then each token with its logit.
     pub buffers: [Handle; 2],
     count: usize,
+    /// How many each row has set apart.
+    apart: Vec<usize>,
 }
 
 /// `logits` has a row for each list of tokens to set `apart`, and is spoilt. No list has a token twice. Each of the
@@ -55,22 +57,22 @@ pub fn shortlists(
             gpu.target.team,
         )
     };
-    Shortlists { buffers, count }
+    Shortlists { buffers, count, apart: apart.iter().map(Vec::len).collect() }
 }
 
 impl Shortlists {
     /// From the contents of the two buffers.
-    pub fn parse(&self, [mut set_apart, best]: [&[f32]; 2], apart: &[Vec<u32>]) -> Vec<Shortlist> {
-        let row = |(tokens, values): (&Vec<u32>, &[f32])| Shortlist {
-            apart: set_apart.split_off(..tokens.len()).unwrap_or_default().into(),
-            best: values[1..]
-                .chunks(2)
-                .filter(|pair| pair[1] > NOTHING)
-                .map(|pair| (pair[0] as u32, pair[1]))
+    pub fn parse(&self, [mut set_apart, best]: [&[f32]; 2]) -> Vec<Shortlist> {
+        let row = |(&tokens, values): (&usize, &[f32])| Shortlist {
+            apart: set_apart.split_off(..tokens).unwrap_or_default().into(),
+            best: values[1..].as_chunks().0
+                [..values[2..].iter().step_by(2).take_while(|&&logit| logit > NOTHING).count()]
+                .iter()
+                .map(|&[token, logit]| (token as u32, logit))
                 .collect(),
             log_sum: values[0],
         };
-        apart.iter().zip(best.chunks(2 * self.count + 1)).map(row).collect()
+        self.apart.iter().zip(best.chunks(2 * self.count + 1)).map(row).collect()
     }
 }
 

@@ -101,7 +101,11 @@ pub struct Slots {
 impl Span {
     /// A span that only fills a row, and writes to `scratch_page`.
     pub fn filler(scratch_page: u32) -> Self {
-        let (tokens, pages) = (vec![Token::Known(0)], vec![scratch_page]);
+        Self { window: Some(vec![None]), ..Self::of(vec![Token::Known(0)], vec![scratch_page]) }
+    }
+
+    /// From the start of a sequence that has no other state than its `pages`.
+    pub fn of(tokens: Vec<Token>, pages: Vec<u32>) -> Self {
         Self {
             start: 0,
             tokens,
@@ -109,7 +113,7 @@ impl Span {
             places: Vec::new(),
             last_grid: None,
             pages,
-            window: Some(vec![None]),
+            window: None,
             slots: None,
             is_long: false,
             source: Source::UNUSED,
@@ -128,7 +132,7 @@ impl Span {
     pub fn alone(start: usize, tokens: &[u32]) -> Self {
         let pages = (0..(start + tokens.len()).div_ceil(PAGE) as u32).collect();
         let tokens = tokens.iter().copied().map(Token::Known).collect();
-        Self { start, tokens, pages, window: None, ..Self::filler(0) }
+        Self { start, ..Self::of(tokens, pages) }
     }
 
     /// All of a source, on its way through the encoder.

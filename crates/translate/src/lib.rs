@@ -32,6 +32,8 @@ pub enum Error {
 /// What a model was loaded with.
 #[derive(Clone, Copy, Debug)]
 pub struct Room {
+    /// That may be under way together, each with beams of its own.
+    pub steps: usize,
     /// Beams in a step.
     pub rows: usize,
     /// The decoder's.
@@ -41,7 +43,10 @@ pub struct Room {
     pub source_tokens: usize,
 }
 
-/// The encoder and the decoder, on some device.
+/// Waits for a step that has been started.
+pub type Pending<E> = Box<dyn FnOnce() -> Result<Vec<Shortlist>, E>>;
+
+/// The encoder and the decoder, on some device. It does its work in the order that it was given.
 pub trait Network {
     type Error: From<Error>;
 
@@ -51,10 +56,10 @@ pub trait Network {
     fn encode(&mut self, batch: &Batch) -> Result<(), Self::Error>;
 
     /// Each span has one token, and a list of those to set `apart` from the `count` best.
-    fn step(
+    fn start(
         &mut self,
         batch: &Batch,
         apart: &[Vec<u32>],
         count: usize,
-    ) -> Result<Vec<Shortlist>, Self::Error>;
+    ) -> Result<Pending<Self::Error>, Self::Error>;
 }

@@ -46,7 +46,6 @@ pub struct Hypothesis {
     pub is_cut: bool,
 }
 
-#[derive(Clone)]
 struct Beam {
     /// With the decoder's first.
     tokens: Vec<u32>,
@@ -133,7 +132,7 @@ impl<'a> Search<'a> {
             let (tokens, pages) =
                 (vec![Token::Known(beam.tokens[start])], beam.pages.iter().map(|page| page.number).collect());
             let fork = shared.map(|page| page.number);
-            (Span { start, tokens, pages, source, fork, ..Span::filler(0) }, verdict.apart.clone())
+            (Span { start, source, fork, ..Span::of(tokens, pages) }, verdict.apart.clone())
         };
         self.beams.iter_mut().zip(&self.verdicts).map(span).collect()
     }
@@ -152,7 +151,7 @@ impl<'a> Search<'a> {
         let (decoding, length) = (self.decoding, self.position + 1);
         let last =
             self.target.map_or(decoding.rules.max_length, |target| decoding.prompt.len() + target.len());
-        let (width, mut going_on) = (decoding.width(), Vec::new());
+        let (width, mut going_on) = (decoding.width(), Vec::with_capacity(decoding.width()));
         for (rank, candidate) in self.candidates(lists, &totals).into_iter().enumerate() {
             let (parent, verdict) = (&self.beams[candidate.beam], &self.verdicts[candidate.beam]);
             let child = || {
@@ -219,11 +218,13 @@ impl<'a> Search<'a> {
 
 impl Beam {
     fn child(&self, candidate: &Candidate, most_likely: Option<Vec<(u32, f32)>>) -> Self {
-        let mut child = Self { total: candidate.total, ..self.clone() };
-        child.tokens.push(candidate.token);
-        child.logprobs.push(candidate.logprob);
-        child.most_likely.extend(most_likely);
-        child
+        Self {
+            tokens: [&self.tokens[..], &[candidate.token]].concat(),
+            logprobs: [&self.logprobs[..], &[candidate.logprob]].concat(),
+            most_likely: self.most_likely.iter().cloned().chain(most_likely).collect(),
+            total: candidate.total,
+            pages: self.pages.clone(),
+        }
     }
 }
 

@@ -38,7 +38,7 @@ impl Network for Hashing {
         Ok(())
     }
 
-    fn step(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Vec<Shortlist>, Error> {
+    fn start(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Pending<Error>, Error> {
         assert!(batch.spans.len() <= self.room.rows);
         for (span, from) in batch.spans.iter().filter_map(|span| Some((span, span.fork? as usize * PAGE))) {
             self.cache.copy_within(from..from + PAGE, span.slot(span.start) / PAGE * PAGE);
@@ -53,7 +53,8 @@ impl Network for Hashing {
                 &Vec::from_iter((0..span.end()).map(|at| self.cache[span.slot(at)])),
             ));
         }
-        Ok(portfire_cpu::shortlists(&mut logits, apart, count))
+        let lists = portfire_cpu::shortlists(&mut logits, apart, count);
+        Ok(Box::new(|| Ok(lists)))
     }
 }
 
@@ -66,7 +67,7 @@ fn logits_after(source: &[u32], tokens: &[u32]) -> Vec<f32> {
     (0..VOCABULARY).map(logit).collect()
 }
 
-fn translate(jobs: &[Job], rows: usize, pages: usize) -> Result<Vec<Vec<Hypothesis>>, Error> {
+fn translate(jobs: &[Job], steps: usize, rows: usize, pages: usize) -> Result<Vec<Vec<Hypothesis>>, Error> {
     let config = json!({ "eos_token_id": 1, "min_length": 30, "no_repeat_ngram_size": 3, "bad_words_ids": [[4], [5, 6]] });
     let decoding = Decoding {
         prompt: vec![0, 7],
@@ -76,7 +77,7 @@ fn translate(jobs: &[Job], rows: usize, pages: usize) -> Result<Vec<Vec<Hypothes
         most_likely: 0,
         vocabulary: VOCABULARY,
     };
-    let room = Room { rows, pages, source_pages: 7, source_tokens: 100 };
+    let room = Room { steps, rows, pages, source_pages: 7, source_tokens: 100 };
     let mut network = Hashing { room, cache: vec![99; pages * PAGE], sources: vec![99; 7 * PAGE] };
     run(&mut network, &decoding, jobs, &mut |_| ControlFlow::Continue(()))
 }
@@ -86,17 +87,18 @@ fn tokens(texts: &[Hypothesis]) -> Vec<&[u32]> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 24, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 48, ..Default::default() })]
 
     #[test]
     fn a_crowded_batch_gives_each_source_what_it_would_get_alone(
         sources in prop::collection::vec(prop::collection::vec(0..9u32, 1..100), 1..9),
+        steps in 1..3usize,
         rows in 3..16usize,
         pages in 12..24usize,
     ) {
         let jobs = Vec::from_iter(sources.into_iter().map(|source| Job { source, target: None }));
-        for (job, texts) in jobs.iter().zip(translate(&jobs, rows, pages).unwrap()) {
-            let alone = translate(std::slice::from_ref(job), 3, 99).unwrap();
+        for (job, texts) in jobs.iter().zip(translate(&jobs, steps, rows, pages).unwrap()) {
+            let alone = translate(std::slice::from_ref(job), 1, 3, 99).unwrap();
             prop_assert_eq!(tokens(&texts), tokens(&alone[0]));
             for text in &texts {
                 let all = [&[0][..], &text.tokens].concat();
@@ -130,7 +132,7 @@ fn a_long_text_is_parted_at_its_sentences() {
 
 #[test]
 fn a_search_that_outgrows_the_cache_is_an_error() {
-    assert!(matches!(translate(&[Job { source: vec![1], target: None }], 3, 4), Err(Error::Full(3))));
+    assert!(matches!(translate(&[Job { source: vec![1], target: None }], 2, 3, 4), Err(Error::Full(3))));
 }
 
 #[test]

@@ -12,7 +12,7 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 /// Lines and bytes that are sorted and run together.
 const CHUNK: (usize, usize) = (2048, 1 << 20);
 /// Someone who types, or a program that waits for each answer, gets it after this pause.
-const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(5);
 
 /// They are read on a thread of their own, at most two ahead.
 pub struct Lines {

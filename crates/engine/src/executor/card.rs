@@ -311,17 +311,19 @@ impl Executor for OnCard {
         self.read([Some(words(sampled, 0..batch.outputs())), None, None])
     }
 
-    fn shortlists(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Vec<Shortlist>> {
+    fn shortlists(
+        &mut self,
+        batch: &Batch,
+        apart: &[Vec<u32>],
+        count: usize,
+    ) -> Result<Pending<Vec<Shortlist>>> {
         if count > LONGEST_SHORTLIST {
-            return Ok(portfire_cpu::shortlists(
-                &mut self.start(batch, 0..apart.len())?()?.logits,
-                apart,
-                count,
-            ));
+            let (pending, apart) = (self.start(batch, 0..apart.len())?, apart.to_vec());
+            return Ok(Box::new(move || Ok(portfire_cpu::shortlists(&mut pending()?.logits, &apart, count))));
         }
-        let Output { logits, .. } = self.run(batch)?;
-        shortlists_on_card(&self.gpu, &logits, self.parts.model.vocabulary(), apart, count)
-            .map_err(device_failure)
+        let (Output { logits, .. }, vocabulary) = (self.run(batch)?, self.parts.model.vocabulary());
+        let pending = shortlists_on_card((&self.gpu, self.reader), &logits, vocabulary, apart, count);
+        Ok(Box::new(|| pending().map_err(device_failure)))
     }
 
     fn expect_repeats(&mut self) {

@@ -49,9 +49,15 @@ impl Parts {
     }
 
     /// As [`Executor::shortlists`], from an eager step whose logits the host reads.
-    pub fn shortlists(&self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Vec<Shortlist>> {
+    pub fn shortlists(
+        &self,
+        batch: &Batch,
+        apart: &[Vec<u32>],
+        count: usize,
+    ) -> Result<Pending<Vec<Shortlist>>> {
         let mut logits = read_bytes(self.logits_of(batch, Rows::Last))?;
-        Ok(portfire_cpu::shortlists(bytemuck::cast_slice_mut(&mut logits), apart, count))
+        let lists = portfire_cpu::shortlists(bytemuck::cast_slice_mut(&mut logits), apart, count);
+        Ok(Box::new(|| Ok(lists)))
     }
 
     pub fn is_on_card(&self) -> bool {
@@ -105,7 +111,7 @@ pub struct Outcome {
 }
 
 /// Waits for a step that has been started.
-pub type Pending = Box<dyn FnOnce() -> Result<Outcome>>;
+pub type Pending<T = Outcome> = Box<dyn FnOnce() -> Result<T>>;
 
 pub trait Executor {
     /// Records a graph for `batch`, if one is due. False if that failed, and so lost all that the cache held and
@@ -121,8 +127,13 @@ pub trait Executor {
     /// that is started after this is fed those tokens. Of the outcome, only they count.
     fn resample(&mut self, batch: &Batch, edits: &[(usize, Edits)]) -> Pending;
 
-    /// Runs a step, and gives each output's `count` best tokens beside those that are set `apart`.
-    fn shortlists(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Vec<Shortlist>> {
+    /// Starts a step that gives each output's `count` best tokens beside those that are set `apart`.
+    fn shortlists(
+        &mut self,
+        batch: &Batch,
+        apart: &[Vec<u32>],
+        count: usize,
+    ) -> Result<Pending<Vec<Shortlist>>> {
         self.parts().shortlists(batch, apart, count)
     }
 

@@ -10,7 +10,7 @@ use portfire_sched::{Batch, PAGE};
 use portfire_translate::{Decoding, Hypothesis, Job, Network, Room};
 
 use crate::error::device_failure;
-use crate::executor::{self, Executor, Parts};
+use crate::executor::{self, Executor, Parts, Pending};
 use crate::load::Loader;
 use crate::plan::Demands;
 use crate::{Error, Result, device, registry};
@@ -45,7 +45,7 @@ impl OnDevice {
             sequences: rows,
             context,
             // Beams share all but their last few pages.
-            pool: Some(3 * rows * PAGE + 2 * context),
+            pool: Some((2 * steps_under_way(&loader.card) + 1) * rows * PAGE + 2 * context),
             step_tokens: longest.max(SOURCE_TOKENS),
             source_pages: rows + 2 * longest.div_ceil(PAGE),
             forks: true,
@@ -109,7 +109,13 @@ impl Network for OnDevice {
     fn room(&self) -> Room {
         let capacity = self.decoder.parts().cache.capacity;
         let (pages, source_pages) = (capacity.scratch_page(), capacity.source_pages);
-        Room { rows: capacity.sequences, pages, source_pages, source_tokens: capacity.step_tokens }
+        Room {
+            steps: steps_under_way(&self.card),
+            rows: capacity.sequences,
+            pages,
+            source_pages,
+            source_tokens: capacity.step_tokens,
+        }
     }
 
     fn encode(&mut self, batch: &Batch) -> Result<()> {
@@ -120,14 +126,24 @@ impl Network for OnDevice {
         Ok(())
     }
 
-    fn step(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Vec<Shortlist>> {
-        let _turn = device::take_turn(&self.decoder.parts().placement);
+    fn start(&mut self, batch: &Batch, apart: &[Vec<u32>], count: usize) -> Result<Pending<Vec<Shortlist>>> {
+        let placement = self.decoder.parts().placement.clone();
+        let _turn = device::take_turn(&placement);
         if self.is_eager {
             return self.decoder.parts().shortlists(batch, apart, count);
         }
         if !self.decoder.prepare(batch)? {
             return Err(device_failure("a step could not be recorded; later ones run eagerly"));
         }
-        self.decoder.shortlists(batch, apart, count)
+        let pending = self.decoder.shortlists(batch, apart, count)?;
+        Ok(Box::new(move || {
+            let _turn = device::take_turn(&placement);
+            pending()
+        }))
     }
+}
+
+/// A card runs one set of beams while the host chooses among another's.
+fn steps_under_way(card: &Card) -> usize {
+    if card.backend == Backend::Cpu { 1 } else { 2 }
 }

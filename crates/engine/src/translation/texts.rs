@@ -2,8 +2,9 @@
 
 use std::ops::ControlFlow;
 
-use portfire_text::Languages;
+use portfire_text::{Languages, TranslationTokenizer};
 use portfire_translate::{Decoding, Hypothesis, Job, fitting_parts, sentences};
+use rayon::prelude::*;
 
 use super::{Scored, TranslateSettings, Translation, Translator};
 use crate::{Error, FinishReason, Result};
@@ -33,8 +34,8 @@ impl Translator {
         let bare = TranslateSettings { prefix: None, ..settings.clone() };
         let decodings = [self.decoding(settings, Some(&languages))?, self.decoding(&bare, Some(&languages))?];
         let call = Call { languages, decodings };
-        let parts = texts.iter().map(|text| self.parts(&call, vec![text.trim()]));
-        let mut found = self.search(&call, &parts.collect::<Result<Vec<_>>>()?, progress)?;
+        let parts = self.parts(&call, texts.iter().map(|text| vec![text.trim()]).collect())?;
+        let mut found = self.search(&call, &parts, progress)?;
 
         // A limit that the caller did not choose should not cost a text its end. A summary has a length of its own.
         let may_part = settings.max_tokens.is_none() && call.decodings[0].rules.min_length == 0;
@@ -43,8 +44,7 @@ impl Translator {
         let again = Vec::from_iter(
             (0..texts.len()).filter(|at| may_part && is_cut(at) && sentences(texts[*at]).len() > 1),
         );
-        let parts =
-            again.iter().map(|&at| self.parts(&call, sentences(texts[at]))).collect::<Result<Vec<_>>>()?;
+        let parts = self.parts(&call, again.iter().map(|&at| sentences(texts[at])).collect())?;
         for (at, parts) in again.into_iter().zip(self.search(&call, &parts, &mut |_| progress(texts.len()))?)
         {
             found[at] = parts;
@@ -58,16 +58,17 @@ impl Translator {
             .collect()
     }
 
-    /// The sources that `pieces` of one text make.
-    fn parts(&self, call: &Call, pieces: Vec<&str>) -> Result<Vec<Vec<u32>>> {
-        let (tokenizer, most) = (self.tokenizer()?, self.max_source());
-        let encode = |text: &str| Ok::<_, Error>(tokenizer.encode_source(text, &call.languages)?);
-        let fits = |text: &str| {
-            Ok::<_, Error>(text.len() <= MAX_BYTES_PER_TOKEN * most && encode(text)?.len() <= most)
+    /// The sources that the pieces of each text make.
+    fn parts(&self, call: &Call, texts: Vec<Vec<&str>>) -> Result<Vec<Vec<Vec<u32>>>> {
+        let (tokenizer, languages, most) = (self.tokenizer()?, &call.languages, self.max_source());
+        let of_text = |pieces: Vec<&str>| {
+            let own = pieces.into_iter().filter(|piece| !piece.is_empty());
+            Ok(own
+                .map(|piece| sources(tokenizer, languages, piece, most))
+                .collect::<Result<Vec<_>>>()?
+                .concat())
         };
-        let parts =
-            pieces.into_iter().filter(|piece| !piece.is_empty()).map(|piece| fitting_parts(piece, &fits));
-        parts.collect::<Result<Vec<_>>>()?.concat().into_iter().map(encode).collect()
+        texts.into_par_iter().map(of_text).collect()
     }
 
     /// For each part of each text, its hypotheses.
@@ -166,4 +167,25 @@ impl Translator {
             |Hypothesis { tokens, logprobs, .. }| Scored { logprob: logprobs.iter().sum(), tokens, logprobs };
         Ok(found.into_iter().flatten().map(scored).collect())
     }
+}
+
+/// Each has at `most` so many tokens, unless it cannot be parted.
+fn sources(
+    tokenizer: &TranslationTokenizer,
+    languages: &Languages,
+    text: &str,
+    most: usize,
+) -> Result<Vec<Vec<u32>>> {
+    let encode = |text: &str| Ok::<_, Error>(tokenizer.encode_source(text, languages)?);
+    let fitting = |text: &str| {
+        let tokens = (text.len() <= MAX_BYTES_PER_TOKEN * most).then(|| encode(text)).transpose()?;
+        Ok::<_, Error>(tokens.filter(|tokens| tokens.len() <= most))
+    };
+    if let Some(tokens) = fitting(text)? {
+        return Ok(vec![tokens]);
+    }
+    fitting_parts(text, &|part| fitting(part).map(|tokens| tokens.is_some()))?
+        .into_iter()
+        .map(encode)
+        .collect()
 }

@@ -21,8 +21,14 @@ fn shortlists(placement: &Placement, mut logits: Vec<f32>, apart: &[Vec<u32>]) -
     #[cfg(feature = "gpu")]
     if let Some(gpu) = placement.gpu() {
         let on_card = gpu.client.create_from_slice(bytemuck::cast_slice(&logits));
-        return crate::shortlists_on_card(gpu, &on_card, logits.len() / apart.len(), apart, COUNT)
-            .unwrap_or_default();
+        return crate::shortlists_on_card(
+            (gpu, &gpu.client),
+            &on_card,
+            logits.len() / apart.len(),
+            apart,
+            COUNT,
+        )()
+        .unwrap_or_default();
     }
     portfire_cpu::shortlists(&mut logits, apart, COUNT)
 }
