@@ -64,7 +64,9 @@ fn a_synthetic_model_beside_llama_cpp_saved_merged_and_drawn() {
     let folder = tempfile::tempdir().unwrap();
     let mut command = On::Cpu
         .portfire("bench --json --runs 1 --prefill 0 --decode 2 --devices cpu --synthetic smollm2-135m:q4_0");
+    command.arg("--keep").arg(folder.path());
     let saved = run(command.args(["--peer", &data("../llama/bin/llama-bench")]), "").ok();
+    assert!(folder.path().join("smollm2-135m-q4_0.gguf").is_file());
     std::fs::write(folder.path().join("first.json"), saved).unwrap();
     let saved = run(
         &mut on_cpu("bench --json --runs 1 --prefill 4 --decode 0 --kernels fused,plain", "tiny-llama3"),

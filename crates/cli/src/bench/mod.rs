@@ -59,6 +59,9 @@ pub struct Arguments {
     /// Timed runs of each test, after one to warm up
     #[arg(long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
+    /// Write the synthetic models to this folder, as SHAPE-TYPE.gguf, and leave them there
+    #[arg(long, value_name = "FOLDER", requires = "synthetic")]
+    keep: Option<PathBuf>,
     /// Do not run the model on the CPU to compare its logits
     #[arg(long)]
     no_check: bool,
@@ -91,8 +94,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     for (spec, folder) in arguments.synthetic.iter().zip(scratch.iter().cycle()) {
         let path = folder.path().join("model.gguf");
-        let measured = write_synthetic(spec, &path)
-            .and_then(|()| measure(&arguments, &path.to_string_lossy(), spec, &mut failures));
+        let kept = arguments.keep.as_ref().map(|own| own.join(spec.replace(':', "-") + ".gguf"));
+        let file = kept.as_ref().unwrap_or(&path);
+        let measured = write_synthetic(spec, file)
+            .and_then(|()| measure(&arguments, &file.to_string_lossy(), spec, &mut failures));
         lists.extend(measured.map_err(|error| failures.push(format!("{error:#}"))));
         std::fs::remove_file(&path).ok();
     }
