@@ -61,6 +61,21 @@ fn offloaded_in_a_batch(on: On) {
     }
 }
 
+/// A simulated link is slow, so the CPU is sure to get a share of the misses.
+#[test]
+fn a_seed_fixes_a_reply_whatever_the_store_holds() {
+    On::Amd("gfx1201").test(|on| {
+        let (prompt, mut seeded) = (&expected(QWEN).cases[1].prompt_tokens[..1], exactly(6));
+        seeded.seed = Some(1);
+        let [shared, copied] = [Misses::Auto, Misses::Copy]
+            .map(|misses| Engine::load(&data(QWEN), &offloaded(on, 0.3, misses)).unwrap());
+        let logprobs = |engine: &Engine, settings| engine.generate(prompt, settings).unwrap().logprobs;
+        let (want, unseeded) = (logprobs(&copied, &seeded), exactly(6));
+        assert_ne!(logprobs(&shared, &unseeded), want);
+        assert_eq!(logprobs(&shared, &seeded), want);
+    });
+}
+
 fn gpt_oss(on: On) {
     alone_batched_and_after_a_shared_prefix(on, "tiny-gpt-oss-bf16");
     // Products with MXFP4 round their inputs to 8 bits, as with any quantised type. The plain kernels do not.

@@ -25,6 +25,7 @@ pub trait Listener: Send {
 struct Running {
     tokens_left: usize,
     stop_tokens: Vec<u32>,
+    is_seeded: bool,
     listener: Box<dyn Listener>,
 }
 
@@ -86,7 +87,7 @@ impl Batcher {
         if !(is_seeded && self.runner.executor.parts().is_on_card()) {
             self.runner.speculate(id, &stop_tokens);
         }
-        self.replies.insert(id, Running { tokens_left: max_tokens, stop_tokens, listener });
+        self.replies.insert(id, Running { tokens_left: max_tokens, stop_tokens, is_seeded, listener });
     }
 
     /// Runs a step, and says whether any reply goes on.
@@ -122,6 +123,8 @@ impl Batcher {
         self.replies
             .extract_if(|_, reply| reply.listener.has_left())
             .for_each(|(id, _)| self.runner.finish(id));
+        let is_seeded = self.replies.values().any(|reply| reply.is_seeded);
+        self.runner.executor.parts().cache.device_map.set_repeatable(is_seeded);
         let stepped = self.runner.step()?;
         if stepped.is_empty() {
             self.replies.values_mut().for_each(|reply| reply.listener.wait());

@@ -128,6 +128,13 @@ impl DeviceMap {
         self.stores().any(Store::reads_back)
     }
 
+    /// Whether the steps from now on must round alike, whichever experts their cards hold.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
+    pub fn set_repeatable(&self, is_wanted: bool) {
+        #[cfg(feature = "gpu")]
+        self.stores().for_each(|store| store.set_repeatable(is_wanted));
+    }
+
     /// Whether the CPU computes some of them.
     pub fn computes_misses(&self) -> bool {
         #[cfg(feature = "gpu")]

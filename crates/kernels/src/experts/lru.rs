@@ -46,6 +46,8 @@ pub enum Demand<'a> {
 
 pub struct Lru {
     state: Handle,
+    /// One word: the least share of the misses that is admitted.
+    least: Handle,
     slots: usize,
     /// In each layer.
     experts: usize,
@@ -97,7 +99,13 @@ impl Lru {
     pub fn new(gpu: &Gpu, slots: usize, experts: usize) -> Self {
         assert!((1..=Self::MAX_SLOTS).contains(&slots) && experts <= MAX_EXPERTS);
         let state = [vec![0; COUNTS], vec![EMPTY; 2 * slots]].concat();
-        Self { state: gpu.client.create(Bytes::from_elems(state)), slots, experts }
+        let [state, least] = [state, vec![0]].map(|words| gpu.client.create(Bytes::from_elems(words)));
+        Self { state, least, slots, experts }
+    }
+
+    /// Whether to admit every miss from now on, whatever a call or a graph has asked for.
+    pub fn admit_all(&self, gpu: &Gpu, is_so: bool) {
+        gpu.client.write(&self.least, Bytes::from_elems(vec![FEE * u32::from(is_so)]));
     }
 
     /// Gives a slot to each wanted expert of `range`, and to no other. A miss takes the one that has been unused
@@ -136,6 +144,7 @@ impl Lru {
                 cubes(1, 1, 1),
                 units(UNITS),
                 state,
+                slice::<u32>(&self.least, 1),
                 chosen,
                 placed.argument(),
                 call,
@@ -176,6 +185,7 @@ const WANTED: u32 = NO_SLOT - 1;
 #[cube(launch_unchecked, create_dummy_kernel)]
 fn place_experts(
     state: &mut [u32],
+    least: &[u32],
     chosen: &[u32],
     table: &mut [u32],
     call: &Call,
@@ -185,7 +195,7 @@ fn place_experts(
 ) {
     follow_previous(target);
     let (unit, slots) = (UNIT_POS as usize, call.slots as usize);
-    let runs = comptime!(experts.div_ceil(RUN));
+    let (runs, admitted) = (comptime!(experts.div_ceil(RUN)), call.admitted.max(least[0]));
     let mut places = Shared::<[u32]>::new_slice(comptime!(runs * RUN));
     for expert in range_stepped(UNIT_POS, comptime!((runs * RUN) as u32), CUBE_DIM_X) {
         let is_wanted = expert >= call.first && expert < call.end && comptime!(kind == Kind::Ahead);
@@ -240,7 +250,7 @@ fn place_experts(
         for run in 0..runs {
             total += tallies[run];
             for expert in run * RUN..select(tallies[run] > 0xffff, run + 1, run) * RUN {
-                credit += select(places[expert] == WANTED, call.admitted, 0);
+                credit += select(places[expert] == WANTED, admitted, 0);
                 if credit >= FEE {
                     credit -= FEE;
                     let slot = evict(&mut keys, &mut largest, slots);

@@ -13,7 +13,7 @@ use portfire_kernels::{Demand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
 use portfire_layout::StoredExpert;
 
 use crate::ops::Mixture;
-use crate::{Error, ExpertCounts, Offload, Placement, Result};
+use crate::{Error, ExpertCounts, Misses, Offload, Placement, Result};
 use backing::Backing;
 use bank::Bank;
 use helper::Helper;
@@ -33,6 +33,7 @@ pub struct Store {
     ahead: Cell<Option<(usize, Placed)>>,
     /// Where experts are both pinned and on the CPU.
     helper: OnceCell<Option<Helper>>,
+    is_repeatable: Cell<bool>,
     counts: Cell<ExpertCounts>,
 }
 
@@ -48,6 +49,7 @@ impl Store {
             backings: RefCell::default(),
             ahead: Cell::default(),
             helper: OnceCell::new(),
+            is_repeatable: Cell::default(),
             counts: Cell::default(),
         }
     }
@@ -80,6 +82,14 @@ impl Store {
 
     pub fn uses_cpu(&self) -> bool {
         self.backings.borrow().iter().any(|backing| backing.on_cpu.is_some())
+    }
+
+    /// Rounding differs on the CPU. So while results are to be repeatable it gets no misses, unless it has been asked for.
+    pub fn set_repeatable(&self, is_wanted: bool) {
+        let is_so = is_wanted && self.offload.misses == Misses::Auto && self.helper().is_some();
+        if self.is_repeatable.replace(is_so) != is_so {
+            self.banks.borrow().iter().for_each(|bank| bank.lru.admit_all(&self.gpu, is_so));
+        }
     }
 
     /// As `ExpertPool::mix`, wherever the experts are.
@@ -121,7 +131,9 @@ impl Store {
                     mixture,
                     on_card(&placed, sum.as_ref()),
                 );
-            } else if let Some(helper) = self.helper().filter(|_| input.tokens <= helper::MAX_TOKENS) {
+            } else if let Some(helper) =
+                self.helper().filter(|_| input.tokens <= helper::MAX_TOKENS && picks <= slots)
+            {
                 let placed = place(0..experts, admitted);
                 return helper.beside(gpu, (layer, on_cpu, mixture), input, routes, &placed, || {
                     supply(&placed);
@@ -206,6 +218,7 @@ impl Store {
             self.wait();
             helper.await_clear_desk();
         }
+        self.is_repeatable.set(false);
         self.banks.take();
         self.banks.replace(bank::furnish(&self.placement, &self.gpu, &self.offload));
     }
