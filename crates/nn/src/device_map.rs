@@ -128,11 +128,13 @@ impl DeviceMap {
         self.stores().any(Store::reads_back)
     }
 
-    /// Whether the steps from now on must round alike, whichever experts their cards hold.
+    /// Whether the steps from now on must round alike, whichever experts their cards hold. Says whether they had to.
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
-    pub fn set_repeatable(&self, is_wanted: bool) {
+    pub fn set_repeatable(&self, is_so: bool) -> bool {
         #[cfg(feature = "gpu")]
-        self.stores().for_each(|store| store.set_repeatable(is_wanted));
+        return self.stores().filter(|store| store.set_repeatable(is_so)).count() > 0;
+        #[cfg(not(feature = "gpu"))]
+        false
     }
 
     /// Whether the CPU computes some of them.

@@ -175,7 +175,10 @@ impl OnCard {
         let any_has_failed = self.parts.on_any_rank(recording.is_none())?;
         let Some((graphs, output)) = recording.filter(|_| !any_has_failed) else { return Ok(None) };
         let recorded = Recorded { graphs, output, work };
-        self.misreplays = self.parts.on_any_rank(!self.replays_rightly(&recorded, shape)?)?;
+        let was_repeatable = devices.set_repeatable(true);
+        let is_right = self.replays_rightly(&recorded, shape);
+        devices.set_repeatable(was_repeatable);
+        self.misreplays = self.parts.on_any_rank(!is_right?)?;
         if self.misreplays {
             if !ranks::is_follower() {
                 log::warn!(

@@ -13,7 +13,7 @@ use portfire_kernels::{Demand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
 use portfire_layout::StoredExpert;
 
 use crate::ops::Mixture;
-use crate::{Error, ExpertCounts, Misses, Offload, Placement, Result};
+use crate::{Error, ExpertCounts, Offload, Placement, Result};
 use backing::Backing;
 use bank::Bank;
 use helper::Helper;
@@ -84,12 +84,13 @@ impl Store {
         self.backings.borrow().iter().any(|backing| backing.on_cpu.is_some())
     }
 
-    /// Rounding differs on the CPU. So while results are to be repeatable it gets no misses, unless it has been asked for.
-    pub fn set_repeatable(&self, is_wanted: bool) {
-        let is_so = is_wanted && self.offload.misses == Misses::Auto && self.helper().is_some();
-        if self.is_repeatable.replace(is_so) != is_so {
+    /// The CPU rounds otherwise, so the helper gets no misses while results are to be repeatable. Says whether they were.
+    pub fn set_repeatable(&self, is_so: bool) -> bool {
+        let was_so = self.is_repeatable.replace(is_so);
+        if was_so != is_so && self.helper().is_some() {
             self.banks.borrow().iter().for_each(|bank| bank.lru.admit_all(&self.gpu, is_so));
         }
+        was_so
     }
 
     /// As `ExpertPool::mix`, wherever the experts are.
@@ -218,9 +219,10 @@ impl Store {
             self.wait();
             helper.await_clear_desk();
         }
-        self.is_repeatable.set(false);
+        let was_repeatable = self.is_repeatable.take();
         self.banks.take();
         self.banks.replace(bank::furnish(&self.placement, &self.gpu, &self.offload));
+        self.set_repeatable(was_repeatable);
     }
 
     /// For all that is queued. A device that has failed does none of it.
