@@ -109,9 +109,6 @@ def main(options: argparse.Namespace) -> None:
         row(f"{CLIENTS} clients", [plain, guessing], [""] * ROUNDS, {})
         if options.draft:
             drafting = servers.enter_context(serve([*options.command, "--draft", options.draft]))
-            # Its first trials record graphs, as the other's first edits did.
-            for prompt in CHATS:
-                ask(drafting, prompt, usual)
             row("Chat, with the draft", [plain, drafting], CHATS, usual)
 
 
