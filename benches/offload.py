@@ -50,7 +50,7 @@ def decode(url: str, choices: int) -> tuple[float, float]:
 
 def main(path: str, *command: str) -> None:
     enlarge_embeddings(path)
-    flags = "--speculate off --parallel 1 --context 2048 --cache-tokens 2048".split()
+    flags = ["--speculate=off", "--parallel=1", "--context=2048", "--cache-tokens=2048"]
     with serve([*command, "-m", path, *flags]) as url:
         decode(url, 0)
         print("| Drawn from | Hits | Tokens a second |")

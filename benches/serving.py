@@ -1,6 +1,6 @@
 """What a schema and a penalty cost a request and its neighbour, and what the host's cache saves.
 
-    python benches/serving.py portfire serve -m MODEL --device cuda
+python benches/serving.py portfire serve -m MODEL --device cuda
 """
 
 import json
@@ -48,7 +48,7 @@ def first_token(url: str, seed: int) -> tuple[float, int]:
 
 
 def main(*command: str) -> None:
-    with serve([*command, *"--speculate off --context 8192 --cache-tokens 8192".split()]) as url:
+    with serve([*command, "--speculate=off", "--context=8192", "--cache-tokens=8192"]) as url:
         runs = [[alone_and_beside(url, kind) for kind in KINDS] for _ in range(1 + RUNS)][1:]
         print("| Request | Tokens a second | Those of a plain one beside it |")
         for kind, own in zip(KINDS, zip(*runs, strict=True), strict=True):

@@ -104,8 +104,8 @@ def timed(translate: Translate, texts: list[str]) -> float:
 
 
 def agreement(got: list[str], want: list[str]) -> float:
-    words = (" ".join(texts).split() for texts in [got, want])
-    return difflib.SequenceMatcher(None, *words, autojunk=False).ratio()
+    ours, theirs = (" ".join(texts).split() for texts in [got, want])
+    return difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
 
 
 def main(command: str, folder: str, device: str = "cpu") -> None:
