@@ -12,9 +12,9 @@ use portfire_layout::StoredExpert;
 use super::bank::Bank;
 use crate::{Activation, Misses, Offload};
 
-/// About what a layer loses when the CPU takes part, as measured beside an H100: through pinned memory, and where its
-/// kernels are launched one by one and it is waited for.
+/// An estimate of what a layer loses when the CPU takes part through pinned memory.
 const ERRAND_SECONDS: f64 = 25e-6;
+/// The same where its kernels are launched one by one and it is waited for, as measured beside an H100.
 const ROUND_TRIP_SECONDS: f64 = 2e-3;
 /// The share of the experts that the card lacks which text is taken to miss, since some are far busier than others.
 const MISSED_SHARE: f64 = 0.5;
