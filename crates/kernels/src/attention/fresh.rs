@@ -191,13 +191,14 @@ impl Fresh {
         (first * self.scale, second * self.scale)
     }
 
-    /// A pair of the key and two neighbours of the value, rounded. The whole cube must make the call.
+    /// A pair of the key and two neighbours of the value, rounded. The whole cube, of so many `units`, must make the call.
     pub fn entry(
         &self,
         row: usize,
         head: usize,
         pair: &Pair,
         #[comptime] heads: Heads,
+        #[comptime] units: usize,
     ) -> (Rounded, Rounded) {
         let head = head + comptime!(self.holds.heads(heads).0);
         let (first_key, second_key) = self.rotated(row, head, &self.key_norm, pair, heads);
@@ -214,8 +215,8 @@ impl Fresh {
         // A value that f16 cannot hold would spoil whoever has the page next. A key spoils only those who see it.
         let is_sound = fits(first_key) && fits(second_key) && fits(first_value) && fits(second_value);
         (
-            self.keys.round(spoilt_unless(is_sound, first_key), second_key),
-            self.values.round(select(is_sound, first_value, 0.0), select(is_sound, second_value, 0.0)),
+            self.keys.round(spoilt_unless(is_sound, first_key), second_key, units),
+            self.values.round(select(is_sound, first_value, 0.0), select(is_sound, second_value, 0.0), units),
         )
     }
 

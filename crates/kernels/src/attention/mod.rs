@@ -10,7 +10,6 @@ mod cooperative;
 mod decode;
 mod fork;
 mod fresh;
-mod merge;
 mod pages;
 mod prefill;
 mod rotate;

@@ -206,11 +206,11 @@ fn as_half(value: f32) -> f32 {
 
 #[cube]
 impl Writer {
-    /// The whole cube must make the call.
-    pub fn round(&self, first: f32, second: f32) -> Rounded {
+    /// The whole cube, of so many `units`, must make the call.
+    pub fn round(&self, first: f32, second: f32, #[comptime] units: usize) -> Rounded {
         if comptime!(self.codes.is_some()) {
             // Through shared memory, as a plane may be shorter than a group; as bits, so that a NaN is the largest.
-            let mut sizes = Shared::<[u32]>::new_slice(UNITS);
+            let mut sizes = Shared::<[u32]>::new_slice(units);
             let unit = UNIT_POS as usize;
             sizes[unit] = u32::reinterpret(first.abs()).max(u32::reinterpret(second.abs()));
             sync_cube();

@@ -75,7 +75,7 @@ fn rotate(
         let mut values = Sequence::<Rounded>::new();
         #[unroll]
         for i in 0..count {
-            let (key, value) = fresh.entry(row, first_head + i, &pair, heads);
+            let (key, value) = fresh.entry(row, first_head + i, &pair, heads, TOKENS * TOKEN_UNITS);
             keys.push(key);
             values.push(value);
         }

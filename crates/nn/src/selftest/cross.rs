@@ -10,15 +10,19 @@ use crate::{AttentionShape, Cache, Capacity, DeviceMap, Placement, Rows, ops};
 const HEADS: usize = 3;
 const DIM: usize = 64;
 const WIDTH: usize = HEADS * DIM;
+/// Enough for decode attention to take its smallest cubes.
+const SEQUENCES: usize = 130;
 /// The cache is f16.
 const TOLERANCE: f64 = 1e-2;
 
 pub fn cases() -> Vec<Case> {
-    let cross =
-        [([300, 45], [1, 1, 1]), ([33, 300], [5, 1, 70]), ([1, 64], [1, 1, 1])].map(|(keys, counts)| {
-            let name = format!("cross-attention, {keys:?} keys, {counts:?} tokens");
-            Case::new(name, TOLERANCE, move |placement| cross_error(placement, keys, counts))
-        });
+    let shapes: [(_, &[usize]); _] =
+        [([300, 45], &[1; 3]), ([33, 300], &[5, 1, 70]), ([1, 64], &[1; 3]), ([100, 20], &[1; SEQUENCES])];
+    let cross = shapes.map(|(keys, counts)| {
+        let (spans, tokens) = (counts.len(), counts.iter().sum::<usize>());
+        let name = format!("cross-attention, {keys:?} keys, {tokens} tokens in {spans} spans");
+        Case::new(name, TOLERANCE, move |placement| cross_error(placement, keys, counts))
+    });
     cross
         .into_iter()
         .chain([Case::new("attention, after a page is copied".into(), TOLERANCE, fork_error)])
@@ -43,9 +47,9 @@ fn attend(query: &[f32], rows: &[&[f32]]) -> Vec<f64> {
 
 fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
     let capacity = Capacity {
-        sequences: 3,
+        sequences: SEQUENCES,
         context: 96,
-        step_tokens: 96,
+        step_tokens: SEQUENCES,
         source_pages: if shape.is_cross { 20 } else { 0 },
         forks: true,
         ..Capacity::default()
@@ -53,7 +57,7 @@ fn cache(placement: &Placement, shape: AttentionShape) -> Rc<Cache> {
     Rc::new(Cache::new(DeviceMap::on(placement), &shape.into(), capacity))
 }
 
-fn cross_error(placement: &Placement, keys: [usize; 2], counts: [usize; 3]) -> f64 {
+fn cross_error(placement: &Placement, keys: [usize; 2], counts: &[usize]) -> f64 {
     let shape = AttentionShape { is_causal: false, is_cross: true, ..AttentionShape::new(HEADS, HEADS, DIM) };
     let (cache, sources) =
         (cache(placement, shape), [0, 1].map(|own| noise(keys[own] * 2 * WIDTH, 1 + own as u64)));
@@ -61,7 +65,7 @@ fn cross_error(placement: &Placement, keys: [usize; 2], counts: [usize; 3]) -> f
     let encoded = [(10, keys[0]), (0, keys[1])].map(|(page, length)| Span::encoding(page, &vec![0; length]));
     let all = tensor(&sources.concat(), [keys[0] + keys[1], 2 * WIDTH], placement);
     ops::remember(all, 0, &step(encoded.to_vec()));
-    let readers = counts.into_iter().zip([1, 1, 0]);
+    let readers = counts.iter().copied().zip([1, 1, 0].into_iter().cycle());
     let span = |(count, own): (usize, usize)| Span {
         source: encoded[own].source,
         ..Span::alone(7, &vec![0; count])

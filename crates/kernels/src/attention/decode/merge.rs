@@ -3,14 +3,14 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Batch, Cache, HIDDEN, Heads, LOWEST, first_visible, sink_weight};
+use crate::attention::{Batch, Cache, HIDDEN, Heads, LOWEST, first_visible, sink_weight};
 use crate::chunk::Floats;
 use crate::gpu::slice;
 use crate::target::Isa;
 use crate::vendor::exp2;
 
-/// Units in a cube of decode attention, and so the keys that it takes in one step.
-pub const UNITS: usize = 128;
+/// One cube takes so many sooner than two could merge theirs.
+const UNSPLIT_STEPS: usize = 2;
 
 /// A graph fixes the number of splits, so each launch works out how many of them have keys.
 #[derive(CubeType)]
@@ -24,11 +24,10 @@ pub struct Splitting {
 
 #[cube]
 impl Splitting {
-    pub fn new(position: usize, window: u32, splits: u32) -> Splitting {
-        let (first_step, end_step) =
-            (first_visible(position, window) / UNITS, (position + UNITS - 1) / UNITS);
+    pub fn new(position: usize, window: u32, splits: u32, #[comptime] keys: usize) -> Splitting {
+        let (first_step, end_step) = (first_visible(position, window) / keys, (position + keys - 1) / keys);
         let count = (end_step - first_step).max(1);
-        let steps = (count + splits as usize - 1) / splits as usize;
+        let steps = select(count <= UNSPLIT_STEPS, count, (count + splits as usize - 1) / splits as usize);
         Splitting { first_step, end_step, steps, live: (count + steps - 1) / steps }
     }
 }
