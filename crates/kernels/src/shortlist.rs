@@ -8,6 +8,8 @@ use crate::gpu::{Gpu, cubes, slice, units};
 use crate::team::{Fold, across_cube};
 
 const UNITS: usize = 256;
+/// Logits that a unit has in flight.
+const BURST: usize = 16;
 const NOTHING: f32 = -3e38;
 
 /// Shortlists on the card.
@@ -19,8 +21,7 @@ pub struct Shortlists {
     apart: Vec<usize>,
 }
 
-/// `logits` has a row for each list of tokens to set `apart`, and is spoilt. No list has a token twice. Each of the
-/// `count` best takes a pass over the row.
+/// `logits` has a row for each list of tokens to set `apart`, and is spoilt. No list has a token twice.
 pub fn shortlists(
     gpu: &Gpu,
     logits: &Handle,
@@ -85,38 +86,77 @@ fn set_apart(logits: &mut [f32], places: &[u32], out: &mut [f32], count: u32) {
     }
 }
 
+/// Each unit keeps the best of its own column of the row. When that is taken, the whole cube finds the column's next.
 #[cube(launch_unchecked)]
 fn best_tokens(logits: &[f32], out: &mut [f32], vocabulary: u32, count: u32, #[comptime] team: usize) {
-    let (row, own) = ((CUBE_POS_X * vocabulary) as usize, (CUBE_POS_X * (2 * count + 1)) as usize);
-    // Each round takes the best of those that rank after the round before's.
-    let mut ceiling = f32::new(-NOTHING);
-    let mut taken = 0u32;
+    let (first, own) = ((CUBE_POS_X * vocabulary) as usize, (CUBE_POS_X * (2 * count + 1)) as usize);
+    let row = &logits[first..first + vocabulary as usize];
+    let top = Entry { logit: f32::new(-NOTHING), token: 0u32 };
+    let column = best_after(row, UNIT_POS, vocabulary, UNITS as u32, &top);
+    let mut logit = column.logit;
+    let mut token = column.token;
     let mut peak = f32::new(NOTHING);
     for round in 0..count {
-        let mut best = f32::new(NOTHING);
-        let mut token = 0u32;
-        for at in range_stepped(UNIT_POS, vocabulary, UNITS as u32) {
-            let logit = logits[row + at as usize];
-            let is_better = (logit > best) & ((logit < ceiling) | ((logit == ceiling) & (at > taken)));
-            token = select(is_better, at, token);
-            best = select(is_better, logit, best);
-        }
-        ceiling = across_cube(best, UNITS, team, Fold::Max);
-        let lowest =
-            -across_cube(select(best == ceiling, -f32::cast_from(token), NOTHING), UNITS, team, Fold::Max);
-        taken = u32::cast_from(lowest);
-        peak = peak.max(ceiling);
+        let taken = best_of_cube(&Entry { logit, token }, team);
+        peak = peak.max(taken.logit);
         if UNIT_POS == 0 {
-            out[own + 2 * round as usize + 1] = lowest;
-            out[own + 2 * round as usize + 2] = ceiling;
+            out[own + 2 * round as usize + 1] = f32::cast_from(taken.token);
+            out[own + 2 * round as usize + 2] = taken.logit;
         }
+        let (unit, step) = (taken.token % UNITS as u32, comptime!((UNITS * UNITS) as u32));
+        let next =
+            best_of_cube(&best_after(row, unit + UNIT_POS * UNITS as u32, vocabulary, step, &taken), team);
+        logit = select(UNIT_POS == unit, next.logit, logit);
+        token = select(UNIT_POS == unit, next.token, token);
     }
     let mut sum = 0.0f32;
-    for at in range_stepped(UNIT_POS, vocabulary, UNITS as u32) {
-        sum += (logits[row + at as usize] - peak).exp();
+    for start in range_stepped(UNIT_POS, vocabulary, comptime!((BURST * UNITS) as u32)) {
+        #[unroll]
+        for i in 0..BURST {
+            sum += (logit_at(row, start + comptime!((i * UNITS) as u32), vocabulary) - peak).exp();
+        }
     }
     let total = across_cube(sum, UNITS, team, Fold::Sum);
     if UNIT_POS == 0 {
         out[own] = peak + total.ln();
     }
+}
+
+/// Among equal logits, the lower token ranks first.
+#[derive(CubeType)]
+struct Entry {
+    logit: f32,
+    token: u32,
+}
+
+#[cube]
+fn logit_at(row: &[f32], token: u32, vocabulary: u32) -> f32 {
+    select(token < vocabulary, row[token.min(vocabulary - 1) as usize], NOTHING)
+}
+
+/// The best of the tokens from `first` on, `step` apart, that rank after `last`.
+#[cube]
+fn best_after(row: &[f32], first: u32, vocabulary: u32, step: u32, last: &Entry) -> Entry {
+    let mut best = f32::new(NOTHING);
+    let mut token = 0u32;
+    for start in range_stepped(first, vocabulary, BURST as u32 * step) {
+        #[unroll]
+        for i in 0..BURST {
+            let at = start + i as u32 * step;
+            let logit = logit_at(row, at, vocabulary);
+            let is_better =
+                (logit > best) & ((logit < last.logit) | ((logit == last.logit) & (at > last.token)));
+            token = select(is_better, at, token);
+            best = select(is_better, logit, best);
+        }
+    }
+    Entry { logit: best, token }
+}
+
+#[cube]
+fn best_of_cube(own: &Entry, #[comptime] team: usize) -> Entry {
+    let logit = across_cube(own.logit, UNITS, team, Fold::Max);
+    let lowest =
+        -across_cube(select(own.logit == logit, -f32::cast_from(own.token), NOTHING), UNITS, team, Fold::Max);
+    Entry { logit, token: u32::cast_from(lowest) }
 }

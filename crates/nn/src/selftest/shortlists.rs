@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
             error(placement, vocabulary)
         })
     };
-    [7, 9001].map(case).into()
+    [7, 70001].map(case).into()
 }
 
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
