@@ -241,11 +241,17 @@ fn check(span: &Span, capacity: Capacity) {
     }
 }
 
-/// Rows and spans that `batch` lacks are filled in with ones that belong to no sequence.
+/// Rows and spans that `batch` lacks are filled in with ones that belong to no sequence. In a decode step each row is
+/// a span, so those have the scratch page.
 fn sections(batch: &Batch, shape: BatchShape, cache: &Cache) -> [Vec<i32>; SECTIONS] {
     let (BatchShape { step: shape, outputs, head }, capacity) = (shape, cache.capacity);
     let empty = Span { tokens: Vec::new(), pages: Vec::new(), window: None, ..Span::filler(0) };
-    let spans = batch.spans.iter().chain(std::iter::repeat(&empty)).take(shape.spans);
+    let filler = Span::filler(capacity.scratch_page() as u32);
+    let spans = batch
+        .spans
+        .iter()
+        .chain(std::iter::repeat(if shape.prefills { &empty } else { &filler }))
+        .take(shape.spans);
     let (mut table, mut pages, mut row) = (Vec::new(), Vec::new(), 0);
     let has_axes = cache.has_axes();
     for span in spans {

@@ -177,12 +177,14 @@ impl Rules {
     }
 
     /// The tokens that may come next, each with its logit less `offset`, as the rules leave that.
-    pub(crate) fn allowed(&self, verdict: &Verdict, list: &Shortlist, offset: f32) -> Vec<(u32, f32)> {
-        if let Some(token) = verdict.forced {
-            return vec![(token, 0.0)];
-        }
+    pub(crate) fn allowed(
+        &self,
+        verdict: &Verdict,
+        list: &Shortlist,
+        offset: f32,
+    ) -> impl Iterator<Item = (u32, f32)> {
         let penalised =
-            verdict.apart.iter().zip(&list.apart).skip(verdict.forbidden).map(|(&token, logit)| {
+            verdict.apart.iter().zip(&list.apart).skip(verdict.forbidden).map(move |(&token, logit)| {
                 let score = logit - offset;
                 (
                     token,
@@ -198,8 +200,9 @@ impl Rules {
         } else {
             0.0
         };
-        let others = list.best.iter().map(|&(token, logit)| (token, logit - offset));
-        others.chain(penalised).map(|(token, score)| (token, score - total)).collect()
+        let others = list.best.iter().map(move |&(token, logit)| (token, logit - offset));
+        let free = others.chain(penalised).map(move |(token, score)| (token, score - total));
+        verdict.forced.map(|token| (token, 0.0)).into_iter().chain(free.filter(|_| verdict.forced.is_none()))
     }
 }
 

@@ -46,6 +46,7 @@ pub struct Hypothesis {
     pub is_cut: bool,
 }
 
+#[derive(Default)]
 struct Beam {
     /// With the decoder's first.
     tokens: Vec<u32>,
@@ -70,6 +71,8 @@ pub struct Search<'a> {
     /// Of the token that runs next.
     position: usize,
     beams: Vec<Beam>,
+    /// Earlier ones, without their pages. Allocating anew would take most of a step's time on the host.
+    spare: Vec<Beam>,
     /// For each beam of the step that is running.
     verdicts: Vec<Verdict>,
     /// The best first.
@@ -100,9 +103,9 @@ impl Decoding {
 
 impl<'a> Search<'a> {
     pub fn new(decoding: &'a Decoding, target: Option<&'a [u32]>, source: Source) -> Self {
-        let (logprobs, most_likely, pages, verdicts, finished) = Default::default();
+        let (logprobs, most_likely, pages, spare, verdicts, finished) = Default::default();
         let beams = vec![Beam { tokens: decoding.prompt.clone(), logprobs, most_likely, total: 0.0, pages }];
-        Self { decoding, target, source, position: 0, beams, verdicts, finished }
+        Self { decoding, target, source, position: 0, beams, spare, verdicts, finished }
     }
 
     /// Each may take a page for the next step.
@@ -154,15 +157,19 @@ impl<'a> Search<'a> {
         let (width, mut going_on) = (decoding.width(), Vec::with_capacity(decoding.width()));
         for (rank, candidate) in self.candidates(lists, &totals).into_iter().enumerate() {
             let (parent, verdict) = (&self.beams[candidate.beam], &self.verdicts[candidate.beam]);
-            let child = || {
+            let mut child = || {
                 parent.child(
+                    self.spare.pop().unwrap_or_default(),
                     &candidate,
                     most_likely(verdict, &lists[candidate.beam], totals[candidate.beam], decoding),
                 )
             };
             let is_end = self.target.is_none() && decoding.rules.ends.contains(&candidate.token);
             if !is_end && length < last {
-                going_on.extend((going_on.len() < width).then(child));
+                going_on.push(child());
+                if going_on.len() == width {
+                    break;
+                }
             } else if rank < width {
                 let Beam { tokens, logprobs, most_likely, total, .. } = child();
                 let is_cut = self.target.is_none() && (!is_end || verdict.forced.is_some());
@@ -172,8 +179,11 @@ impl<'a> Search<'a> {
         }
         self.finished.sort_by(|first, second| second.score.total_cmp(&first.score));
         self.finished.truncate(width);
-        self.beams =
-            if going_on.first().is_some_and(|best| self.may_improve(best)) { going_on } else { Vec::new() };
+        self.beams.iter_mut().for_each(|beam| beam.pages.clear());
+        self.spare.append(&mut self.beams);
+        if going_on.first().is_some_and(|best| self.may_improve(best)) {
+            self.beams = going_on;
+        }
         Ok(())
     }
 
@@ -192,14 +202,12 @@ impl<'a> Search<'a> {
         let allowed = |beam: usize| rules.allowed(&self.verdicts[beam], &lists[beam], totals[beam]);
         if let Choice::Sample(sampling) = choice {
             // Here `transformers` applies its penalty to logits, and not to log-probabilities.
-            let logits =
-                Vec::from_iter(rules.allowed(&self.verdicts[0], &lists[0], 0.0).into_iter().map(|own| own.1));
-            return Vec::from_iter(
-                sampling.sample(&logits, self.position).map(|at| candidate(0, allowed(0)[at as usize])),
-            );
+            let logits = Vec::from_iter(rules.allowed(&self.verdicts[0], &lists[0], 0.0).map(|own| own.1));
+            let drawn = sampling.sample(&logits, self.position).and_then(|at| allowed(0).nth(at as usize));
+            return Vec::from_iter(drawn.map(|own| candidate(0, own)));
         }
-        let of_beam = |beam| allowed(beam).into_iter().map(move |own| candidate(beam, own));
-        let mut all = Vec::from_iter((0..lists.len()).flat_map(of_beam));
+        let mut all = Vec::with_capacity(lists.len() * self.decoding.shortlist());
+        (0..lists.len()).for_each(|beam| all.extend(allowed(beam).map(|own| candidate(beam, own))));
         all.sort_by(|first, second| second.total.total_cmp(&first.total));
         all
     }
@@ -217,14 +225,16 @@ impl<'a> Search<'a> {
 }
 
 impl Beam {
-    fn child(&self, candidate: &Candidate, most_likely: Option<Vec<(u32, f32)>>) -> Self {
-        Self {
-            tokens: [&self.tokens[..], &[candidate.token]].concat(),
-            logprobs: [&self.logprobs[..], &[candidate.logprob]].concat(),
-            most_likely: self.most_likely.iter().cloned().chain(most_likely).collect(),
-            total: candidate.total,
-            pages: self.pages.clone(),
-        }
+    /// In the memory of `child`.
+    fn child(&self, mut child: Self, candidate: &Candidate, most_likely: Option<Vec<(u32, f32)>>) -> Self {
+        child.tokens.clone_from(&self.tokens);
+        child.tokens.push(candidate.token);
+        child.logprobs.clone_from(&self.logprobs);
+        child.logprobs.push(candidate.logprob);
+        child.most_likely.clone_from(&self.most_likely);
+        child.most_likely.extend(most_likely);
+        child.pages.clone_from(&self.pages);
+        Self { total: candidate.total, ..child }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Lines of a file or of standard input, as many as have come.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -12,14 +14,17 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 /// Lines and bytes that are sorted and run together.
 const CHUNK: (usize, usize) = (2048, 1 << 20);
 /// Someone who types, or a program that waits for each answer, gets it after this pause.
-const PAUSE: Duration = Duration::from_millis(5);
+const PAUSE: Duration = Duration::from_millis(1);
+/// The lines of one read are handed over together, since waking a thread for each costs more than translating it.
+const READ_BYTES: usize = 64 << 10;
 
-/// They are read on a thread of their own, at most two ahead.
+/// They are read on a thread of their own, at most three reads ahead.
 pub struct Lines {
     pub name: String,
     /// Of a file.
     pub bytes: Option<u64>,
-    lines: Receiver<Result<String>>,
+    reads: Receiver<VecDeque<Result<String>>>,
+    ready: RefCell<VecDeque<Result<String>>>,
 }
 
 impl Lines {
@@ -32,18 +37,31 @@ impl Lines {
             let bytes = Some(file.metadata()?).filter(|own| own.is_file()).map(|own| own.len());
             (path.display().to_string(), bytes, Box::new(file))
         };
-        let ((sender, lines), own_name, mut source) = (sync_channel(1), name.clone(), BufReader::new(source));
-        let read = move |number| {
-            read_line(&mut source, number).with_context(|| format!("line {number} of {own_name}")).transpose()
+        let ((sender, reads), own_name) = (sync_channel(1), name.clone());
+        let (mut source, mut lines) = (BufReader::with_capacity(READ_BYTES, source), VecDeque::new());
+        let mut read = move |number| {
+            let line = read_line(&mut source, number).with_context(|| format!("line {number} of {own_name}"));
+            lines.push_back(line.transpose()?);
+            if !source.buffer().contains(&b'\n') {
+                sender.send(std::mem::take(&mut lines)).ok()?;
+            }
+            Some(())
         };
-        std::thread::Builder::new()
-            .spawn(move || (1..).map_while(read).try_for_each(|line| sender.send(line)))?;
-        Ok(Self { name, bytes, lines })
+        std::thread::Builder::new().spawn(move || (1..).try_for_each(&mut read))?;
+        Ok(Self { name, bytes, reads, ready: RefCell::default() })
     }
 
     /// Waits for it.
     pub fn next_line(&self) -> Option<Result<String>> {
-        self.lines.recv().ok()
+        self.line_within(Duration::MAX)
+    }
+
+    fn line_within(&self, pause: Duration) -> Option<Result<String>> {
+        let mut ready = self.ready.borrow_mut();
+        if ready.is_empty() {
+            *ready = self.reads.recv_timeout(pause).ok()?;
+        }
+        ready.pop_front()
     }
 
     /// Empty at the end. An error comes with the lines before it.
@@ -59,9 +77,7 @@ impl Lines {
             }
             // A file's chunks do not depend on timing, and so neither does the rounding of its results.
             let pause = if self.bytes.is_some() { Duration::MAX } else { PAUSE };
-            next = (chunk.len() < CHUNK.0 && bytes < CHUNK.1)
-                .then(|| self.lines.recv_timeout(pause).ok())
-                .flatten();
+            next = (chunk.len() < CHUNK.0 && bytes < CHUNK.1).then(|| self.line_within(pause)).flatten();
         }
         (chunk, Ok(()))
     }

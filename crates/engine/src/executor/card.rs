@@ -17,7 +17,7 @@ use super::{Executor, Outcome, Parts, Pending};
 use crate::error::{device_failure, guarded};
 use crate::{Options, Result, progress, ranks};
 
-/// The card takes a pass over the logits for each token of a shortlist, so the host makes longer ones.
+/// The card finds the tokens of a shortlist one after another, so the host makes longer ones.
 const LONGEST_SHORTLIST: usize = 64;
 
 /// What a step leaves on the card, beside its tokens.
@@ -237,7 +237,7 @@ impl OnCard {
         self.latest = None;
         let graphs = self.graphs.as_ref().filter(|_| self.can_replay(batch));
         let output = match graphs.and_then(|graphs| graphs.get(batch)) {
-            Some((bucket, recorded)) => recorded.replay(&self.padded(batch, bucket), &self.parts)?,
+            Some(recorded) => recorded.replay(batch, &self.parts)?,
             None => self.work(batch, BatchShape::of(batch))(),
         };
         Ok(self.latest.insert(output).clone())

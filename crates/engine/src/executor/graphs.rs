@@ -85,10 +85,8 @@ impl<G> Graphs<G> {
         self.recorded.insert(bucket, graph);
     }
 
-    /// With its shape.
-    pub fn get(&self, batch: &Batch) -> Option<(BatchShape, &G)> {
-        let bucket = self.bucket(batch);
-        self.recorded.get(&bucket).map(|graph| (bucket, graph))
+    pub fn get(&self, batch: &Batch) -> Option<&G> {
+        self.recorded.get(&self.bucket(batch))
     }
 
     pub fn clear(&mut self) {
