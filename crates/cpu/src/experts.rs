@@ -1,9 +1,12 @@
 //! A mixture of experts: the choice among them, and each one's work on the tokens that chose it.
 
+use std::borrow::Cow;
+
 use portfire_core::{Activation, DType, Deferred, Result, Routing};
 use rayon::prelude::*;
 
 use crate::matrix::{Product, multiply_all};
+use crate::memory::Arena;
 use crate::{Matrix, gate};
 
 /// Experts run together until they have about so many picks: more would outgrow the caches.
@@ -53,9 +56,14 @@ pub struct Experts {
 impl Experts {
     /// From each expert's gate, up and down projections, which are given these `dtypes`.
     pub fn load(experts: &[[Deferred; 3]], dtypes: [DType; 3]) -> Result<Self> {
+        let Some([gate, ..]) = experts.first() else { return Ok(Self { matrices: Vec::new(), first: 0 }) };
+        let (inner, width) = gate().map(|gate| (gate.rows(), gate.columns()))?;
+        let sizes = [(dtypes[0], inner, width), (dtypes[1], inner, width), (dtypes[2], width, inner)]
+            .map(|(dtype, rows, columns)| Matrix::bytes(dtype, rows, columns));
+        let arena = Arena::new(experts.iter().flat_map(|_| sizes));
         let load = |stored: &[Deferred; 3]| {
             let read = |index: usize| stored[index]()?.into_type(dtypes[index]);
-            Ok((Matrix::new(&[read(0)?, read(1)?]), Matrix::new(&[read(2)?])))
+            Ok((Matrix::within(&arena, &[read(0)?, read(1)?]), Matrix::within(&arena, &[read(2)?])))
         };
         Ok(Self { matrices: experts.par_iter().map(load).collect::<Result<_>>()?, first: 0 })
     }
@@ -99,22 +107,24 @@ impl Experts {
     ) -> Vec<Vec<f32>> {
         let groups = Vec::from_iter(picks.chunk_by(|a, b| a.expert == b.expert));
         let (width, inner) = (self.matrices[0].0.columns(), self.matrices[0].1.columns());
-        let project = |side: usize, inputs: Vec<Vec<f32>>| {
+        let project = |side: usize, inputs: Vec<Cow<[f32]>>| {
             let product = |(picks, x): (&&[Pick], _)| {
                 let (up, down) = &self.matrices[picks[0].expert - self.first];
                 let matrix = [up, down][side];
                 let bias = biases.map(|all| &all[side][picks[0].expert * matrix.rows()..][..matrix.rows()]);
                 Product { matrix, x, bias, residual: None }
             };
-            multiply_all(&Vec::from_iter(groups.iter().zip(inputs.iter().map(Vec::as_slice)).map(product)))
+            multiply_all(&Vec::from_iter(groups.iter().zip(inputs.iter().map(Cow::as_ref)).map(product)))
         };
-        let rows = |picks: &&[Pick]| {
-            Vec::from_iter(picks.iter().map(|pick| &x[pick.token * width..][..width])).concat()
+        let row = |pick: &Pick| &x[pick.token * width..][..width];
+        let rows = |picks: &&[Pick]| match picks {
+            [lone] => row(lone).into(),
+            _ => Vec::from_iter(picks.iter().map(row)).concat().into(),
         };
         let gated = |joined: Vec<f32>| {
             let mut gated = vec![0.0; joined.len() / 2];
             gate(activation, &joined, inner, &mut gated);
-            gated
+            gated.into()
         };
         project(1, project(0, groups.iter().map(rows).collect()).into_iter().map(gated).collect())
     }

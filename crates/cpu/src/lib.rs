@@ -27,6 +27,7 @@ pub use delta::delta_rule;
 pub use experts::{Experts, Pick, route};
 pub use matrix::{Matrix, with_fine_rounding};
 pub use norm::{layer_norm, rms_norm};
+pub use pool::sparing;
 pub use shortlist::shortlists;
 pub use simd::instruction_set;
 pub use softmax::peak_and_log_sum;

@@ -1,13 +1,66 @@
 //! Large buffers, and an output that threads share.
 
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::simd::CACHE_LINE;
 
 /// Aligned zeros, which take no memory until they are written.
 pub fn zeroed(bytes: usize) -> MmapMut {
     MmapMut::map_anon(bytes).unwrap_or_else(|error| panic!("cannot allocate {bytes} bytes: {error}"))
+}
+
+/// One mapping for several matrices, so that small ones too lie in huge pages. A product crosses a small page every
+/// 4 KiB of each of its streams, and looking that up stalls it.
+pub struct Arena {
+    mapping: Arc<MmapRaw>,
+    used: AtomicUsize,
+}
+
+/// A part of an arena, which no other overlaps.
+pub struct Plot {
+    mapping: Arc<MmapRaw>,
+    range: Range<usize>,
+}
+
+impl Arena {
+    /// For plots of these sizes.
+    pub fn new(sizes: impl Iterator<Item = usize>) -> Self {
+        let mapping = zeroed(sizes.map(|bytes| bytes.next_multiple_of(CACHE_LINE)).sum());
+        // Where the system refuses, small pages are only slower.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Self { mapping: Arc::new(mapping.into()), used: 0.into() }
+    }
+
+    pub fn take(&self, bytes: usize) -> Plot {
+        let start = self.used.fetch_add(bytes.next_multiple_of(CACHE_LINE), Ordering::Relaxed);
+        assert!(start + bytes <= self.mapping.len(), "the arena is full");
+        Plot { mapping: self.mapping.clone(), range: start..start + bytes }
+    }
+}
+
+impl Deref for Plot {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies in the mapping, and only this plot reaches it.
+        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.range.start), self.range.len()) }
+    }
+}
+
+impl DerefMut for Plot {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.range.start), self.range.len())
+        }
+    }
 }
 
 /// Left to itself, glibc hands each layer's activations back to the system, and the next layer faults them in again.

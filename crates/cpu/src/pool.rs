@@ -5,6 +5,7 @@
 //! busy machine the pool slows to the speed of one thread, where a barrier would stall.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicIsize, AtomicPtr, AtomicUsize};
@@ -23,13 +24,17 @@ static BOARD: Board = Board {
     job: AtomicPtr::new(std::ptr::null_mut()),
     unclaimed: AtomicIsize::new(0),
     unfinished: AtomicUsize::new(0),
+    threads: AtomicUsize::new(0),
 };
 
 /// Whoever holds this lock may post a job. A worker that cannot be started is not missed.
 static WORKERS: LazyLock<Mutex<Vec<Thread>>> = LazyLock::new(|| {
     memory::keep_freed_activations();
-    let spawn = |index| thread::Builder::new().name(format!("portfire-cpu-{index}")).spawn(work).ok();
-    Mutex::new((1..threads()).filter_map(spawn).map(|worker| worker.thread().clone()).collect())
+    let spawn =
+        |index| thread::Builder::new().name(format!("portfire-cpu-{index}")).spawn(move || work(index)).ok();
+    Mutex::new(
+        (1..rayon::current_num_threads()).filter_map(spawn).map(|worker| worker.thread().clone()).collect(),
+    )
 });
 
 #[repr(align(128))]
@@ -38,6 +43,8 @@ struct Board {
     /// Goes below zero when threads race for the last task.
     unclaimed: AtomicIsize,
     unfinished: AtomicUsize,
+    /// That may take part, the caller among them. The others fall asleep.
+    threads: AtomicUsize,
 }
 
 struct Job<'a> {
@@ -46,9 +53,23 @@ struct Job<'a> {
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-/// As many as rayon has, so that `RAYON_NUM_THREADS` limits both.
+thread_local! {
+    static SPARED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// As many as rayon has, so that `RAYON_NUM_THREADS` limits both, less those that this caller spares.
 pub fn threads() -> usize {
-    rayon::current_num_threads()
+    let all = rayon::current_num_threads();
+    all - SPARED.get().min(all / 2)
+}
+
+/// The jobs of `work` leave so many `cores`, or at most half, to other busy threads. A worker that loses its core to
+/// one of those in the middle of a task holds its job up for milliseconds.
+pub fn sparing<T>(cores: usize, work: impl FnOnce() -> T) -> T {
+    let before = SPARED.replace(cores);
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    SPARED.set(before);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Calls `task` once with each index below `tasks`. While the workers serve another caller, this one
@@ -64,8 +85,9 @@ pub fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     let job = Job { tasks, task, panic: Mutex::new(None) };
     BOARD.job.store((&raw const job).cast_mut().cast(), Relaxed);
     BOARD.unfinished.store(tasks, Relaxed);
+    BOARD.threads.store(threads(), Relaxed);
     BOARD.unclaimed.store(tasks as isize, Release);
-    workers.iter().take(tasks - 1).for_each(Thread::unpark);
+    workers.iter().take(tasks.min(threads()) - 1).for_each(Thread::unpark);
     run_unclaimed();
     // Sleeping frees this core for a worker that lost its own in the middle of a task.
     wait_until(|| BOARD.unfinished.load(Acquire) == 0, || thread::sleep(SPIN));
@@ -86,9 +108,9 @@ pub fn run_chunks<T: Send>(out: &mut [T], chunk: usize, task: impl Fn(usize, &mu
     });
 }
 
-fn work() {
+fn work(index: usize) {
     loop {
-        wait_until(|| BOARD.unclaimed.load(Relaxed) > 0, thread::park);
+        wait_until(|| BOARD.unclaimed.load(Relaxed) > 0 && index < BOARD.threads.load(Relaxed), thread::park);
         run_unclaimed();
     }
 }

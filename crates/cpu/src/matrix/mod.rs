@@ -13,8 +13,8 @@ mod tile;
 
 use std::fmt;
 use std::mem::MaybeUninit;
+use std::rc::Rc;
 
-use memmap2::MmapMut;
 use portfire_core::{DType, RawTensor};
 use rayon::prelude::*;
 
@@ -22,7 +22,7 @@ use self::activations::Rounded;
 pub use self::activations::with_fine_rounding;
 use self::layout::Layout;
 use self::tile::Task;
-use crate::memory::{self, Disjoint};
+use crate::memory::{Arena, Disjoint, Plot};
 use crate::pool;
 use crate::simd::{Isa, LANES};
 
@@ -50,19 +50,24 @@ struct Part {
     first_row: usize,
     rows: usize,
     /// The last strip is filled up with rows of zeros.
-    strips: MmapMut,
+    strips: Plot,
     strip_bytes: usize,
 }
 
 impl Matrix {
     /// Stacks the rows of `parts`, which have the same number of columns.
     pub fn new(parts: &[RawTensor]) -> Self {
+        let size = |part: &RawTensor| Self::bytes(part.dtype(), part.rows(), part.columns());
+        Self::within(&Arena::new(parts.iter().map(size)), parts)
+    }
+
+    pub(crate) fn within(arena: &Arena, parts: &[RawTensor]) -> Self {
         let columns = parts.first().map_or(0, RawTensor::columns);
         assert!(columns > 0, "a matrix needs a column, and {parts:?} has none");
         assert!(parts.iter().all(|part| part.columns() == columns), "the columns of {parts:?} differ");
         let mut matrix = Self { parts: Vec::new(), columns, isa: Isa::best() };
         for tensor in parts {
-            matrix.parts.push(Part::new(tensor, matrix.rows()));
+            matrix.parts.push(Part::new(arena, tensor, matrix.rows()));
         }
         matrix
     }
@@ -114,20 +119,45 @@ pub struct Product<'a> {
     pub residual: Option<&'a [f32]>,
 }
 
-/// As one job, so that the threads meet only once.
+/// A thread takes a run of them at a time. Runs go on from one matrix to the next, so that all are equally long.
+struct Tasks<'a> {
+    all: Vec<(Task<'a>, &'a Product<'a>, Option<&'a Rounded>)>,
+    starts: Vec<usize>,
+    /// Strips that the last run still lacks.
+    room: usize,
+}
+
+/// As one job, so that the threads meet only once. Neighbours with the same input round it once.
 pub fn multiply_all(products: &[Product]) -> Vec<Vec<f32>> {
-    let rounded = Vec::from_iter(products.iter().map(Product::rounded));
+    let mut rounded = Vec::<Option<Rc<Rounded>>>::with_capacity(products.len());
+    for (index, product) in products.iter().enumerate() {
+        let has_same_input = |before: &Product| {
+            std::ptr::eq(before.x, product.x) && before.matrix.columns == product.matrix.columns
+        };
+        let shared =
+            products[..index].last().filter(|before| has_same_input(before)).and(rounded.last().cloned());
+        let own = || activations::quantize(product.matrix.isa, product.x, product.matrix.columns).into();
+        product.check();
+        rounded.push(product.has_blocks().then(|| shared.flatten().unwrap_or_else(own)));
+    }
     let mut results = Vec::from_iter(products.iter().map(|product| Vec::with_capacity(product.outputs())));
     let outs = Vec::from_iter(results.iter_mut().map(|values| Disjoint::new(values.spare_capacity_mut())));
-    let mut tasks = Vec::new();
+    let mut tasks = Tasks { all: Vec::new(), starts: Vec::new(), room: 0 };
     for ((product, rounded), out) in products.iter().zip(&rounded).zip(&outs) {
-        product.cut(rounded.as_ref(), out, products.len(), |task| tasks.push((task, product, rounded)));
+        product.cut(rounded.as_deref(), out, products.len(), &mut tasks);
     }
-    pool::run(tasks.len(), &|index| match &tasks[index] {
-        (task, product, Some(rounded)) if task.part.dtype.is_quantized() => {
-            quantized::multiply(product.matrix.isa, task, rounded)
+    let Tasks { all, starts, .. } = tasks;
+    pool::run(starts.len(), &|index| {
+        for (task, Product { matrix, x, .. }, rounded) in
+            &all[starts[index]..*starts.get(index + 1).unwrap_or(&all.len())]
+        {
+            match rounded {
+                Some(rounded) if task.part.dtype.is_quantized() => {
+                    quantized::multiply(matrix.isa, task, rounded)
+                }
+                _ => dense::multiply(matrix.isa, task, x, matrix.columns),
+            }
         }
-        (task, Product { matrix, x, .. }, _) => dense::multiply(matrix.isa, task, x, matrix.columns),
     });
     for (values, product) in results.iter_mut().zip(products) {
         // SAFETY: the tasks cover every strip of every part for every token, and each has written all of its own.
@@ -145,8 +175,11 @@ impl Product<'_> {
         self.tokens() * self.matrix.rows()
     }
 
-    /// `None` where no part needs that.
-    fn rounded(&self) -> Option<Rounded> {
+    fn has_blocks(&self) -> bool {
+        self.outputs() > 0 && self.matrix.parts.iter().any(|part| part.dtype.is_quantized())
+    }
+
+    fn check(&self) {
         let Self { matrix, x, bias, residual } = *self;
         assert_eq!(x.len(), self.tokens() * matrix.columns, "the input is not whole rows for {matrix:?}");
         assert!(
@@ -158,17 +191,15 @@ impl Product<'_> {
             "the residual is not {} rows for {matrix:?}",
             self.tokens()
         );
-        let is_needed = self.outputs() > 0 && matrix.parts.iter().any(|part| part.dtype.is_quantized());
-        is_needed.then(|| activations::quantize(matrix.isa, x, matrix.columns))
     }
 
     /// Into tasks, as one of so many `products`.
     fn cut<'a>(
         &'a self,
-        rounded: Option<&Rounded>,
+        rounded: Option<&'a Rounded>,
         out: &'a Disjoint<MaybeUninit<f32>>,
         products: usize,
-        mut take: impl FnMut(Task<'a>),
+        tasks: &mut Tasks<'a>,
     ) {
         if self.outputs() == 0 {
             return;
@@ -180,24 +211,28 @@ impl Product<'_> {
         let task_strips = task_strips(products * rows.div_ceil(STRIP), STRIP * matrix.columns * task_tokens);
         for first_token in (0..tokens).step_by(task_tokens) {
             for part in &matrix.parts {
-                let strips = part.rows.div_ceil(STRIP);
-                for first_strip in (0..strips).step_by(task_strips) {
-                    take(Task {
-                        part,
-                        strips: first_strip..strips.min(first_strip + task_strips),
-                        tokens: first_token..tokens.min(first_token + task_tokens),
-                        out,
-                        bias,
-                        residual,
-                        out_width: rows,
-                    });
+                let mut rest = 0..part.rows.div_ceil(STRIP);
+                while !rest.is_empty() {
+                    if tasks.room == 0 {
+                        tasks.starts.push(tasks.all.len());
+                        tasks.room = task_strips;
+                    }
+                    let strips = rest.start..rest.end.min(rest.start + tasks.room);
+                    tasks.room -= strips.len().next_multiple_of(tile::STREAMS);
+                    rest.start = strips.end;
+                    let tokens = first_token..tokens.min(first_token + task_tokens);
+                    tasks.all.push((
+                        Task { part, strips, tokens, out, bias, residual, out_width: rows },
+                        self,
+                        rounded,
+                    ));
                 }
             }
         }
     }
 }
 
-/// How many of `strips`, each of `products` multiplications, make a task.
+/// How many of `strips`, each of `products` multiplications, make a run of tasks.
 fn task_strips(strips: usize, products: usize) -> usize {
     let share = strips.div_ceil(pool::threads());
     let cuts = (share * products / CUT_PRODUCTS).clamp(1, TASKS_PER_THREAD);
@@ -212,10 +247,10 @@ impl fmt::Debug for Matrix {
 }
 
 impl Part {
-    fn new(tensor: &RawTensor, first_row: usize) -> Self {
+    fn new(arena: &Arena, tensor: &RawTensor, first_row: usize) -> Self {
         let (dtype, rows, columns) = (tensor.dtype(), tensor.rows(), tensor.columns());
         let strip_bytes = Matrix::bytes(dtype, STRIP, columns);
-        let mut strips = memory::zeroed(Matrix::bytes(dtype, rows, columns));
+        let mut strips = arena.take(Matrix::bytes(dtype, rows, columns));
         strips.par_chunks_mut(strip_bytes).enumerate().for_each(|(index, strip)| {
             for (lane, row) in (index * STRIP..rows).take(STRIP).enumerate() {
                 match Layout::of(dtype) {
