@@ -1,11 +1,11 @@
-"""Decode with experts in host memory, at several spreads of routing. This alters the file.
+"""Decode with experts in host memory, where routing is spread. This alters the file.
 
     portfire bench --synthetic qwen3.5-35b-a3b:q4_k_m --keep . --devices cuda --no-check
-    python benches/offload.py FILE.gguf portfire serve --gpu-memory 8GiB
+    python benches/offload.py FILE.gguf 32 portfire serve --gpu-memory 8GiB
 
 Random layers send every token to the same few experts. So the embeddings are made large enough to
-decide the routing, and replies are drawn evenly from a few tokens, or from all. The fewer, the more
-often their experts are on the card.
+decide the routing, and only so many of them different. The fewer, the more often their experts are
+on the card. Replies are drawn from the whole vocabulary.
 """
 
 import json
@@ -18,15 +18,17 @@ import gguf
 import numpy as np
 from speculation import serve
 
-TOKENS = 256
+TOKENS, RUNS = 256, 3
 # Of a Q4_K block: about 4,000 times what it was.
 SCALES = [0.3, 2.25]
 
 
-def enlarge_embeddings(path: str) -> None:
+def spread_routing(path: str, different: int) -> None:
     table = next(own for own in gguf.GGUFReader(path, "r+").tensors if "token_embd" in own.name)
     assert table.tensor_type == gguf.GGMLQuantizationType.Q4_K
-    scales = table.data.reshape(-1, 144)[:, :4].view(np.float16)
+    rows = table.data
+    rows[:] = np.resize(rows[:different], rows.shape)
+    scales = rows.reshape(-1, 144)[:, :4].view(np.float16)
     scales[:] = np.copysign(np.array(SCALES, np.float16), scales)
 
 
@@ -36,10 +38,9 @@ def counts(url: str) -> list[int]:
     return [int(count) for count in found]
 
 
-def decode(url: str, choices: int) -> tuple[float, float]:
-    """Tokens a second, and the hit rate. With no `choices`, any token may come."""
+def decode(url: str) -> tuple[float, float]:
+    """Tokens a second, and the hit rate."""
     body = {"prompt": [5], "max_tokens": TOKENS, "ignore_eos": True, "temperature": 2, "top_p": 1}
-    body["logit_bias"] = {str(1000 + token): 100 for token in range(choices)}
     before, start = counts(url), time.monotonic()
     with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
         assert json.load(reply)["usage"]["completion_tokens"] == TOKENS
@@ -48,15 +49,13 @@ def decode(url: str, choices: int) -> tuple[float, float]:
     return TOKENS / seconds, hits / (hits + misses)
 
 
-def main(path: str, *command: str) -> None:
-    enlarge_embeddings(path)
+def main(path: str, different: str, *command: str) -> None:
+    spread_routing(path, int(different))
     flags = ["--speculate=off", "--parallel=1", "--context=2048", "--cache-tokens=2048"]
     with serve([*command, "-m", path, *flags]) as url:
-        decode(url, 0)
-        print("| Drawn from | Hits | Tokens a second |")
-        for choices in [0, 32, 20, 14]:
-            rate, hits = decode(url, choices)
-            print(f"| {choices or 'All'} | {hits:.0%} | {rate:.0f} |", flush=True)
+        decode(url)
+        rate, hits = sorted(decode(url) for _ in range(RUNS))[RUNS // 2]
+        print(f"{rate:.0f} tokens a second, with {hits:.0%} hits")
 
 
 if __name__ == "__main__":

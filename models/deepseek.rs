@@ -165,9 +165,11 @@ impl HeadBlock for Block {
     }
 
     fn feed_forward(&self, x: Tensor<2>, step: &Step) -> Tensor<2> {
-        let routed =
-            self.experts.iter().fold(x.clone(), |x, experts| experts.residual(x, &self.mlp_norm, step));
-        self.mlp.forward_plus(x, &self.mlp_norm, routed)
+        let add_shared = |sum| self.mlp.forward_plus(x.clone(), &self.mlp_norm, sum);
+        match &self.experts {
+            Some(experts) => experts.residual_with(x.clone(), &self.mlp_norm, step, add_shared),
+            None => add_shared(x.clone()),
+        }
     }
 }
 

@@ -268,8 +268,9 @@ impl HeadBlock for Block {
         match &self.mlp {
             FeedForward::Dense(mlp) => mlp.residual(x, &self.mlp_norm),
             FeedForward::Sparse { experts, shared, gate } => {
-                let routed = experts.residual(x.clone(), &self.mlp_norm, step);
-                gate.gate(x.clone(), &self.mlp_norm, shared.forward(x, &self.mlp_norm), routed)
+                experts.residual_with(x.clone(), &self.mlp_norm, step, |routed| {
+                    gate.gate(x.clone(), &self.mlp_norm, shared.forward(x, &self.mlp_norm), routed)
+                })
             }
         }
     }

@@ -36,7 +36,7 @@ impl Card {
     }
 }
 
-// SAFETY: the memory belongs to no thread, and a shared reference reaches it only through atomics.
+// SAFETY: the memory belongs to no thread, and a shared reference reaches it only through atomics, or unsafely.
 unsafe impl Send for Pinned {}
 // SAFETY: as above.
 unsafe impl Sync for Pinned {}
@@ -48,6 +48,26 @@ impl Pinned {
         assert!(byte.is_multiple_of(4) && byte + 4 <= self.len);
         // SAFETY: it lies within the memory, which drivers align to far more.
         unsafe { AtomicU32::from_ptr(self.start.as_ptr().byte_add(byte).cast()) }
+    }
+
+    /// # Safety
+    /// Nothing may write these bytes meanwhile.
+    pub unsafe fn read(&self, byte: usize, out: &mut [u8]) {
+        assert!(byte + out.len() <= self.len);
+        // SAFETY: they lie within the memory, and the caller vouches for the rest.
+        unsafe {
+            self.start.cast::<u8>().add(byte).as_ptr().copy_to_nonoverlapping(out.as_mut_ptr(), out.len())
+        };
+    }
+
+    /// # Safety
+    /// Nothing may read or write these bytes meanwhile.
+    pub unsafe fn write(&self, byte: usize, bytes: &[u8]) {
+        assert!(byte + bytes.len() <= self.len);
+        // SAFETY: as in `read`.
+        unsafe {
+            self.start.cast::<u8>().add(byte).as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
     }
 
     pub fn address(&self) -> u64 {

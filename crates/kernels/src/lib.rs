@@ -45,7 +45,7 @@ pub use bandwidth::copy_bandwidth;
 pub use columns::pick_columns;
 pub use edit::edit;
 pub use entries::Entries;
-pub use experts::{Demand, Desk, ExpertPool, HeadMatrices, Lru, NO_SLOT, Placed, Routes, fetch};
+pub use experts::{Demand, Desk, Errand, ExpertPool, HeadMatrices, Lru, NO_SLOT, Placed, Routes, fetch};
 pub use gate::sigmoid_gate;
 pub use gpu::{Gpu, Limits};
 pub use linear::{Addends, Input, Matrix, Transform};

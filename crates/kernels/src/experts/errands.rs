@@ -26,6 +26,7 @@ pub struct Desk {
 pub struct Errand {
     was_sent: Handle,
     address: u64,
+    rows: u64,
     values: usize,
 }
 
@@ -80,12 +81,15 @@ impl Desk {
                 gpu.target
             )
         };
-        Errand { was_sent, address, values }
+        Errand { was_sent, address, rows, values }
     }
+}
 
+impl Errand {
     /// `sum` plus the CPU's outputs.
-    pub fn collect(self, gpu: &Gpu, Errand { was_sent, address, values }: Errand, sum: &Handle) -> Handle {
-        let (out, rows) = (gpu.floats(values), address + 4 * self.rows() as u64);
+    pub fn collect(self, gpu: &Gpu, sum: &Handle) -> Handle {
+        let Self { was_sent, address, rows, values } = self;
+        let out = gpu.floats(values);
         let (grid, was_sent) = (cubes(values.div_ceil(UNITS), 1, 1), slice::<u32>(&was_sent, 1));
         let [sum, sums] = [sum, &out].map(|buffer| slice::<f32>(buffer, values));
         // SAFETY: the promise made to `send`, and units past the last value do nothing.

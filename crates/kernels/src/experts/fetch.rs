@@ -20,28 +20,47 @@ const EACH: usize = 4;
 /// experts, then the second, and so on.
 pub unsafe fn fetch(gpu: &Gpu, pool: &ExpertPool, placed: &Placed, mut address: u64) {
     assert!(placed.capacity <= pool.slots());
+    let mut pieces = SequenceArg::new();
     for part in &pool.parts {
         let bytes = part.rows * part.layout.row_bytes();
-        let (grid, cube) = (cubes((bytes / 16).div_ceil(UNITS * EACH).min(CUBES), 1, 1), units(UNITS));
-        let (table, out) = (placed.argument(), slice::<u32>(&part.bytes, part.matrices * bytes / 4));
-        let (experts, chunks) = (placed.experts as u32, (bytes / 16) as u32);
-        // SAFETY: the caller vouches for the source, and `Placed` for the experts and their slots.
-        unsafe { launch!(gpu, fetch_experts, grid, cube, table, out, address, experts, chunks, gpu.target) };
+        pieces.push(PieceLaunch::new(
+            slice::<u32>(&part.bytes, part.matrices * bytes / 4),
+            address,
+            bytes as u32 / 16,
+        ));
         address += (placed.experts * bytes) as u64;
+    }
+    let count = (pool.form.bytes() / 16).div_ceil(UNITS * EACH).min(CUBES).div_ceil(pool.parts.len());
+    let (grid, table, experts) =
+        (cubes(count, pool.parts.len(), 1), placed.argument(), placed.experts as u32);
+    // SAFETY: the caller vouches for the source, and `Placed` for the experts and their slots.
+    unsafe { launch!(gpu, fetch_experts, grid, units(UNITS), table, pieces, experts, gpu.target) };
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Piece {
+    slots: Box<[Chunk]>,
+    address: u64,
+    /// Of one expert.
+    chunks: u32,
+}
+
+/// All pieces at once, so that the link does not rest between them.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn fetch_experts(table: &[u32], pieces: &mut Sequence<Piece>, experts: u32, #[comptime] target: Target) {
+    follow_previous(target);
+    #[unroll]
+    for index in 0..pieces.len() {
+        if CUBE_POS_Y as usize == index {
+            fetch_piece(table, pieces.index_mut(index), experts, target);
+        }
     }
 }
 
-/// The misses' chunks count as one run, so that the link does not rest between them.
-#[cube(launch_unchecked, create_dummy_kernel)]
-fn fetch_experts(
-    table: &[u32],
-    out: &mut [Chunk],
-    address: u64,
-    experts: u32,
-    chunks: u32,
-    #[comptime] target: Target,
-) {
-    follow_previous(target);
+/// The misses' chunks count as one run.
+#[cube]
+fn fetch_piece(table: &[u32], piece: &mut Piece, experts: u32, #[comptime] target: Target) {
+    let (address, chunks) = (piece.address, piece.chunks);
     let (total, step) = (table[experts as usize] * chunks, CUBE_COUNT_X * CUBE_DIM_X);
     for first in range_stepped(ABSOLUTE_POS_X, total, step * EACH as u32) {
         let mut held = Array::<Chunk>::new(EACH);
@@ -59,7 +78,7 @@ fn fetch_experts(
         }
         #[unroll]
         for i in 0..EACH {
-            out[places[i] as usize] = held[i];
+            piece.slots[places[i] as usize] = held[i];
         }
     }
 }

@@ -32,6 +32,10 @@ const EMPTY: u32 = u32::MAX;
 const COUNTS: usize = 3;
 /// The credit that a copy takes. Each miss earns its share of that.
 const FEE: u32 = 1 << 16;
+/// A call's copies are rounded up only from here: one too many holds the card up for longer than one too few.
+const ROUNDING: u32 = 3 * FEE / 4;
+/// 2³² over the golden ratio, whose multiples fall evenly.
+const SCATTER: u32 = 0x9e37_79b9;
 
 /// Which of a layer's experts are wanted.
 #[derive(Clone, Copy)]
@@ -109,7 +113,8 @@ impl Lru {
     }
 
     /// Gives a slot to each wanted expert of `range`, and to no other. A miss takes the one that has been unused
-    /// for longest, the lower expert's first; but only the `admitted` share of misses get one, and none once all are in use.
+    /// for longest, the lower expert's first; but only about the `admitted` share of misses get one, and none once all are in
+    /// use.
     pub fn place(
         &self,
         gpu: &Gpu,
@@ -245,14 +250,22 @@ fn place_experts(
     sync_cube();
     if unit == 0 {
         let mut total = 0u32;
-        let mut copies = 0u32;
-        let mut credit = state[2];
+        #[unroll(runs <= 16)]
         for run in 0..runs {
             total += tallies[run];
+        }
+        // Calls that earn less than a copy save up for one.
+        let (misses, credit) = (total >> 16u32, state[2] + (total >> 16u32) * admitted);
+        let due = ((misses * admitted + FEE - ROUNDING) / FEE).max(u32::cast_from(credit >= FEE)).min(misses);
+        state[2] = select(due > 0, 0, credit);
+        // They are spread over the misses from a point that moves, so that no expert is always passed over.
+        let mut turn = ((state[1] * SCATTER) >> 16u32) % misses.max(1);
+        let mut copies = 0u32;
+        for run in 0..select(due > 0, runs, 0) {
             for expert in run * RUN..select(tallies[run] > 0xffff, run + 1, run) * RUN {
-                credit += select(places[expert] == WANTED, admitted, 0);
-                if credit >= FEE {
-                    credit -= FEE;
+                turn += select(places[expert] == WANTED, due, 0);
+                if turn >= misses {
+                    turn -= misses;
                     let slot = evict(&mut keys, &mut largest, slots);
                     if slot != NO_SLOT {
                         let class = comptime!(if kind == Kind::Picked { USED } else { PASSING });
@@ -266,7 +279,6 @@ fn place_experts(
             }
         }
         table[experts] = copies;
-        state[2] = credit;
         if comptime!(kind == Kind::Picked) {
             state[0] += total & 0xffff;
             state[1] += total >> 16u32;

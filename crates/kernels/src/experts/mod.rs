@@ -23,7 +23,7 @@ use crate::linear::{MAX_PART_BYTES, Part, encode, halves, tiled, vector};
 use crate::target::Target;
 use crate::vendor::follow_previous;
 use crate::{Addends, Input, Transform};
-pub use errands::Desk;
+pub use errands::{Desk, Errand};
 pub use fetch::fetch;
 pub use heads::HeadMatrices;
 pub use lru::{Demand, Lru, Placed};

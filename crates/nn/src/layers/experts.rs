@@ -69,12 +69,27 @@ impl Experts {
 
     /// `experts(norm(x))`. The norm may be `None`.
     pub fn forward<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.router.layer_device.visit(x, |x| self.mix(x, norm.into(), None, step))
+        self.router.layer_device.visit(x, |x| self.weights.collect(self.mix(x, norm.into(), None, step)))
     }
 
     /// `x + experts(norm(x))`, in no more time.
     pub fn residual<'a>(&self, x: Tensor<2>, norm: impl Into<Option<&'a Norm>>, step: &Step) -> Tensor<2> {
-        self.router.layer_device.carry(x, |x| self.mix(x.clone(), norm.into(), Some(x), step))
+        self.residual_with(x, norm, step, |sum| sum)
+    }
+
+    /// The same, plus whatever `add` adds to the tensor that it is given, such as a shared expert. That tensor may still
+    /// lack the experts that are in host memory, since the card runs `add` while the CPU computes those.
+    pub fn residual_with<'a>(
+        &self,
+        x: Tensor<2>,
+        norm: impl Into<Option<&'a Norm>>,
+        step: &Step,
+        add: impl FnOnce(Tensor<2>) -> Tensor<2>,
+    ) -> Tensor<2> {
+        let place = &self.router.layer_device;
+        place.carry(x, |x| {
+            self.weights.collect(place.receive(add(self.mix(x.clone(), norm.into(), Some(x), step))))
+        })
     }
 
     fn mix(&self, x: Tensor<2>, norm: Option<&Norm>, residual: Option<Tensor<2>>, step: &Step) -> Tensor<2> {

@@ -32,10 +32,11 @@ pub struct LatentShape {
 
 /// Call it once in each `forward`, on a row for every token.
 pub struct LatentAttention {
-    /// The latent, the rotary key, and then the queries or what they pass through.
+    /// What the queries pass through, the latent and the rotary key; or those two, and then the queries.
     input: Linear,
-    latent_norm: Norm,
-    query: Option<(Norm, Linear)>,
+    /// Of its first outputs.
+    norms: Vec<Norm>,
+    query: Option<Linear>,
     keys: HeadLinear,
     /// Makes the kernels' row of the outputs of `input`, the queries, and their products with `keys`.
     columns: Tensor<1, Int>,
@@ -62,10 +63,12 @@ impl LatentAttention {
         let [still, turned] = Outputs::parts(heads, [still_dim, turning]);
         let queries = |name| [(name, turned.clone()), (name, still.clone())];
         let mut parts = vec![("kv_a_proj_with_mqa", (rank + turning).into())];
+        let mut norms = vec![Norm::rms(&weights.at("kv_a_layernorm"), rank, epsilon)?];
         let query = if let Some(own) = shape.query_rank {
-            parts.push(("q_a_proj", own.into()));
-            let norm = Norm::rms(&weights.at("q_a_layernorm"), own, epsilon)?;
-            Some((norm, Linear::gather(weights, own, &queries("q_b_proj"))?))
+            // First, where a lone token's need not be copied out.
+            parts.insert(0, ("q_a_proj", own.into()));
+            norms.insert(0, Norm::rms(&weights.at("q_a_layernorm"), own, epsilon)?);
+            Some(Linear::gather(weights, own, &queries("q_b_proj"))?)
         } else {
             parts.extend(queries("q_proj"));
             None
@@ -74,7 +77,7 @@ impl LatentAttention {
         (attention.rotary, attention.scale) = (shape.rotary.clone(), shape.scale);
         Ok(Self {
             input: Linear::gather(weights, width, &parts)?,
-            latent_norm: Norm::rms(&weights.at("kv_a_layernorm"), rank, epsilon)?,
+            norms,
             query,
             keys,
             columns: weights.place_ints(shape.columns()),
@@ -91,9 +94,11 @@ impl LatentAttention {
         let from = |at: usize, x: &Tensor<2>| x.clone().narrow(1, at, x.dims()[1] - at);
         self.input.layer_device.carry(x, |x| {
             let projected =
-                Norm::forward_each(&[&self.latent_norm], self.input.after(x.clone(), norm.into()));
-            let queries = from(rank + turning, &projected);
-            let queries = self.query.iter().fold(queries, |own, (norm, up)| up.forward_normed(own, norm));
+                Norm::forward_each(&Vec::from_iter(&self.norms), self.input.after(x.clone(), norm.into()));
+            let queries = match &self.query {
+                Some(up) => up.forward(ops::first_columns(projected.clone(), up.inputs)),
+                None => from(rank + turning, &projected),
+            };
             let absorbed = self.keys.forward(from(heads * turning, &queries));
             let joined =
                 ops::pick_columns([projected, queries, absorbed], &self.columns, self.input.kernels());
@@ -118,6 +123,8 @@ impl LatentShape {
         let turned = rank + turning + self.query_rank.unwrap_or(queries);
         let rest = turned + queries;
         let queries = (0..heads).flat_map(|own| head(turned + own * turning, rest + own * rank));
-        queries.chain(head(rank, 0)).chain(head(rank, 0)).map(|column| column as i32).collect()
+        let latent = self.query_rank.unwrap_or(0);
+        let key = head(latent + rank, latent);
+        queries.chain(key.clone()).chain(key).map(|column| column as i32).collect()
     }
 }

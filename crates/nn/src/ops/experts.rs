@@ -76,6 +76,15 @@ impl ExpertWeights {
         }
     }
 
+    /// `sum` with the outputs that the CPU was still working on when [`mix`](super::mix) returned.
+    pub fn collect(&self, sum: Tensor<2>) -> Tensor<2> {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Offloaded(store, layer) => store.collect(*layer, sum),
+            _ => sum,
+        }
+    }
+
     /// `experts` are those from number `first` on, of the layer's `count`.
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables))]
     pub fn load(

@@ -25,6 +25,8 @@ use crate::{Activation, Kernels, Step};
 pub use cross::remember;
 pub use delta::DeltaRule;
 pub(crate) use experts::{ExpertBiases, ExpertWeights, Mixture, PerExpert};
+#[cfg(feature = "gpu")]
+pub(crate) use gpu::tensor_beside;
 pub(crate) use heads::HeadMatrices;
 pub use matrix::Matrix;
 pub(crate) use slots::{convolve, scan};
@@ -179,6 +181,7 @@ pub fn gated(x: Tensor<2>, before: Before, matrix: &Matrix, activation: Activati
     Tensor::from_dispatch(Dispatch::gated(x.into_dispatch(), before.into(), matrix, activation))
 }
 
+/// What it gives must go through [`ExpertWeights::collect`].
 pub(crate) fn mix(
     x: Tensor<2>,
     before: Before,
@@ -229,6 +232,18 @@ pub fn norm_runs(x: Tensor<2>, runs: &[(&Tensor<1>, f32)], kernels: Kernels) -> 
     }
     parts.extend((first < width).then(|| x.narrow(1, first, width - first)));
     Tensor::cat(parts, 1)
+}
+
+/// Those of a lone row on a card stay where they are. Burn would copy them, unless they end at an aligned address.
+pub fn first_columns(x: Tensor<2>, count: usize) -> Tensor<2> {
+    #[cfg(feature = "gpu")]
+    if x.dims()[0] == 1
+        && let Some(buffer) = crate::Buffer::of(&x)
+    {
+        let after = buffer.handle().size_in_used() - (count * size_of::<f32>()) as u64;
+        return tensor_beside(&x, [1, count], buffer.handle().clone().offset_end(after));
+    }
+    x.narrow(1, 0, count)
 }
 
 /// These 32-bit `columns` of the three, side by side.

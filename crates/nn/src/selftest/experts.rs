@@ -145,7 +145,7 @@ impl Layers {
             self.biases().map(|on_host| ExpertBiases { on_device: on_host.each_ref().map(placed), on_host });
         let each = &PerExpert { factors: None, preferences: self.preferences().as_ref().map(placed), biases };
         let mixture = Mixture { weights, shape: &self.shape, each, is_decode: tokens == 1 };
-        ops::mix(input.x.clone(), input.before(), logits, &mixture, Some(residual))
+        weights.collect(ops::mix(input.x.clone(), input.before(), logits, &mixture, Some(residual)))
     }
 
     fn worst_step(&self, placement: &Placement, card: &Card, steps: &[usize]) -> f64 {
@@ -194,6 +194,25 @@ impl Layers {
         assert!(hits > 20 && misses > 2 * slots as u64, "the trace must both hit and evict");
         worst as f64
     }
+}
+
+/// How many rules a store breaks that admits a third of its misses. Every call is for a new layer, so all its picks miss.
+#[cfg(feature = "gpu")]
+fn admission_faults(placement: &Placement) -> f64 {
+    use portfire_kernels::{Demand, Lru, Routes};
+
+    let gpu = placement.gpu().expect("only a card has a store");
+    let (lru, mut layers) = (Lru::new(gpu, 64, 8), 0..);
+    let logits = crate::buffer_of(tensor(&[8.0, 7.0, 6.0, 5.0, 4.0, 3.0, 2.0, 1.0], [1, 8], placement));
+    let mut copied = |active| {
+        let routing = ExpertsShape::new(8, active, 32, Activation::Silu).routing();
+        let routes = Routes::choose(gpu, &logits, 1, routing, 1.0, [None, None]);
+        let placed = lru.place(gpu, layers.next().unwrap_or(0), Demand::Picked(&routes), 0..8, 1.0 / 3.0);
+        placed.read(gpu).expect("the table can be read").1
+    };
+    let counts = [1, 1, 1, 1, 4, 5, 6, 2, 2].map(|misses| copied(misses).len());
+    let ever = std::collections::BTreeSet::from_iter((0..20).flat_map(|_| copied(6)));
+    f64::from(u8::from(counts != [0, 0, 1, 0, 1, 1, 2, 0, 1]) + u8::from(!ever.into_iter().eq(0..6)))
 }
 
 pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
@@ -250,6 +269,11 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         let name = "experts, a store's hits against a reference LRU".into();
         cases.push(
             Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)).reading_back(true),
+        );
+        #[cfg(feature = "gpu")]
+        cases.push(
+            Case::new("experts, a store that admits some misses".into(), 0.0, admission_faults)
+                .reading_back(true),
         );
     }
     cases

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use portfire_core::Result;
-use portfire_cpu::{Experts, Pick};
+use portfire_cpu::{Experts, Pick, sparing};
 use portfire_devices::{Card, Pinned};
 use portfire_kernels::{Demand, Gpu, Lru, Placed, fetch};
 use portfire_layout::StoredExpert;
 
 use super::bank::Bank;
+use super::helper::SPARED_CORES;
 use crate::{Activation, Misses, Offload};
 
 /// An estimate of what a layer loses when the CPU takes part through pinned memory.
@@ -58,11 +59,10 @@ impl Backing {
             return Ok(Self { pinned: pinned.or_else(|| unpinned(card)), ..backing });
         }
 
-        let (on_cpu, active) = (Experts::load(experts, bank.form.dtypes)?, offload.layers[0].active);
-        let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
-        let missed = active as f64 * lacking * MISSED_SHARE;
-        let compute = time_cpu(&on_cpu, bank, bank.experts, [missed.ceil().max(1.0) as usize, 1]);
-        let each_of_many = (misses == Misses::Auto).then(|| time_cpu(&on_cpu, bank, 2, [2, 32]));
+        let on_cpu = Experts::load(experts, bank.form.dtypes)?;
+        let missed = likely_misses(offload, bank);
+        let compute = time_cpu(&on_cpu, bank, bank.experts, [missed.ceil() as usize, 1]);
+        let each_of_many = (misses == Misses::Auto).then(|| time_cpu(&on_cpu, bank, 6, [2, 32]));
         let upload = backing.time_copy(gpu, bank, 4)?;
         backing.pinned = pinned;
         let fetch = if backing.is_pinned() { backing.time_copy(gpu, bank, bank.experts)? } else { upload };
@@ -108,6 +108,14 @@ impl Backing {
         Ok(Self { stored: experts.to_vec(), pinned, on_cpu: last.on_cpu.as_ref().map(on_cpu).transpose()? })
     }
 
+    /// Times the CPU anew on the first layer, which a large cache held much of while it was the only one.
+    pub fn time_again(all: &mut [Self], offload: &Offload, bank: &Bank) {
+        let Some((first, _)) = &all[0].on_cpu else { return };
+        let compute = time_cpu(first, bank, bank.experts, [likely_misses(offload, bank).ceil() as usize, 1]);
+        log::debug!("the CPU reads cold experts at {:.1} GB/s", bank.form.bytes() as f64 / compute / 1e9);
+        all.iter_mut().flat_map(|backing| &mut backing.on_cpu).for_each(|(_, costs)| costs.compute = compute);
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.pinned.is_some()
     }
@@ -149,6 +157,12 @@ impl Backing {
     }
 }
 
+/// Of a token, in one layer.
+fn likely_misses(offload: &Offload, bank: &Bank) -> f64 {
+    let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
+    offload.layers[0].active as f64 * lacking * MISSED_SHARE
+}
+
 fn pin(card: &Card, bank: &Bank, experts: &[StoredExpert]) -> Result<Option<Pinned>> {
     let Some(mut pinned) = card.pin(experts.len() * bank.form.bytes()) else { return Ok(None) };
     let mut rest = pinned.bytes_mut();
@@ -171,12 +185,14 @@ fn time_cpu(experts: &Experts, bank: &Bank, most: usize, [together, tokens]: [us
     let picks =
         Vec::from_iter((0..count).map(|at| Pick { token: at % tokens, expert: at / tokens, weight: 1.0 }));
     let (x, mut out) = (vec![1.0; tokens * bank.form.width], vec![0.0; tokens * bank.form.width]);
-    let mut once = || {
+    let time = |picks: &[Pick]| {
         let start = Instant::now();
-        for picks in picks.chunks(together * tokens) {
-            experts.add_outputs(&x, picks.into(), Activation::Silu, None, &mut out);
-        }
-        start.elapsed().as_secs_f64() / count as f64
+        experts.add_outputs(&x, picks.into(), Activation::Silu, None, &mut out);
+        start.elapsed().as_secs_f64() / picks.len() as f64
     };
-    once().min(once())
+    let mut times =
+        sparing(SPARED_CORES, || Vec::from_iter(picks.chunks(together.max(1) * tokens).map(time)));
+    // The median, since the first wakes the threads.
+    times.sort_by(f64::total_cmp);
+    times[(times.len() - 1) / 2]
 }

@@ -8,16 +8,17 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use cubecl::server::Handle;
-use portfire_cpu::{Experts, Pick};
+use portfire_cpu::{Experts, Pick, sparing};
 use portfire_devices::Pinned;
-use portfire_kernels::{Desk, Gpu, Input, NO_SLOT, Placed, Routes};
+use portfire_kernels::{Desk, Errand, Gpu, Input, NO_SLOT, Placed, Routes};
 
 use crate::ops::Mixture;
 use crate::{Activation, Offload};
 
 /// In an errand. More than that share their experts, which are then worth copying.
 pub const MAX_TOKENS: usize = 8;
+/// The two threads that drive the card spin while they wait for it.
+pub const SPARED_CORES: usize = 2;
 /// Nothing can wake it. So it stays awake this long after an errand, and then naps for a share of its idle time.
 const AWAKE: Duration = Duration::from_millis(5);
 const NAP_DIVISOR: u32 = 64;
@@ -53,20 +54,22 @@ impl Helper {
         let office = Arc::new(Office { desk, memory, layers, is_closed: false.into() });
         office.word(Desk::TOKENS).store(0, Release);
         let own = office.clone();
-        let thread = thread::Builder::new().name("portfire-misses".into()).spawn(move || own.work()).ok()?;
+        let thread = thread::Builder::new()
+            .name("portfire-misses".into())
+            .spawn(move || sparing(SPARED_CORES, || own.work()))
+            .ok()?;
         Some(Self { office, thread: Some(thread) })
     }
 
-    /// What `on_card` gives, plus the outputs of the picks that have no slot by then.
-    pub fn beside(
+    /// Leaves it the picks that have no slot. There can be one errand at a time.
+    pub fn send(
         &self,
         gpu: &Gpu,
         (layer, experts, mixture): (usize, &Arc<Experts>, &Mixture),
         input: Input,
         routes: &Routes,
         placed: &Placed,
-        on_card: impl FnOnce() -> Handle,
-    ) -> Handle {
+    ) -> Errand {
         let Office { desk, memory, layers, .. } = &*self.office;
         layers[layer].get_or_init(|| Layer {
             experts: experts.clone(),
@@ -77,8 +80,7 @@ impl Helper {
         });
         let x = (&input.transformed(gpu, None), input.width);
         // SAFETY: the memory is of that size and kind, and outlives the card's work: see `Store`'s `drop`.
-        let errand = unsafe { desk.send(gpu, memory.address(), layer, x, routes, placed) };
-        desk.collect(gpu, errand, &on_card())
+        unsafe { desk.send(gpu, memory.address(), layer, x, routes, placed) }
     }
 
     /// A failed step may have left an errand that no kernel waits for.
@@ -110,11 +112,9 @@ impl Office {
                 (tokens, _) => {
                     // The card must not wait for ever, and what is not finite fails its step.
                     let outputs = catch_unwind(AssertUnwindSafe(|| self.outputs(tokens as usize)));
-                    for (at, value) in
-                        (self.desk.rows()..).zip(outputs.unwrap_or_else(|_| vec![f32::NAN; self.desk.values]))
-                    {
-                        self.word(at).store(value.to_bits(), Relaxed);
-                    }
+                    let outputs = outputs.unwrap_or_else(|_| vec![f32::NAN; self.desk.values]);
+                    // SAFETY: the card keeps off the rows until the desk is clear.
+                    unsafe { self.memory.write(4 * self.desk.rows(), bytemuck::cast_slice(&outputs)) };
                     self.word(Desk::TOKENS).store(0, Release);
                     latest = Instant::now();
                 }
@@ -132,8 +132,9 @@ impl Office {
             weight: f32::from_bits(read(Desk::PICKS + 2 * at + 1)),
         };
         let picks = (0..tokens * layer.active).map(pick).filter(|pick| pick.expert != NO_SLOT as usize);
-        let x = Vec::from_iter((self.desk.rows()..).take(tokens * layer.width).map(read).map(f32::from_bits));
-        let mut outputs = vec![0.0; x.len()];
+        let [mut x, mut outputs] = [(); 2].map(|()| vec![0.0; tokens * layer.width]);
+        // SAFETY: as in `work`.
+        unsafe { self.memory.read(4 * self.desk.rows(), bytemuck::cast_slice_mut(&mut x)) };
         layer.experts.add_outputs(&x, picks.collect(), layer.activation, layer.biases.as_ref(), &mut outputs);
         outputs
     }

@@ -7,13 +7,14 @@ mod helper;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use burn::tensor::Tensor;
 use cubecl::server::Handle;
 use portfire_cpu::Pick;
-use portfire_kernels::{Demand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
+use portfire_kernels::{Demand, Errand, Gpu, Input, NO_SLOT, Placed, Routes, Transform};
 use portfire_layout::StoredExpert;
 
-use crate::ops::Mixture;
-use crate::{Error, ExpertCounts, Offload, Placement, Result};
+use crate::ops::{Mixture, tensor_beside};
+use crate::{Error, ExpertCounts, Offload, Placement, Result, buffer_of};
 use backing::Backing;
 use bank::Bank;
 use helper::Helper;
@@ -33,6 +34,8 @@ pub struct Store {
     ahead: Cell<Option<(usize, Placed)>>,
     /// Where experts are both pinned and on the CPU.
     helper: OnceCell<Option<Helper>>,
+    /// What the helper is working on, with its layer.
+    errand: RefCell<Option<(usize, Errand)>>,
     is_repeatable: Cell<bool>,
     counts: Cell<ExpertCounts>,
 }
@@ -49,6 +52,7 @@ impl Store {
             backings: RefCell::default(),
             ahead: Cell::default(),
             helper: OnceCell::new(),
+            errand: RefCell::default(),
             is_repeatable: Cell::default(),
             counts: Cell::default(),
         }
@@ -73,6 +77,9 @@ impl Store {
             backing.supply(&self.gpu, bank, &bank.lru.place(&self.gpu, layer, Demand::Ahead, share, 1.0))?;
         }
         backings.push(backing);
+        if backings.len() == self.offload.layers.len() {
+            Backing::time_again(&mut backings, &self.offload, bank_of(&banks, 0));
+        }
         Ok(layer)
     }
 
@@ -93,7 +100,7 @@ impl Store {
         was_so
     }
 
-    /// As `ExpertPool::mix`, wherever the experts are.
+    /// As `ExpertPool::mix`, wherever the experts are. The sum is whole only after [`collect`](Self::collect).
     pub(crate) fn mix(
         &self,
         layer: usize,
@@ -132,14 +139,16 @@ impl Store {
                     mixture,
                     on_card(&placed, sum.as_ref()),
                 );
-            } else if let Some(helper) =
-                self.helper().filter(|_| input.tokens <= helper::MAX_TOKENS && picks <= slots)
+            } else if let Some(helper) = self.helper()
+                && input.tokens <= helper::MAX_TOKENS
+                && picks <= slots
+                && self.errand.borrow().is_none()
             {
                 let placed = place(0..experts, admitted);
-                return helper.beside(gpu, (layer, on_cpu, mixture), input, routes, &placed, || {
-                    supply(&placed);
-                    on_card(&placed, sum.as_ref())
-                });
+                let errand = helper.send(gpu, (layer, on_cpu, mixture), input, routes, &placed);
+                self.errand.replace(Some((layer, errand)));
+                supply(&placed);
+                return on_card(&placed, sum.as_ref());
             }
         }
         let mut ready = ahead.filter(|ahead| is_passing && ahead.0 == layer).map(|ahead| ahead.1);
@@ -153,6 +162,12 @@ impl Store {
             sum = Some(on_card(&placed, sum.as_ref()));
         }
         sum.expect("a layer has experts")
+    }
+
+    /// `sum` plus what the helper has computed for this layer, if it was asked to.
+    pub(crate) fn collect(&self, layer: usize, sum: Tensor<2>) -> Tensor<2> {
+        let Some((_, errand)) = self.errand.borrow_mut().take_if(|own| own.0 == layer) else { return sum };
+        tensor_beside(&sum, sum.dims(), errand.collect(&self.gpu, &buffer_of(sum.clone())))
     }
 
     fn helper(&self) -> Option<&Helper> {
@@ -218,6 +233,7 @@ impl Store {
         if let Some(helper) = self.helper() {
             self.wait();
             helper.await_clear_desk();
+            self.errand.take();
         }
         let was_repeatable = self.is_repeatable.take();
         self.banks.take();
