@@ -13,9 +13,9 @@ use crate::target::Target;
 use crate::vendor::follow_previous;
 
 const UNITS: usize = 256;
-/// To keep one unit's search short, it is told the largest key in each of so many columns of slots, and the
-/// misses in each run of so many experts.
-const COLUMNS: usize = 32;
+/// Slots whose keys a unit keeps in registers.
+const EACH: usize = 16;
+/// Misses are counted in runs of so many experts.
 const RUN: usize = 16;
 
 // A slot's key is its class, then the calls since its last use, then its expert counted from the end. The
@@ -97,8 +97,7 @@ impl Placed {
 }
 
 impl Lru {
-    /// Their keys must fit in shared memory.
-    pub const MAX_SLOTS: usize = 4096;
+    pub const MAX_SLOTS: usize = UNITS * EACH;
 
     pub fn new(gpu: &Gpu, slots: usize, experts: usize) -> Self {
         assert!((1..=Self::MAX_SLOTS).contains(&slots) && experts <= MAX_EXPERTS);
@@ -199,8 +198,18 @@ fn place_experts(
     #[comptime] target: Target,
 ) {
     follow_previous(target);
-    let (unit, slots) = (UNIT_POS as usize, call.slots as usize);
-    let (runs, admitted) = (comptime!(experts.div_ceil(RUN)), call.admitted.max(least[0]));
+    let (unit, slots, runs) = (UNIT_POS as usize, call.slots as usize, comptime!(experts.div_ceil(RUN)));
+    // All are asked for at once, since the step waits for this kernel.
+    let (admitted, hits_before, misses_before, saved) =
+        (call.admitted.max(least[0]), state[0], state[1], state[2]);
+    let mut keys = Array::<u32>::new(EACH);
+    let mut layers = Array::<u32>::new(EACH);
+    #[unroll]
+    for i in 0..EACH {
+        let at = COUNTS + 2 * (i * UNITS + unit).min(slots - 1);
+        keys[i] = state[at];
+        layers[i] = state[at + 1];
+    }
     let mut places = Shared::<[u32]>::new_slice(comptime!(runs * RUN));
     for expert in range_stepped(UNIT_POS, comptime!((runs * RUN) as u32), CUBE_DIM_X) {
         let is_wanted = expert >= call.first && expert < call.end && comptime!(kind == Kind::Ahead);
@@ -214,102 +223,137 @@ fn place_experts(
     }
     sync_cube();
 
-    // A slot that is in use has the key 0 here.
-    let mut keys = Shared::<[u32]>::new_slice(Lru::MAX_SLOTS);
-    for slot in range_stepped(unit, slots, UNITS) {
-        let (old, layer) = (state[COUNTS + 2 * slot], state[COUNTS + 2 * slot + 1]);
+    // From here on, a slot that is in use has the key 0.
+    #[unroll]
+    for i in 0..EACH {
+        let (slot, old) = (i * UNITS + unit, keys[i]);
         let mut key = select((old & AGE) == AGE, old, old + TICK);
-        if layer == call.layer {
+        if slot < slots {
             let expert = (EXPERT - (old & EXPERT)) as usize;
-            if places[expert] == WANTED {
-                places[expert] = slot as u32;
-                key = (old & EXPERT) | select(comptime!(kind == Kind::Picked), USED, old & CLASS);
-            }
-        }
-        state[COUNTS + 2 * slot] = key;
-        keys[slot] = select((key & AGE) > comptime!(u32::from(kind == Kind::Ahead) * TICK), key, 0);
-    }
-    // The first unit may now write the keys that others have just written.
-    sync_storage();
-    sync_cube();
-
-    let mut largest = Shared::<[u32]>::new_slice(COLUMNS);
-    // Each run's hits, and its misses in the upper half.
-    let mut tallies = Shared::<[u32]>::new_slice(runs);
-    if unit < COLUMNS {
-        largest[unit] = select(unit < slots, keys[largest_of(&keys, unit, slots, COLUMNS)], 0);
-    } else if unit < COLUMNS + runs {
-        let mut tally = 0u32;
-        #[unroll]
-        for i in 0..RUN {
-            let place = places[(unit - COLUMNS) * RUN + i];
-            tally += u32::cast_from(place < WANTED) + (u32::cast_from(place == WANTED) << 16u32);
-        }
-        tallies[unit - COLUMNS] = tally;
-    }
-    sync_cube();
-    if unit == 0 {
-        let mut total = 0u32;
-        #[unroll(runs <= 16)]
-        for run in 0..runs {
-            total += tallies[run];
-        }
-        // Calls that earn less than a copy save up for one.
-        let (misses, credit) = (total >> 16u32, state[2] + (total >> 16u32) * admitted);
-        let due = ((misses * admitted + FEE - ROUNDING) / FEE).max(u32::cast_from(credit >= FEE)).min(misses);
-        state[2] = select(due > 0, 0, credit);
-        // They are spread over the misses from a point that moves, so that no expert is always passed over.
-        let mut turn = ((state[1] * SCATTER) >> 16u32) % misses.max(1);
-        let mut copies = 0u32;
-        for run in 0..select(due > 0, runs, 0) {
-            for expert in run * RUN..select(tallies[run] > 0xffff, run + 1, run) * RUN {
-                turn += select(places[expert] == WANTED, due, 0);
-                if turn >= misses {
-                    turn -= misses;
-                    let slot = evict(&mut keys, &mut largest, slots);
-                    if slot != NO_SLOT {
-                        let class = comptime!(if kind == Kind::Picked { USED } else { PASSING });
-                        state[COUNTS + 2 * slot as usize] = (EXPERT - expert as u32) | class;
-                        state[COUNTS + 2 * slot as usize + 1] = call.layer;
-                        places[expert] = slot;
-                        table[experts + 1 + copies as usize] = expert as u32;
-                        copies += 1;
-                    }
+            if layers[i] == call.layer {
+                if places[expert] == WANTED {
+                    places[expert] = slot as u32;
+                    key = (old & EXPERT) | select(comptime!(kind == Kind::Picked), USED, old & CLASS);
                 }
             }
+            state[COUNTS + 2 * slot] = key;
         }
-        table[experts] = copies;
-        if comptime!(kind == Kind::Picked) {
-            state[0] += total & 0xffff;
-            state[1] += total >> 16u32;
+        keys[i] =
+            select(slot < slots && (key & AGE) > comptime!(u32::from(kind == Kind::Ahead) * TICK), key, 0);
+    }
+    sync_cube();
+
+    // Each run's hits, and its misses in the upper half.
+    let mut tallies = Shared::<[u32]>::new_slice(runs);
+    if unit < runs {
+        tallies[unit] = tally(&places, unit, RUN);
+    }
+    sync_cube();
+    let total = sum_of_first(&tallies, runs, runs);
+    let (misses, credit) = (total >> 16u32, saved + (total >> 16u32) * admitted);
+    // Calls that earn less than a copy save up for one.
+    let due = ((misses * admitted + FEE - ROUNDING) / FEE).max(u32::cast_from(credit >= FEE)).min(misses);
+
+    // Copies are spread over the misses from a point that moves, so that no expert is always passed over.
+    let mut admissions = Shared::<[u32]>::new_slice(experts);
+    for expert in range_stepped(unit, experts, UNITS) {
+        if places[expert] == WANTED {
+            let before =
+                sum_of_first(&tallies, expert / RUN, runs) + tally(&places, expert / RUN, expert % RUN);
+            let start = ((misses_before * SCATTER) >> 16u32) % misses + (before >> 16u32) * due;
+            if (start + due) / misses > start / misses {
+                admissions[(start / misses) as usize] = expert as u32;
+            }
         }
     }
     sync_cube();
+    let mut copies = 0u32;
+    for copy in 0..due as usize {
+        let (slot, is_any) = evict(&mut keys, comptime!(target.team));
+        if slot != NO_SLOT {
+            let (expert, class) =
+                (admissions[copy], comptime!(if kind == Kind::Picked { USED } else { PASSING }));
+            state[COUNTS + 2 * slot as usize] = (EXPERT - expert) | class;
+            state[COUNTS + 2 * slot as usize + 1] = call.layer;
+            places[expert as usize] = slot;
+            table[experts + 1 + copy] = expert;
+        }
+        copies += u32::cast_from(is_any);
+    }
+    // Every unit has read the counts by now.
+    sync_storage();
+    sync_cube();
+    if unit == 0 {
+        table[experts] = copies;
+        state[2] = select(due > 0, 0, credit);
+        if comptime!(kind == Kind::Picked) {
+            state[0] = hits_before + (total & 0xffff);
+            state[1] = misses_before + misses;
+        }
+    }
     for expert in range_stepped(unit, experts, UNITS) {
         table[expert] = select(places[expert] == WANTED, NO_SLOT, places[expert]);
     }
 }
 
-/// The slot with the largest key, which is now in use; or `NO_SLOT` if all are. Misses are few, and each is
-/// followed by a far longer copy, so one unit does this for them all.
+/// Of the first `count` experts of a run.
 #[cube]
-fn evict(keys: &mut [u32], largest: &mut [u32], slots: usize) -> u32 {
-    let column = largest_of(&*largest, 0, COLUMNS, 1usize);
-    let slot = largest_of(&*keys, column, slots, COLUMNS);
-    let evicted = select(largest[column] > 0, slot as u32, NO_SLOT);
-    keys[slot] = 0;
-    largest[column] = keys[largest_of(&*keys, column, slots, COLUMNS)];
-    evicted
+fn tally(places: &[u32], run: usize, count: usize) -> u32 {
+    let mut tally = 0u32;
+    #[unroll]
+    for i in 0..RUN {
+        let place = select(i < count, places[run * RUN + i], NO_SLOT);
+        tally += u32::cast_from(place < WANTED) + (u32::cast_from(place == WANTED) << 16u32);
+    }
+    tally
 }
 
-/// The index of the first of the largest among `keys[start..end]`, taken `step` apart.
 #[cube]
-fn largest_of(keys: &[u32], start: usize, end: usize, #[comptime] step: usize) -> usize {
-    let mut best = start;
-    let mut largest = 0u32;
-    for at in range_stepped(start, end, step) {
-        best = select(keys[at] > largest, at, best);
-        largest = largest.max(keys[at]);
+fn sum_of_first(tallies: &[u32], count: usize, #[comptime] runs: usize) -> u32 {
+    let mut sum = 0u32;
+    #[unroll]
+    for run in 0..runs {
+        sum += select(run < count, tallies[run], 0);
     }
-    best
+    sum
+}
+
+/// The slot with the largest key is now in use. Its own unit gets its number, and the others `NO_SLOT`. All are told
+/// whether there was one.
+#[cube]
+fn evict(keys: &mut Array<u32>, #[comptime] team: usize) -> (u32, bool) {
+    let mut own = 0u32;
+    let mut slot = 0u32;
+    #[unroll]
+    for i in 0..EACH {
+        slot = select(keys[i] > own, comptime!((i * UNITS) as u32) + UNIT_POS, slot);
+        own = own.max(keys[i]);
+    }
+    let largest = largest_in_cube(own, team);
+    let first = NO_SLOT - largest_in_cube(select(own == largest && own > 0, NO_SLOT - slot, 0), team);
+    #[unroll]
+    for i in 0..EACH {
+        keys[i] = select(comptime!((i * UNITS) as u32) + UNIT_POS == first, 0, keys[i]);
+    }
+    (select(first % UNITS as u32 == UNIT_POS, first, NO_SLOT), largest > 0)
+}
+
+#[cube]
+fn largest_in_cube(value: u32, #[comptime] team: usize) -> u32 {
+    let mut largest = value;
+    #[unroll]
+    for bit in 0..comptime!(team.ilog2() as usize) {
+        largest = largest.max(plane_shuffle_xor(largest, comptime!(1u32 << bit)));
+    }
+    let mut of_teams = Shared::<[u32]>::new_slice(comptime!(UNITS / team));
+    if UNIT_POS as usize % team == 0 {
+        of_teams[UNIT_POS as usize / team] = largest;
+    }
+    sync_cube();
+    #[unroll]
+    for other in 0..comptime!(UNITS / team) {
+        largest = largest.max(of_teams[other]);
+    }
+    sync_cube();
+    largest
 }

@@ -264,12 +264,17 @@ pub fn cases(placement: &Placement, card: &Card) -> Vec<Case> {
         }
         add(biased(F16, Some((4, Misses::Cpu))), &[37, 1, 3]);
         add(biased(Q8_0, Some((4, Misses::Cpu))), &[1, 2, 1, 2]);
-        let (layers, card) =
-            (Layers { store: Some((70, Misses::Copy)), ..Layers::new([F16; 3], 131, 8) }, card.clone());
-        let name = "experts, a store's hits against a reference LRU".into();
-        cases.push(
-            Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)).reading_back(true),
-        );
+        // With the second, a unit of the kernel has several slots.
+        for (slots, count, active) in [(70, 131, 8), (270, 400, 24)] {
+            let (layers, card) = (
+                Layers { store: Some((slots, Misses::Copy)), ..Layers::new([F16; 3], count, active) },
+                card.clone(),
+            );
+            let name = format!("experts, a store of {slots} against a reference LRU");
+            cases.push(
+                Case::new(name, 0.0, move |placement| layers.miscounts(placement, &card)).reading_back(true),
+            );
+        }
         #[cfg(feature = "gpu")]
         cases.push(
             Case::new("experts, a store that admits some misses".into(), 0.0, admission_faults)
