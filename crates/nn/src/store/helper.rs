@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use portfire_cpu::{Experts, Pick, sparing};
+use portfire_cpu::{Experts, sparing};
 use portfire_devices::Pinned;
-use portfire_kernels::{Desk, Errand, Gpu, Input, NO_SLOT, Placed, Routes};
+use portfire_kernels::{Desk, Errand, Gpu, Input, Placed, Routes};
 
 use crate::ops::Mixture;
 use crate::{Activation, Offload};
@@ -126,16 +126,12 @@ impl Office {
         let read = |index: usize| self.word(index).load(Relaxed);
         let layer =
             self.layers[read(Desk::LAYER) as usize].get().expect("a layer is known before its errands");
-        let pick = |at: usize| Pick {
-            token: at / layer.active,
-            expert: read(Desk::PICKS + 2 * at) as usize,
-            weight: f32::from_bits(read(Desk::PICKS + 2 * at + 1)),
-        };
-        let picks = (0..tokens * layer.active).map(pick).filter(|pick| pick.expert != NO_SLOT as usize);
+        let pick = |at: usize| (read(Desk::PICKS + 2 * at), read(Desk::PICKS + 2 * at + 1));
+        let picks = super::missed((0..tokens * layer.active).map(pick), layer.active);
         let [mut x, mut outputs] = [(); 2].map(|()| vec![0.0; tokens * layer.width]);
         // SAFETY: as in `work`.
         unsafe { self.memory.read(4 * self.desk.rows(), bytemuck::cast_slice_mut(&mut x)) };
-        layer.experts.add_outputs(&x, picks.collect(), layer.activation, layer.biases.as_ref(), &mut outputs);
+        layer.experts.add_outputs(&x, picks, layer.activation, layer.biases.as_ref(), &mut outputs);
         outputs
     }
 }

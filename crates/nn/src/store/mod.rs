@@ -191,14 +191,9 @@ impl Store {
         let buffers = self.gpu.client.read(buffers).unwrap_or_else(|error| panic!("{error}"));
         let [slots, experts, weights] =
             [1, 2, 3].map(|index| bytemuck::pod_collect_to_vec::<u8, u32>(&buffers[index]));
-        let active = routes.count() / input.tokens;
-        let pick = |at: usize| Pick {
-            token: at / active,
-            expert: experts[at] as usize,
-            weight: f32::from_bits(weights[at]),
-        };
-        let missed = (0..routes.count()).map(pick).filter(|pick| slots[pick.expert] == NO_SLOT);
-        (bytemuck::pod_collect_to_vec(&buffers[0]), missed.collect())
+        let slotless = |&expert: &u32| if slots[expert as usize] == NO_SLOT { expert } else { NO_SLOT };
+        let picks = experts.iter().map(slotless).zip(weights).take(routes.count());
+        (bytemuck::pod_collect_to_vec(&buffers[0]), missed(picks, routes.count() / input.tokens))
     }
 
     /// Runs while the card works on its own share of `sum`.
@@ -254,6 +249,16 @@ impl Drop for Store {
     fn drop(&mut self) {
         self.wait();
     }
+}
+
+/// From each pick's expert, or `NO_SLOT` if the card has it, and the bits of its weight.
+fn missed(picks: impl Iterator<Item = (u32, u32)>, active: usize) -> Vec<Pick> {
+    let pick = |(at, (expert, weight)): (usize, (u32, u32))| Pick {
+        token: at / active,
+        expert: expert as usize,
+        weight: f32::from_bits(weight),
+    };
+    picks.enumerate().filter(|(_, (expert, _))| *expert != NO_SLOT).map(pick).collect()
 }
 
 fn bank_of(banks: &[Bank], layer: usize) -> &Bank {
