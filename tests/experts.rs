@@ -61,6 +61,20 @@ fn offloaded_in_a_batch(on: On) {
     }
 }
 
+/// The CPU's outputs are added last, after the shared expert's.
+#[test]
+fn shared_experts_run_while_the_cpu_takes_misses() {
+    On::Amd("gfx1100").test(|on| {
+        for name in ["tiny-qwen3-next", "tiny-deepseek"] {
+            let case = expected(name).cases.remove(0);
+            let reply = |engine: Engine| engine.generate(&case.prompt_tokens, &exactly(4)).unwrap();
+            let got = reply(Engine::load(&data(name), &offloaded(on, 0.3, Misses::Cpu)).unwrap());
+            assert!(got.tokens == case.tokens[..4] && got.stats.expert_hit_rate.unwrap() < 0.9, "{name}");
+            assert_same(&got, &reply(on.load(name)), 0.01);
+        }
+    });
+}
+
 /// A simulated link is slow, so the CPU is sure to get a share of the misses.
 #[test]
 fn a_seed_fixes_a_reply_whatever_the_store_holds() {
