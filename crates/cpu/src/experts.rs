@@ -55,9 +55,7 @@ pub struct Experts {
 
 impl Experts {
     /// From each expert's gate, up and down projections, which are given these `dtypes`.
-    pub fn load(experts: &[[Deferred; 3]], dtypes: [DType; 3]) -> Result<Self> {
-        let Some([gate, ..]) = experts.first() else { return Ok(Self { matrices: Vec::new(), first: 0 }) };
-        let (inner, width) = gate().map(|gate| (gate.rows(), gate.columns()))?;
+    pub fn load(experts: &[[Deferred; 3]], dtypes: [DType; 3], width: usize, inner: usize) -> Result<Self> {
         let sizes = [(dtypes[0], inner, width), (dtypes[1], inner, width), (dtypes[2], width, inner)]
             .map(|(dtype, rows, columns)| Matrix::bytes(dtype, rows, columns));
         let arena = Arena::new(experts.iter().flat_map(|_| sizes));

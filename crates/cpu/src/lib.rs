@@ -14,6 +14,7 @@ mod matrix;
 mod memory;
 mod norm;
 mod pool;
+mod scoped;
 mod shortlist;
 mod simd;
 mod softmax;

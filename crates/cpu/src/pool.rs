@@ -14,6 +14,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::memory::{self, Disjoint};
+use crate::scoped::with_setting;
 
 /// How long a waiting thread keeps its core to itself.
 const SPIN: Duration = Duration::from_micros(50);
@@ -66,10 +67,7 @@ pub fn threads() -> usize {
 /// The jobs of `work` leave so many `cores`, or at most half, to other busy threads. A worker that loses its core to
 /// one of those in the middle of a task holds its job up for milliseconds.
 pub fn sparing<T>(cores: usize, work: impl FnOnce() -> T) -> T {
-    let before = SPARED.replace(cores);
-    let outcome = catch_unwind(AssertUnwindSafe(work));
-    SPARED.set(before);
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    with_setting(&SPARED, cores, work)
 }
 
 /// Calls `task` once with each index below `tasks`. While the workers serve another caller, this one

@@ -8,6 +8,7 @@ use portfire_core::blocks::Group;
 use super::tile::RUN;
 use crate::pool;
 use crate::pool::task_rows;
+use crate::scoped::with_setting;
 use crate::simd::{Isa, Kernel, LANES, ROUNDER, Simd};
 
 /// A group whose scale is this many times the median gets a remainder.
@@ -21,16 +22,7 @@ thread_local! {
 
 /// Runs `work` with activations of about 15 bits in this thread's products, which then take twice as long.
 pub fn with_fine_rounding(work: &mut dyn FnMut()) {
-    struct Restore(bool);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            KEEPS_EVERY_REMAINDER.set(self.0);
-        }
-    }
-
-    let _restore = Restore(KEEPS_EVERY_REMAINDER.replace(true));
-    work();
+    with_setting(&KEEPS_EVERY_REMAINDER, true, work);
 }
 
 /// 32 activations, each `scale` times a code within ±127.

@@ -13,7 +13,6 @@ mod tile;
 
 use std::fmt;
 use std::mem::MaybeUninit;
-use std::rc::Rc;
 
 use portfire_core::{DType, RawTensor};
 use rayon::prelude::*;
@@ -129,22 +128,19 @@ struct Tasks<'a> {
 
 /// As one job, so that the threads meet only once. Neighbours with the same input round it once.
 pub fn multiply_all(products: &[Product]) -> Vec<Vec<f32>> {
-    let mut rounded = Vec::<Option<Rc<Rounded>>>::with_capacity(products.len());
-    for (index, product) in products.iter().enumerate() {
-        let has_same_input = |before: &Product| {
-            std::ptr::eq(before.x, product.x) && before.matrix.columns == product.matrix.columns
-        };
-        let shared =
-            products[..index].last().filter(|before| has_same_input(before)).and(rounded.last().cloned());
-        let own = || activations::quantize(product.matrix.isa, product.x, product.matrix.columns).into();
-        product.check();
-        rounded.push(product.has_blocks().then(|| shared.flatten().unwrap_or_else(own)));
+    products.iter().for_each(Product::check);
+    let mut rounded = Vec::with_capacity(products.len());
+    for alike in products.chunk_by(Product::shares_input) {
+        let Product { matrix, x, .. } = alike[0];
+        let own = alike[0].has_blocks().then(|| activations::quantize(matrix.isa, x, matrix.columns));
+        rounded.push((alike, own));
     }
+    let rounded = rounded.iter().flat_map(|(alike, own)| alike.iter().map(|_| own.as_ref()));
     let mut results = Vec::from_iter(products.iter().map(|product| Vec::with_capacity(product.outputs())));
     let outs = Vec::from_iter(results.iter_mut().map(|values| Disjoint::new(values.spare_capacity_mut())));
     let mut tasks = Tasks { all: Vec::new(), starts: Vec::new(), room: 0 };
-    for ((product, rounded), out) in products.iter().zip(&rounded).zip(&outs) {
-        product.cut(rounded.as_deref(), out, products.len(), &mut tasks);
+    for ((product, rounded), out) in products.iter().zip(rounded).zip(&outs) {
+        product.cut(rounded, out, products.len(), &mut tasks);
     }
     let Tasks { all, starts, .. } = tasks;
     pool::run(starts.len(), &|index| {
@@ -177,6 +173,11 @@ impl Product<'_> {
 
     fn has_blocks(&self) -> bool {
         self.outputs() > 0 && self.matrix.parts.iter().any(|part| part.dtype.is_quantized())
+    }
+
+    fn shares_input(&self, other: &Self) -> bool {
+        std::ptr::eq(self.x, other.x)
+            && (self.matrix.columns, self.has_blocks()) == (other.matrix.columns, other.has_blocks())
     }
 
     fn check(&self) {

@@ -90,13 +90,10 @@ impl OnCard {
         Span::filler(self.parts.cache.capacity.scratch_page() as u32)
     }
 
-    /// In a decode step each row is a sequence, so those that fill it have the scratch page.
-    fn padded(&self, batch: &Batch, shape: BatchShape) -> Batch {
-        let mut batch = batch.clone();
-        if !shape.step.prefills {
-            batch.spans.resize_with(shape.step.spans, || self.filler());
-        }
-        batch
+    /// A step for no sequence. In a decode step each row is one, so those have the scratch page.
+    fn idle_work(&mut self, shape: BatchShape) -> impl Fn() -> Output + use<> {
+        let spans = vec![self.filler(); if shape.step.prefills { 0 } else { shape.step.spans }];
+        self.work(&Batch { spans }, shape)
     }
 
     fn sampled(&mut self) -> Handle {
@@ -146,7 +143,7 @@ impl OnCard {
         let needs_tokens = cache.device_map.offloads() || shape.step.prefills && cache.has_scanned_layer();
         // A rehearsal cannot tell several cards' kernels apart.
         if !needs_tokens && !cache.device_map.is_split() {
-            let work = self.work(&self.padded(&Batch::default(), shape), shape);
+            let work = self.idle_work(shape);
             // A `forward` that reads a tensor back gets nonsense. Any other cause of a panic will show in the step.
             compile_ahead(&self.gpu.client, || drop(catch_unwind(AssertUnwindSafe(work))));
         }
@@ -159,7 +156,7 @@ impl OnCard {
         // Recording runs the step a few times, for no sequence, and so overwrites the sampled tokens.
         let sampled = self.sampled();
         let tokens = self.gpu.client.read_one(sampled.clone()).map_err(device_failure)?;
-        let work = Box::new(self.work(&self.padded(&Batch::default(), shape), shape));
+        let work = Box::new(self.idle_work(shape));
         let (devices, mut has_failed) = (&self.parts.cache.device_map, false);
         let attempt = || {
             let output = (!has_failed).then(|| guarded(|| Ok(work())))?;

@@ -103,7 +103,10 @@ impl ExpertWeights {
                 };
                 Self::Plain((first..).zip(experts).map(load).collect::<Result<_>>()?)
             }
-            Runs::Cpu => Self::Cpu(portfire_cpu::Experts::load(experts, form.dtypes)?.numbered_from(first)),
+            Runs::Cpu => Self::Cpu(
+                portfire_cpu::Experts::load(experts, form.dtypes, form.width, form.inner)?
+                    .numbered_from(first),
+            ),
             #[cfg(feature = "gpu")]
             Runs::Gpu(_) if let Some(store) = &stage.store => {
                 Self::Offloaded(store.clone(), store.add_layer(experts)?)

@@ -59,7 +59,7 @@ impl Backing {
             return Ok(Self { pinned: pinned.or_else(|| unpinned(card)), ..backing });
         }
 
-        let on_cpu = Experts::load(experts, bank.form.dtypes)?;
+        let on_cpu = load_on_cpu(bank, experts)?;
         let missed = likely_misses(offload, bank);
         let compute = time_cpu(&on_cpu, bank, bank.experts, [missed.ceil() as usize, 1]);
         let each_of_many = (misses == Misses::Auto).then(|| time_cpu(&on_cpu, bank, 6, [2, 32]));
@@ -102,9 +102,7 @@ impl Backing {
     pub fn like(last: &Self, card: &Card, bank: &Bank, experts: &[StoredExpert]) -> Result<Self> {
         let pinned =
             if last.is_pinned() { pin(card, bank, experts)?.or_else(|| unpinned(card)) } else { None };
-        let on_cpu = |&(_, costs): &(_, Costs)| {
-            Experts::load(experts, bank.form.dtypes).map(|own| (own.into(), costs))
-        };
+        let on_cpu = |&(_, costs): &(_, Costs)| load_on_cpu(bank, experts).map(|own| (own.into(), costs));
         Ok(Self { stored: experts.to_vec(), pinned, on_cpu: last.on_cpu.as_ref().map(on_cpu).transpose()? })
     }
 
@@ -161,6 +159,10 @@ impl Backing {
 fn likely_misses(offload: &Offload, bank: &Bank) -> f64 {
     let lacking = 1.0 - bank.pool.slots() as f64 / (bank.layers.len() * bank.experts) as f64;
     offload.layers[0].active as f64 * lacking * MISSED_SHARE
+}
+
+fn load_on_cpu(Bank { form, .. }: &Bank, experts: &[StoredExpert]) -> Result<Experts> {
+    Experts::load(experts, form.dtypes, form.width, form.inner)
 }
 
 fn pin(card: &Card, bank: &Bank, experts: &[StoredExpert]) -> Result<Option<Pinned>> {
